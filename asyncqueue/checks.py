@@ -1,0 +1,85 @@
+"""Checks for the values that users pass as options."""
+
+from __future__ import annotations
+
+import math
+from datetime import UTC, datetime, timedelta
+
+from asyncqueue.errors import ConfigurationError
+
+Duration = float | timedelta
+
+MAX_NAME = 255
+MAX_PRIORITY = 100
+MAX_SECONDS = 100 * 365 * 86400.0
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+
+
+def name(what: str, value: object) -> str:
+    """An id, or the name of a queue, task or group."""
+    if isinstance(value, str) and 0 < len(value) <= MAX_NAME and value.isprintable():
+        return str.__str__(value)  # plain text, also for a member of a string enum
+    raise ConfigurationError(
+        f"{what} must be 1 to {MAX_NAME} characters of printable text, got {brief(value)}"
+    )
+
+
+def integer(what: str, value: object, low: int, high: int = 2**31 - 1) -> int:
+    if isinstance(value, int) and not isinstance(value, bool) and low <= value <= high:
+        return int(value)
+    raise ConfigurationError(
+        f"{what} must be a whole number from {low} to {high}, got {brief(value)}"
+    )
+
+
+def priority(value: object) -> int:
+    return integer("priority", value, -MAX_PRIORITY, MAX_PRIORITY)
+
+
+def seconds(what: str, value: object, *, positive: bool = False) -> float:
+    """A duration, given in seconds or as a timedelta."""
+    number = value.total_seconds() if isinstance(value, timedelta) else value
+    if not isinstance(number, int | float) or isinstance(number, bool):
+        raise ConfigurationError(f"{what} must be seconds or a timedelta, got {brief(value)}")
+    if not 0 <= number <= MAX_SECONDS or (positive and number == 0):
+        least = "more than 0" if positive else "0 or more"
+        raise ConfigurationError(
+            f"{what} must be {least} seconds and at most 100 years, got {brief(value)}"
+        )
+    return float(number)
+
+
+def optional_seconds(what: str, value: object, *, positive: bool = False) -> float | None:
+    return None if value is None else seconds(what, value, positive=positive)
+
+
+def millis(duration: float) -> int:
+    """Seconds as whole milliseconds, rounded up so that nothing happens early."""
+    return math.ceil(round(duration * 1000, 3))
+
+
+def instant(what: str, value: object) -> int:
+    """An aware datetime as milliseconds since the epoch, rounded up."""
+    if not isinstance(value, datetime):
+        raise ConfigurationError(f"{what} must be a datetime, got {brief(value)}")
+    if value.utcoffset() is None:
+        raise ConfigurationError(
+            f"{what} needs a time zone, got the naive {value.isoformat()}; "
+            "use datetime.now(UTC) or pass tzinfo="
+        )
+    if value.year >= 9999:
+        raise ConfigurationError(f"{what} must be before the year 9999, got {value.isoformat()}")
+    return max(0, -((_EPOCH - value) // timedelta(milliseconds=1)))
+
+
+def to_datetime(ms: int) -> datetime:
+    return _EPOCH + timedelta(milliseconds=ms)
+
+
+def brief(value: object, limit: int = 60) -> str:
+    """A repr short enough for an error message."""
+    try:
+        text = repr(value)
+    except Exception:
+        return f"a {type(value).__name__}"
+    return text if len(text) <= limit else text[: limit - 3] + "..."
