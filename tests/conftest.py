@@ -1,0 +1,173 @@
+"""Fixtures for every test.
+
+A test that asks for `app`, `make_app`, `store`, `store_url` or `store_kind` runs once on each
+store. `@pytest.mark.stores("redis", "sqlite")` or `@pytest.mark.stores(exclude=["memory"])`
+narrows that for a test, and `--store` for a run. Servers start on first use and are shared by the
+tests of one process, which `prefix` keeps apart: a test that harms a server starts its own.
+"""
+
+import contextlib
+import os
+import uuid
+
+import pytest
+
+from tests.support import Ledger, MariaDB, Postgres, RedisCluster, RedisServer, WorkerProcess
+
+STORES = ["memory", "sqlite", "redis", "cluster", "postgres", "mariadb", "mssql"]
+MSSQL_URL = os.environ.get("ASYNCQUEUE_TEST_MSSQL_URL")
+SERVER_FIXTURES = {
+    "redis": "redis_server",
+    "cluster": "redis_cluster",
+    "postgres": "postgres_server",
+    "mariadb": "mariadb_server",
+}
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--store",
+        action="append",
+        default=[],
+        metavar="NAME[,NAME]",
+        help=f"run the per-store tests on these stores only: {', '.join(STORES)}",
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "stores(*names, exclude=()): the stores a test runs on")
+    for name in chosen_stores(config):
+        if name not in STORES:
+            raise pytest.UsageError(f"unknown store {name!r}; choose from {', '.join(STORES)}")
+        if name == "mssql" and not MSSQL_URL:
+            raise pytest.UsageError("--store mssql needs ASYNCQUEUE_TEST_MSSQL_URL")
+    # A developer's own settings must never point a test at a store that matters.
+    for name in list(os.environ):
+        if name.startswith("ASYNCQUEUE_") and not name.startswith("ASYNCQUEUE_TEST_"):
+            del os.environ[name]
+
+
+def chosen_stores(config):
+    named = [name for option in config.getoption("store") for name in option.split(",")]
+    return named or [name for name in STORES if name != "mssql" or MSSQL_URL]
+
+
+def pytest_generate_tests(metafunc):
+    if "store_kind" in metafunc.fixturenames:
+        kinds = STORES
+        for mark in metafunc.definition.iter_markers("stores"):
+            assert {*mark.args, *mark.kwargs.get("exclude", ())} <= set(STORES), mark
+            wanted = set(mark.args or STORES) - set(mark.kwargs.get("exclude", ()))
+            kinds = [kind for kind in kinds if kind in wanted]
+        metafunc.parametrize("store_kind", kinds, indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    chosen, kept, dropped = chosen_stores(config), [], []
+    for item in items:
+        kind = item.callspec.params.get("store_kind") if hasattr(item, "callspec") else None
+        (kept if kind is None or kind in chosen else dropped).append(item)
+    if dropped:
+        config.hook.pytest_deselected(items=dropped)
+        items[:] = kept
+
+
+@pytest.fixture(scope="session")
+def redis_server():
+    with RedisServer() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def redis_cluster():
+    with RedisCluster() as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def mariadb_server():
+    with MariaDB() as server:
+        yield server
+
+
+@pytest.fixture
+def store_kind(request):
+    return request.param
+
+
+@pytest.fixture
+def store_url(request, store_kind, tmp_path):
+    """The store's URL. Use it together with `prefix`."""
+    if store_kind in SERVER_FIXTURES:
+        return request.getfixturevalue(SERVER_FIXTURES[store_kind]).url
+    urls = {"memory": "memory://", "sqlite": f"sqlite:///{tmp_path}/jobs.db", "mssql": MSSQL_URL}
+    return urls[store_kind]
+
+
+@pytest.fixture
+def prefix():
+    return f"t{uuid.uuid4().hex[:12]}"
+
+
+@pytest.fixture
+async def store(store_url, prefix):
+    """The store itself, below the public API."""
+    from asyncqueue.stores import StoreOptions, load_backend
+
+    store = load_backend(store_url, StoreOptions(prefix=prefix)).open()
+    yield store
+    await store.close()
+
+
+@pytest.fixture
+async def make_app(store_url, prefix):
+    """Make any number of apps on this test's store, as separate programs would."""
+    from asyncqueue import App
+
+    apps = []
+
+    def make(**options):
+        apps.append(App(store_url, **{"prefix": prefix, **options}))
+        return apps[-1]
+
+    yield make
+    for app in apps:
+        async with app:
+            pass
+
+
+@pytest.fixture
+def app(make_app):
+    return make_app()
+
+
+@pytest.fixture
+def ledger(tmp_path):
+    return Ledger(tmp_path / "ledger.jsonl")
+
+
+@pytest.fixture
+def spawn_worker(request, prefix, ledger, tmp_path):
+    """`spawn_worker("tests.x.tasks:app", "--burst")` starts a `WorkerProcess`.
+
+    It gets this test's prefix and ledger, and its store unless given `url=`. Its output is shown
+    if the test fails.
+    """
+    defaults = {"prefix": prefix, "ledger": ledger, "cwd": tmp_path}
+    if "store_url" in request.fixturenames:
+        defaults["url"] = request.getfixturevalue("store_url")
+
+    with contextlib.ExitStack() as stack:
+
+        def spawn(target, *flags, **options):
+            worker = stack.enter_context(WorkerProcess(target, *flags, **{**defaults, **options}))
+            stack.callback(lambda: print(f"--- worker {worker.pid}\n{worker.output[-6000:]}"))
+            return worker
+
+        yield spawn
