@@ -6,6 +6,7 @@ ends with the process that started it, even if that one is killed.
 
 from tests.support.ledger import Ledger
 from tests.support.processes import Process, WorkerProcess, app_from_env
+from tests.support.programs import find_program
 from tests.support.proxy import Proxy
 from tests.support.redis_servers import RedisCluster, RedisSentinel, RedisServer
 from tests.support.servers import Port
@@ -27,4 +28,5 @@ __all__ = [
     "app_from_env",
     "eventually",
     "eventually_sync",
+    "find_program",
 ]

@@ -7,13 +7,12 @@ import signal
 import subprocess
 import sys
 import tempfile
-from pathlib import Path
 
 from tests.support import ledger as ledgers
 from tests.support import reaper
+from tests.support.programs import ROOT
 from tests.support.waiting import DEADLINE, eventually, eventually_sync
 
-ROOT = Path(__file__).resolve().parents[2]
 PREFIX_VARIABLE = "ASYNCQUEUE_TEST_PREFIX"
 
 

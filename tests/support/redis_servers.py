@@ -8,7 +8,8 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from tests.support.servers import HOST, START_DEADLINE, Launcher, Server, find_program
+from tests.support.programs import find_program
+from tests.support.servers import HOST, START_DEADLINE, Launcher, Server
 from tests.support.waiting import eventually_sync
 
 SLOTS = 16384
@@ -70,9 +71,7 @@ class RedisServer(Server):
             return client.info(*sections)
 
     def _prepare(self):
-        program = find_program(
-            "redis-server", "valkey-server", variable="ASYNCQUEUE_TEST_REDIS_SERVER"
-        )
+        program = find_program("redis")
         path = self.folder / "redis.conf"
         # Written once, because Redis and Sentinel record changes of role in it.
         if not path.exists():

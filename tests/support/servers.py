@@ -1,7 +1,6 @@
 """What every server launcher shares: a port, a folder and a life cycle."""
 
 import contextlib
-import glob
 import os
 import pwd
 import random
@@ -44,17 +43,6 @@ class Port:
 
     def close(self):
         self._claim.close()
-
-
-def find_program(*names, variable=None, folders=()):
-    """The program that `variable` names, else the first of `names` on PATH or in `folders`."""
-    chosen = os.environ.get(variable) if variable else None
-    extra = [found for pattern in folders for found in sorted(glob.glob(pattern), reverse=True)]
-    path = os.pathsep.join([os.environ.get("PATH", ""), *extra, "/usr/sbin", "/usr/local/sbin"])
-    for name in [chosen] if chosen else names:
-        if found := shutil.which(name, path=path):
-            return Path(found)
-    raise RuntimeError(f"cannot find {chosen or names[0]}; scripts/test installs what is missing")
 
 
 class Launcher:

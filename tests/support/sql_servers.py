@@ -1,5 +1,6 @@
 """PostgreSQL, PgBouncer, and MariaDB or MySQL."""
 
+import shutil
 import signal
 import socket
 import subprocess
@@ -8,14 +9,8 @@ import uuid
 import psycopg
 import pymysql
 
-from tests.support.servers import HOST, Server, find_program
-
-POSTGRES_FOLDERS = [
-    "/usr/lib/postgresql/*/bin",
-    "/usr/pgsql-*/bin",
-    "/opt/homebrew/opt/postgresql*/bin",
-    "/usr/local/opt/postgresql*/bin",
-]
+from tests.support.programs import find_program
+from tests.support.servers import HOST, Server
 
 
 class _Database(Server):
@@ -78,9 +73,7 @@ class Postgres(_SpeaksPostgres):
         }
 
     def _prepare(self):
-        program = find_program(
-            "postgres", variable="ASYNCQUEUE_TEST_POSTGRES", folders=POSTGRES_FOLDERS
-        ).resolve()
+        program = find_program("postgres").resolve()
         data = self.folder / "data"
         if not data.exists():
             self._run(
@@ -115,7 +108,7 @@ class PgBouncer(_SpeaksPostgres):
         lines += [f"{name} = {value}" for name, value in self.settings.items()]
         path = self.folder / "pgbouncer.ini"
         path.write_text("\n".join([*lines, ""]))
-        return [find_program("pgbouncer", variable="ASYNCQUEUE_TEST_PGBOUNCER"), path]
+        return [find_program("pgbouncer"), path]
 
 
 class MariaDB(_Database):
@@ -148,7 +141,7 @@ class MariaDB(_Database):
         return pymysql.connect(unix_socket=str(self.socket), user=self.user, **options)
 
     def _prepare(self):
-        program = find_program("mariadbd", "mysqld", variable="ASYNCQUEUE_TEST_MYSQL_SERVER")
+        program = find_program("mariadb")
         mariadb = b"mariadb" in subprocess.check_output([program, "--version"]).lower()
         data = self.folder / "data"
         common = ["--no-defaults", f"--datadir={data}", f"--tmpdir={self.folder}"]
@@ -157,10 +150,8 @@ class MariaDB(_Database):
         if mariadb:
             common.append("--innodb-log-file-size=32M")
             if not data.exists():
-                home = str(program.parent.parent)
-                installer = find_program(
-                    "mariadb-install-db", "mysql_install_db", folders=[f"{home}/scripts"]
-                )
+                home = program.parent.parent
+                installer = shutil.which("mariadb-install-db", path=f"{home}/bin:{home}/scripts")
                 self._run(installer, *common, "--auth-root-authentication-method=normal")
         else:
             common += ["--mysqlx=OFF", "--skip-log-bin"]
