@@ -2,7 +2,7 @@
 # shellcheck shell=sh
 
 # Prints the programs that the tests would not find.
-missing_servers() { "$VENV/bin/python" -P tests/support/programs.py; }
+missing_servers() { "$VENV/bin/python" -P tests/support/programs.py "$@"; }
 
 # package_for MANAGER SERVER
 package_for() {
@@ -17,8 +17,9 @@ package_for() {
     esac
 }
 
+# ensure_servers [SERVER...]: all of them unless some are named.
 ensure_servers() {
-    missing=$(missing_servers) || die "could not look for the test servers"
+    missing=$(missing_servers "$@") || die "could not look for the test servers"
     for manager in apt brew conda; do
         [ -n "$missing" ] || return 0
         packages=
@@ -32,12 +33,12 @@ ensure_servers() {
         done
         # shellcheck disable=SC2086
         [ -z "$packages" ] || "${manager}_install" $packages || true
-        missing=$(missing_servers)
+        missing=$(missing_servers "$@")
     done
     case $missing in *chromium*)
         say "Installing Chromium with Playwright"
         "$VENV/bin/python" -m playwright install chromium >&2 || true
-        missing=$(missing_servers)
+        missing=$(missing_servers "$@")
         ;;
     esac
     [ -z "$missing" ] ||

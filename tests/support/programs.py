@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -66,4 +67,4 @@ def _usable(program):
 
 
 if __name__ == "__main__":
-    print(*(program for program in PROGRAMS if not _usable(program)))
+    print(*(program for program in sys.argv[1:] or PROGRAMS if not _usable(program)))
