@@ -83,3 +83,11 @@ def brief(value: object, limit: int = 60) -> str:
     except Exception:
         return f"a {type(value).__name__}"
     return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def clean(text: str, limit: int) -> str:
+    """Text that any store can hold: no NUL, no lone surrogate, its middle cut if it is too long."""
+    if len(text) > limit:
+        half = (limit - 5) // 2
+        text = f"{text[:half]} ... {text[-half:]}"
+    return text.replace("\0", "\ufffd").encode(errors="replace").decode()

@@ -1,0 +1,85 @@
+"""The backend behind an app, and the patience that callers have with it."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import random
+from collections.abc import Awaitable, Callable, Iterator
+from typing import TypeVar
+
+from asyncqueue.client.session import Session
+from asyncqueue.errors import StoreUnavailable
+from asyncqueue.logs import log
+from asyncqueue.stores import load_backend, package_for
+from asyncqueue.stores.base import Backend, Store, StoreOptions
+
+T = TypeVar("T")
+
+_DEFAULT_FILE = "asyncqueue.db"
+
+
+def backoff() -> Iterator[float]:
+    """Pauses between tries at a store. The first is nil: a stale connection is the usual cause."""
+    yield 0
+    pause = 0.025
+    while True:
+        pause = min(pause * 2, 1)
+        yield pause * random.uniform(0.5, 1)
+
+
+class Client:
+    """`target` is a URL, a redis-py client, a ready backend, or None for the environment's."""
+
+    def __init__(self, target: object, options: StoreOptions, timeout: float) -> None:
+        if target is not None:
+            package_for(target)
+        self.options = options
+        self.timeout = timeout
+        self._target = target
+        self._loaded: list[Backend] = [target] if isinstance(target, Backend) else []
+        self._sessions: dict[asyncio.AbstractEventLoop, Session] = {}
+
+    @property
+    def backend(self) -> Backend:
+        if not self._loaded:
+            target = self._target or os.environ.get("ASYNCQUEUE_URL", "").strip()
+            path = None if target else os.path.abspath(_DEFAULT_FILE)
+            backend = load_backend(target or f"sqlite:///{_DEFAULT_FILE}", self.options)
+            self._loaded.append(backend)  # threads may race here; the first to append wins
+            if path and self._loaded[0] is backend:
+                log.info("keeping jobs in SQLite; set ASYNCQUEUE_URL for another store", file=path)
+        return self._loaded[0]
+
+    def session(self) -> Session:
+        loop = asyncio.get_running_loop()
+        session = self._sessions.get(loop)
+        if session is None:
+            for old in list(self._sessions):
+                if old.is_closed():
+                    self._sessions.pop(old, None)
+            session = Session(self.backend.open(), lambda: self._sessions.pop(loop, None))
+            self._sessions[loop] = session
+        return session
+
+    async def ask(self, request: Callable[[Store], Awaitable[T]]) -> T:
+        """`persist` for a request that needs only the store."""
+        return await self.persist(lambda session: request(session.store))
+
+    async def persist(self, request: Callable[[Session], Awaitable[T]]) -> T:
+        """Send a request, again and again while the store is away, for at most `timeout`."""
+        last: StoreUnavailable | None = None
+        async with self.session() as session:
+            try:
+                async with asyncio.timeout(self.timeout):
+                    pauses = backoff()
+                    while True:
+                        try:
+                            return await request(session)
+                        except StoreUnavailable as error:
+                            last = error
+                        await asyncio.sleep(next(pauses))
+            except TimeoutError:
+                raise StoreUnavailable(
+                    str(last or f"{self.backend.description} did not answer in {self.timeout:g} s")
+                ) from None
