@@ -1,0 +1,254 @@
+"""The store contract, met once for every SQL database."""
+
+from __future__ import annotations
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Literal
+
+from asyncqueue.errors import StoreUnavailable
+from asyncqueue.limits import Limits
+from asyncqueue.model import Finding, Sample, State
+from asyncqueue.stores.base import BATCH, Action, Backend, Listener, Store, StoreOptions
+from asyncqueue.stores.records import (
+    Claim,
+    Exchange,
+    NewJob,
+    QueueState,
+    ScheduleWrite,
+    StoredJob,
+    StoredSchedule,
+)
+from asyncqueue.stores.sql import exchange, migrations, reading, writing
+from asyncqueue.stores.sql.borrowed import Borrowed, borrow
+from asyncqueue.stores.sql.dialect import Connection, Dialect, T, Work, drive
+from asyncqueue.stores.sql.ledger import ADMIT
+from asyncqueue.stores.sql.notices import Audience
+from asyncqueue.stores.sql.polling import Read
+from asyncqueue.stores.sql.tables import key_of
+
+Mode = Literal["read", "write", "urgent", "schema"]
+"""An `urgent` write waits behind no other verb, and a change of `schema` may take long."""
+
+EXTEND_PAUSES = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.1, 0.2)
+
+
+class MissingSchema(StoreUnavailable):
+    """The tables have gone since the store last looked. Its next verb looks again."""
+
+
+class Engine(ABC):
+    """Runs one store's transactions."""
+
+    @abstractmethod
+    async def run(self, work: Work[T], mode: Mode) -> T:
+        """Run work in a transaction, again if it loses a race, and publish its notices."""
+
+    @abstractmethod
+    async def signal(self, audience: Audience, read: Read) -> None:
+        """Keep an audience informed until cancelled."""
+
+    @abstractmethod
+    async def close(self) -> None: ...
+
+
+class SqlBackend(Backend):
+    def __init__(self, dialect: Dialect, options: StoreOptions, description: str) -> None:
+        self.dialect = dialect
+        self.options = options
+        self.description = description
+
+    def open(self) -> Store:
+        return SqlStore(self)
+
+    def migration_sql(self) -> str:
+        return "".join(f"{text};\n\n" for text in migrations.statements(self.dialect))[:-1]
+
+    @abstractmethod
+    def engine(self) -> Engine: ...
+
+    @abstractmethod
+    async def guest(self, store: SqlStore) -> Work[None]:
+        """What checks a caller's connection, and makes it fit to add jobs with."""
+
+
+class SqlStore(Store):
+    def __init__(self, backend: SqlBackend) -> None:
+        self._backend = backend
+        self._engine = backend.engine()
+        self._ready = False
+        self._closed = False
+        self._audience: Audience | None = None
+        self._signalling: asyncio.Task[None] | None = None
+
+    async def run(self, work: Work[T], mode: Mode = "write") -> T:
+        if not self._ready:
+            # Looking first spares the usual start both the lock and the right to change a schema.
+            check = partial(migrations.is_current, required=not self._backend.options.migrate)
+            if not await self._send(check, "read"):
+                await self.migrate()
+            self._ready = True
+        try:
+            return await self._send(work, mode)
+        except MissingSchema:
+            self._ready = False
+            raise
+
+    async def _send(self, work: Work[T], mode: Mode) -> T:
+        if self._closed:
+            raise StoreUnavailable(f"the connection to {self._backend.description} was closed")
+        return await self._engine.run(work, mode)
+
+    async def _read(self, work: Work[T]) -> T:
+        return await self.run(work, "read")
+
+    async def add(self, queue: str, jobs: Sequence[NewJob]) -> list[bool]:
+        return await self.run(lambda db: writing.add(db, queue, jobs)) if jobs else []
+
+    async def add_in(self, tx: object, queue: str, jobs: Sequence[NewJob]) -> list[bool]:
+        db = borrow(tx, self._backend.dialect, blocking=False)
+        return await _add_as_guest(db, await self._backend.guest(self), queue, jobs)
+
+    async def prepare_sync(self, tx: object) -> Callable[[str, Sequence[NewJob]], list[bool]]:
+        db = borrow(tx, self._backend.dialect, blocking=True)
+        welcome = await self._backend.guest(self)
+        return lambda queue, jobs: drive(_add_as_guest(db, welcome, queue, jobs))
+
+    async def exchange(self, queue: str, request: Exchange) -> Claim:
+        return await self.run(lambda db: exchange.exchange(db, queue, request))
+
+    async def extend(
+        self, queue: str, locks: Sequence[tuple[str, str]], lease: int
+    ) -> list[tuple[str, str]]:
+        lost: set[tuple[str, str]] = set()
+        busy = list(locks)
+        # Waiting for a row inside the transaction could deadlock with the exchange that has it.
+        for pause in (0, *EXTEND_PAUSES):
+            if not busy:
+                return [lock for lock in locks if lock in lost]
+            if pause:
+                await asyncio.sleep(pause)
+            work = partial(exchange.extend, queue=queue, locks=busy, lease=lease)
+            gone, busy = await self.run(work, "urgent")
+            lost.update(gone)
+        # Nobody can take over a job whose row is locked, so those that are left are still held.
+        return [lock for lock in locks if lock in lost]
+
+    async def progress(self, queue: str, job: str, token: str, data: bytes) -> bool:
+        return await self.run(lambda db: exchange.progress(db, queue, job, token, data))
+
+    def listen(self, queue: str, listener: Listener, *, worker: str = "") -> Callable[[], None]:
+        if self._audience is None:
+            self._audience = Audience()
+        if self._signalling is None and not self._closed:
+            self._signalling = asyncio.create_task(
+                self._engine.signal(self._audience, self._read), name="asyncqueue-sql-signals"
+            )
+        return self._audience.add(key_of(queue), listener, worker)
+
+    async def find(self, queue: str, ids: Sequence[str], *, bodies: bool) -> list[StoredJob | None]:
+        return await self._read(lambda db: reading.find(db, queue, ids, bodies)) if ids else []
+
+    async def scan(
+        self,
+        queue: str,
+        state: State,
+        *,
+        task: str | None = None,
+        cursor: str | None = None,
+        limit: int = BATCH,
+        reverse: bool = False,
+    ) -> tuple[list[StoredJob], str | None]:
+        if state in ("waiting", "scheduled"):
+            # Jobs in the inbox have no place in the order yet.
+            pending = await self._read(lambda db: reading.has_inbox(db, queue))
+            while pending:
+                pending = await self.run(lambda db: writing.admit(db, queue))
+        return await self._read(
+            lambda db: reading.scan(db, queue, state, task, cursor, limit, reverse)
+        )
+
+    async def change(
+        self,
+        queue: str,
+        action: Action,
+        ids: Sequence[str],
+        *,
+        only: State | None = None,
+        keep: int | None = None,
+    ) -> int:
+        while True:
+            count = await self.run(lambda db: writing.change(db, queue, action, ids, only, keep))
+            if count is not None:
+                return count
+
+    async def prune(self, queue: str, limit: int = BATCH) -> int:
+        return await self.run(lambda db: writing.prune(db, queue, limit))
+
+    async def inspect(self, queue: str) -> QueueState:
+        state, arrived = await self._read(lambda db: reading.inspect(db, queue))
+        if arrived > ADMIT:
+            # Callers' transactions are filling a queue that no worker serves.
+            await self.run(lambda db: writing.admit(db, queue))
+        return state
+
+    async def history(self, queue: str, minutes: int) -> list[Sample]:
+        return await self._read(lambda db: reading.history(db, queue, minutes))
+
+    async def set_paused(self, queue: str, paused: bool) -> None:
+        await self.run(lambda db: writing.set_paused(db, queue, paused))
+
+    async def set_limits(
+        self, queue: str, layer: Literal["declared", "override"], limits: Limits | None
+    ) -> None:
+        await self.run(lambda db: writing.set_limits(db, queue, layer, limits))
+
+    async def schedules(
+        self,
+        queue: str,
+        *,
+        ids: Sequence[str] | None = None,
+        due: bool = False,
+        after: str = "",
+    ) -> tuple[int, list[StoredSchedule]]:
+        return await self._read(lambda db: reading.schedules(db, queue, ids, due, after))
+
+    async def write_schedules(self, queue: str, writes: Sequence[ScheduleWrite]) -> list[bool]:
+        if not writes:
+            return []
+        return await self.run(lambda db: writing.write_schedules(db, queue, writes))
+
+    async def queues(self) -> list[str]:
+        return await self._read(reading.queues)
+
+    async def diagnose(self) -> list[Finding]:
+        return await self._read(_diagnose)
+
+    async def migrate(self) -> int:
+        return await self._send(migrations.migrate, "schema")
+
+    async def close(self) -> None:
+        self._closed = True
+        signalling, self._signalling = self._signalling, None
+        try:
+            if signalling is not None:
+                signalling.cancel()
+                await asyncio.wait([signalling])
+        finally:
+            await self._engine.close()
+
+
+async def _diagnose(db: Connection) -> list[Finding]:
+    schema = f"format {await migrations.read_format(db)}, in tables named {db.dialect.name('*')}"
+    return [*await db.dialect.diagnose(db), Finding(check="schema", level="ok", message=schema)]
+
+
+async def _add_as_guest(
+    db: Borrowed, welcome: Work[None], queue: str, jobs: Sequence[NewJob]
+) -> list[bool]:
+    db.notices.clear()
+    await db.open()
+    await welcome(db)
+    return await writing.add_in(db, queue, jobs)
