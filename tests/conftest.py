@@ -92,7 +92,8 @@ def postgres_server():
 
 @pytest.fixture(scope="session")
 def mariadb_server():
-    with MariaDB() as server:
+    # MariaDB's own default leaves no room for the largest payload.
+    with MariaDB(max_allowed_packet="64M") as server:
         yield server
 
 
