@@ -1,0 +1,41 @@
+"""The command line. Each command's module is imported when it is asked for."""
+
+from __future__ import annotations
+
+import sys
+from importlib import import_module
+from typing import NoReturn
+
+import click
+
+from asyncqueue.cli.errors import reporting
+
+__all__ = ["main"]
+
+_MODULES = {
+    "worker": "worker",
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_MODULES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _MODULES:
+            return None
+        module = import_module(f"{__name__}.{_MODULES[cmd_name]}")
+        command: click.Command = getattr(module, cmd_name)
+        return command
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="asyncqueue", message="asyncqueue %(version)s")
+def _commands() -> None:
+    """Run workers, see what is stuck and why, and put it right."""
+
+
+def main() -> NoReturn:
+    with reporting():
+        code = _commands.main(prog_name="asyncqueue", standalone_mode=False, max_content_width=100)
+    sys.exit(code)

@@ -1,0 +1,155 @@
+"""Logging for a process that the command line owns: JSON lines, or text for a person."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import sys
+import time
+from collections.abc import Callable, MutableMapping
+from contextlib import suppress
+from typing import Any
+
+import click
+import structlog
+from pydantic_core import to_json
+from structlog.contextvars import get_contextvars, merge_contextvars
+
+from asyncqueue.cli import text
+
+Event = MutableMapping[str, Any]
+
+LEVELS = ("debug", "info", "warning", "error", "critical")
+FORMATS = ("auto", "json", "text")
+_COLOURS = {"debug": "blue", "info": "green", "warning": "yellow"}
+_RECORD_FIELDS = {*vars(logging.makeLogRecord({})), "message", "asctime", "color_message"}
+
+
+def configure(level: str, format: str) -> None:
+    """Call it after importing the user's module: what that has set up is left alone."""
+    number = logging.getLevelNamesMapping()[level.upper()]
+    output = _Output(format)
+    if not structlog.is_configured():
+        structlog.configure(
+            processors=[merge_contextvars, output.process],
+            wrapper_class=structlog.make_filtering_bound_logger(number),
+            logger_factory=lambda *_: output,
+            cache_logger_on_first_use=True,
+        )
+    root = logging.getLogger()
+    if all(map(_is_stock, root.handlers)):
+        root.handlers = [_Handler(output)]
+        if root.level == logging.WARNING:
+            root.setLevel(number)
+        logging.captureWarnings(True)
+    else:
+        for handler in root.handlers:
+            handler.addFilter(_add_context)
+
+
+def _is_stock(handler: logging.Handler) -> bool:
+    """Whether it came from a `basicConfig()` that chose neither a format nor a destination."""
+    return (
+        type(handler) is logging.StreamHandler
+        and handler.stream is sys.stderr
+        and getattr(handler.formatter, "_fmt", None) == logging.BASIC_FORMAT
+    )
+
+
+def _add_context(record: logging.LogRecord) -> bool:
+    for key, value in get_contextvars().items():
+        vars(record).setdefault(key, value)
+    return True
+
+
+class _Output:
+    """structlog's last processor and its logger in one, as a chain costs more than a quick job."""
+
+    def __init__(self, format: str) -> None:
+        self._stream = sys.stderr
+        terminal = self._stream.isatty()
+        self._colour = terminal and not os.environ.get("NO_COLOR")
+        as_text = format == "text" or (format == "auto" and terminal)
+        self._render: Callable[[str, Event], str] = self._text if as_text else self._json
+        self._second = (0, "")
+
+    def process(self, logger: object, level: str, event: Event) -> str:
+        # Both become plain text: richer tracebacks show local variables, and so payloads.
+        if "exc_info" in event:
+            event = structlog.processors.format_exc_info(logger, level, event)
+        if "stack_info" in event:
+            event = structlog.processors.StackInfoRenderer()(logger, level, event)
+        return self._render(level, event)
+
+    def msg(self, line: str) -> None:
+        # A closed terminal or a full disk must not fail the job that was logging.
+        try:
+            self._stream.write(line)
+            self._stream.flush()
+        except (OSError, ValueError):
+            pass
+
+    debug = info = warning = warn = error = exception = critical = fatal = msg
+
+    def _json(self, level: str, event: Event) -> str:
+        second, millis = divmod(time.time_ns() // 1_000_000, 1000)
+        if second != self._second[0]:
+            self._second = second, time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(second))
+        fields = {
+            "timestamp": f"{self._second[1]}.{millis:03}Z",
+            "level": level,
+            "event": None,
+            **event,
+        }
+        try:
+            return to_json(fields, fallback=repr, inf_nan_mode="strings").decode() + "\n"
+        except Exception:  # a lone surrogate, binary data or a cycle
+            return json.dumps({key: _plain(value) for key, value in fields.items()}) + "\n"
+
+    def _text(self, level: str, event: Event) -> str:
+        blocks = [str(block) for key in ("exception", "stack") if (block := event.pop(key, None))]
+        message = text.block(str(event.pop("event", "")))
+        words = [
+            self._paint(time.strftime("%H:%M:%S"), dim=True),
+            self._paint(f"{level:7}", fg=_COLOURS.get(level, "red")),
+            self._paint(f"{message:16}", bold=True),
+            *(self._paint(f"{key}=", dim=True) + _word(value) for key, value in event.items()),
+        ]
+        return "\n".join([" ".join(words).rstrip(), *map(text.block, blocks)]) + "\n"
+
+    def _paint(self, words: str, **style: Any) -> str:
+        return click.style(words, **style) if self._colour else words
+
+
+def _plain(value: object) -> object:
+    if value is None or isinstance(value, str | int):
+        return value
+    with suppress(Exception):
+        return repr(value)
+    return f"<{type(value).__name__}>"
+
+
+def _word(value: object) -> str:
+    word = str(_plain(value))
+    return text.line(repr(word) if isinstance(value, str) and " " in word else word)
+
+
+class _Handler(logging.Handler):
+    """Gives the standard library's records the same shape, and the same job context."""
+
+    def __init__(self, output: _Output) -> None:
+        super().__init__()
+        self._output = output
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            event = {"event": record.getMessage(), "logger": record.name, **get_contextvars()}
+            event.update(item for item in vars(record).items() if item[0] not in _RECORD_FIELDS)
+            if record.exc_info:
+                event["exc_info"] = record.exc_info
+            if record.stack_info:
+                event["stack"] = record.stack_info
+            self._output.msg(self._output.process(None, record.levelname.lower(), event))
+        except Exception:
+            self.handleError(record)

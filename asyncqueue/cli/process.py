@@ -1,0 +1,160 @@
+"""One worker with a process to itself. A supervisor starts this module as its child."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import os
+import re
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from typing import BinaryIO, NoReturn
+
+from asyncqueue.app import App
+from asyncqueue.cli import logs
+from asyncqueue.cli.discovery import Target
+from asyncqueue.cli.errors import reporting
+from asyncqueue.cli.shutdown import Deadline, on_signals
+from asyncqueue.errors import ConfigurationError
+from asyncqueue.logs import log
+from asyncqueue.worker import Worker
+
+# What a supervisor writes to its child's standard input, after the settings.
+DRAIN, HAND_BACK = b"drain\n", b"hand back\n"
+# What the child's exit code tells the supervisor, besides 0.
+SPENT, MISCONFIGURED = 75, 78
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(Target):
+    queues: list[str]
+    concurrency: int
+    lease: float
+    grace: float
+    burst: bool
+    max_tasks: int | None
+    log_level: str
+    log_format: str
+    log_jobs: bool
+    uvloop: bool
+
+    def dump(self) -> bytes:
+        return json.dumps(asdict(self)).encode() + b"\n"
+
+    def prepare(self) -> tuple[App, Worker]:
+        """Import the app and set up logging. Whatever is wrong with the settings shows here."""
+        app = self.load()
+        logs.configure(self.log_level, self.log_format)
+        if self.url and app._client._target not in (None, self.url):
+            log.warning("--url or ASYNCQUEUE_URL replaces the store that the app's code names")
+        worker = Worker(
+            self.aim(app),
+            queues=_weigh(self.queues, app) if self.queues else None,
+            concurrency=self.concurrency,
+            lease=self.lease,
+            grace=self.grace,
+            max_tasks=self.max_tasks,
+            log_jobs=self.log_jobs,
+        )
+        return app, worker
+
+
+def _weigh(words: list[str], app: App) -> dict[str, int]:
+    """Read `mail:3 bulk` or `mail:3,bulk`. A name that the app uses is never taken apart."""
+    known, weights = app._queue_names(), {}
+    for word in words:
+        whole = word in known or (word.rpartition(":")[0] in known and word[-1].isdigit())
+        for part in [word] if whole else filter(None, map(str.strip, word.split(","))):
+            name, weight = part, "1"
+            if part not in known and (match := re.fullmatch(r"(.+):([-+]?[0-9.]*)", part)):
+                name, weight = match.groups()
+            if not re.fullmatch(r"[0-9]{1,9}", weight) or not int(weight):
+                raise ConfigurationError(
+                    f"the weight in {part!r} must be a whole number from 1, as in {name}:3"
+                )
+            weights[name] = int(weight)
+    return weights
+
+
+def serve(settings: Settings, orders: BinaryIO | None = None) -> NoReturn:
+    """Run the worker until it stops. `orders` come from a supervisor, if there is one."""
+    deadline = Deadline()
+    request_stop: Callable[[float], object] | None = None
+
+    def stop(at_once: bool) -> None:
+        if request_stop is None:
+            os._exit(0)  # still importing: there is nothing to drain
+        grace = 0 if at_once else settings.grace
+        deadline.stopping(grace)
+        with suppress(RuntimeError):  # the loop has closed
+            request_stop(grace)
+
+    # A terminal sends Ctrl-C to the whole group, and then the supervisor speaks for it.
+    on_signals(stop, ctrl_c=orders is None)
+    if orders is not None:
+        threading.Thread(target=_obey, args=(orders, stop), daemon=True).start()
+    app, worker = settings.prepare()
+    on_signals(stop, ctrl_c=orders is None)  # again, in case the app's module took them
+
+    ended = 0
+
+    def count(*_: object) -> None:
+        nonlocal ended
+        ended += 1
+
+    if orders is not None and settings.max_tasks:
+        app._observers.append(count)
+
+    async def run() -> None:
+        nonlocal request_stop
+        request_stop = lambda grace: loop.call_soon_threadsafe(worker.request_stop, grace)  # noqa: E731
+        await worker.run(burst=settings.burst)
+
+    code = 1
+    with asyncio.Runner(loop_factory=_loop_factory(settings.uvloop)) as runner:
+        loop = runner.get_loop()
+        try:
+            with reporting(1 if orders is None else MISCONFIGURED):
+                runner.run(run())
+            code = SPENT if settings.max_tasks and ended >= settings.max_tasks else 0
+        except SystemExit as exit:
+            code = exit.code if isinstance(exit.code, int) else 1
+        except Exception:
+            log.error("worker crashed", exception=traceback.format_exc())
+        # Closing the loop waits for every task and thread, and a handler's may never end.
+        deadline.stopped(code)
+    sys.exit(code)
+
+
+def _loop_factory(use_uvloop: bool) -> Callable[[], asyncio.AbstractEventLoop] | None:
+    if use_uvloop:
+        with suppress(ImportError):
+            import uvloop
+
+            return uvloop.new_event_loop
+    return None
+
+
+def _obey(orders: BinaryIO, stop: Callable[[bool], None]) -> None:
+    for order in orders:
+        stop(order == HAND_BACK)
+    stop(False)  # the pipe closes when the supervisor dies, even by `kill -9`
+
+
+def child() -> NoReturn:
+    # The pipe leaves standard input, where a handler or its subprocess might read from it.
+    orders = os.fdopen(os.dup(0), "rb", buffering=0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    settings = orders.readline()
+    if not settings:
+        sys.exit(0)
+    with reporting(MISCONFIGURED):
+        serve(Settings(**json.loads(settings)), orders)
+
+
+if __name__ == "__main__":
+    child()
