@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import sys
 from importlib import import_module
 from typing import NoReturn
@@ -14,6 +15,11 @@ __all__ = ["main"]
 
 _MODULES = {
     "worker": "worker",
+    **dict.fromkeys(["status", "workers", "schedules"], "status"),
+    "enqueue": "enqueue",
+    **dict.fromkeys(["jobs", "show", "retry", "cancel", "delete"], "jobs"),
+    **dict.fromkeys(["pause", "resume", "limits", "purge"], "queues"),
+    **dict.fromkeys(["health", "doctor", "migrate", "dashboard"], "deployment"),
 }
 
 
@@ -23,7 +29,9 @@ class _Commands(click.Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _MODULES:
-            return None
+            close = difflib.get_close_matches(cmd_name, _MODULES, n=1)
+            advice = f"did you mean {close[0]!r}?" if close else "see `asyncqueue --help`"
+            raise click.UsageError(f"there is no command {cmd_name!r}; {advice}")
         module = import_module(f"{__name__}.{_MODULES[cmd_name]}")
         command: click.Command = getattr(module, cmd_name)
         return command

@@ -11,7 +11,8 @@ import threading
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import BinaryIO, NoReturn
 
 from asyncqueue.app import App
@@ -36,11 +37,17 @@ class Settings(Target):
     lease: float
     grace: float
     burst: bool
+    max_stall: float
     max_tasks: int | None
     log_level: str
     log_format: str
     log_jobs: bool
     uvloop: bool
+    metrics: tuple[str, int] | None
+
+    def for_child(self, number: int) -> Settings:
+        """Each child has its own metrics port, which its replacements keep."""
+        return replace(self, metrics=self.metrics and (self.metrics[0], self.metrics[1] + number))
 
     def dump(self) -> bytes:
         return json.dumps(asdict(self)).encode() + b"\n"
@@ -57,6 +64,7 @@ class Settings(Target):
             concurrency=self.concurrency,
             lease=self.lease,
             grace=self.grace,
+            max_stall=self.max_stall,
             max_tasks=self.max_tasks,
             log_jobs=self.log_jobs,
         )
@@ -83,15 +91,15 @@ def _weigh(words: list[str], app: App) -> dict[str, int]:
 def serve(settings: Settings, orders: BinaryIO | None = None) -> NoReturn:
     """Run the worker until it stops. `orders` come from a supervisor, if there is one."""
     deadline = Deadline()
-    request_stop: Callable[[float], object] | None = None
+    loop: asyncio.AbstractEventLoop | None = None
 
     def stop(at_once: bool) -> None:
-        if request_stop is None:
+        if loop is None:
             os._exit(0)  # still importing: there is nothing to drain
         grace = 0 if at_once else settings.grace
         deadline.stopping(grace)
         with suppress(RuntimeError):  # the loop has closed
-            request_stop(grace)
+            loop.call_soon_threadsafe(partial(worker.request_stop, grace=grace))
 
     # A terminal sends Ctrl-C to the whole group, and then the supervisor speaks for it.
     on_signals(stop, ctrl_c=orders is None)
@@ -99,6 +107,10 @@ def serve(settings: Settings, orders: BinaryIO | None = None) -> NoReturn:
         threading.Thread(target=_obey, args=(orders, stop), daemon=True).start()
     app, worker = settings.prepare()
     on_signals(stop, ctrl_c=orders is None)  # again, in case the app's module took them
+    if settings.metrics:
+        from asyncqueue.telemetry import prometheus
+
+        prometheus.serve(app, host=settings.metrics[0], port=settings.metrics[1])
 
     ended = 0
 
@@ -110,13 +122,12 @@ def serve(settings: Settings, orders: BinaryIO | None = None) -> NoReturn:
         app._observers.append(count)
 
     async def run() -> None:
-        nonlocal request_stop
-        request_stop = lambda grace: loop.call_soon_threadsafe(worker.request_stop, grace)  # noqa: E731
+        nonlocal loop
+        loop = asyncio.get_running_loop()
         await worker.run(burst=settings.burst)
 
     code = 1
     with asyncio.Runner(loop_factory=_loop_factory(settings.uvloop)) as runner:
-        loop = runner.get_loop()
         try:
             with reporting(1 if orders is None else MISCONFIGURED):
                 runner.run(run())

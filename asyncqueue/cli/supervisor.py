@@ -28,6 +28,7 @@ _BURST_CRASHES = 5
 
 @dataclass(eq=False)
 class _Slot:
+    settings: Settings
     child: subprocess.Popen[bytes] | None = None
     started_at: float = 0
     crashes: int = 0
@@ -41,7 +42,7 @@ class Supervisor:
     def __init__(self, settings: Settings, processes: int, *, reloading: bool) -> None:
         self._settings = settings
         self._reloading = reloading
-        self._slots = [_Slot() for _ in range(processes)]
+        self._slots = [_Slot(settings.for_child(number)) for number in range(processes)]
         self._events: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._stopping = False
         self._code = 0
@@ -85,7 +86,7 @@ class Supervisor:
         except OSError as error:
             self._crashed(slot, error=str(error))
             return
-        _tell(child, self._settings.dump())
+        _tell(child, slot.settings.dump())
 
         def wait() -> None:
             self._events.put(partial(self._exited, slot, child.pid, child.wait()))

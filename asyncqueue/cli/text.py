@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from asyncqueue.limits import Limit
+
 
 def line(text: str) -> str:
     """One line, with control and invisible characters spelt out rather than obeyed."""
@@ -36,3 +38,8 @@ def duration(seconds: float) -> str:
             whole, rest = divmod(int(seconds), length)
             return f"{whole}{unit} {rest // part}{part_unit}" if rest >= part else f"{whole}{unit}"
     return f"{int(seconds)}s"
+
+
+def limit(limit: Limit) -> str:
+    parts = [limit.concurrency and f"{limit.concurrency:,} at once", limit.rate]
+    return " and ".join(part for part in parts if part) or "none"

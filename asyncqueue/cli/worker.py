@@ -41,6 +41,17 @@ def _option(flag: str, *aliases: str, **settings: Any) -> Callable[[F], F]:
     )
 
 
+def _address(
+    ctx: click.Context, param: click.Parameter, value: str | None
+) -> tuple[str, int] | None:
+    if value is None:
+        return None
+    host, _, port = value.rpartition(":")
+    if not port.isdecimal() or not 0 < int(port) < 65536:
+        raise click.BadParameter(f"give a port, such as 9100 or 0.0.0.0:9100, not {value!r}")
+    return host.strip("[]") or "127.0.0.1", int(port)
+
+
 _COUNT: dict[str, Any] = {"type": click.IntRange(min=1), "metavar": "N"}
 _SECONDS: dict[str, Any] = {"type": float, "metavar": "SECONDS"}
 
@@ -59,6 +70,9 @@ _SECONDS: dict[str, Any] = {"type": float, "metavar": "SECONDS"}
 @_option("--concurrency", "-c", default=50, help="Jobs at once in each process.", **_COUNT)
 @_option("--lease", default=15, help="How long a dead worker's jobs stay locked.", **_SECONDS)
 @_option("--grace", default=25, help="How long running jobs get after SIGTERM.", **_SECONDS)
+@_option(
+    "--max-stall", default=300, help="How long a blocked event loop keeps its locks.", **_SECONDS
+)
 @_option("--burst/--no-burst", help="Exit when no job is due.")
 @_option("--max-tasks", help="Exit after N jobs; with --processes, be replaced.", **_COUNT)
 @_option("--processes", help="Run N worker processes under a supervisor.", **_COUNT)
@@ -71,6 +85,12 @@ _SECONDS: dict[str, Any] = {"type": float, "metavar": "SECONDS"}
     help="auto is text on a terminal and JSON elsewhere.",
 )
 @_option("--log-jobs/--no-log-jobs", default=True, help="Log each job that completes.")
+@_option(
+    "--metrics",
+    metavar="[HOST:]PORT",
+    callback=_address,
+    help="Serve Prometheus metrics; under --processes, on one port each from PORT up.",
+)
 @_option("--uvloop/--no-uvloop", default=True, help="Use uvloop if it is installed.")
 def worker(processes: int | None, reload: bool, **options: Any) -> None:
     """Run jobs until stopped.
@@ -122,5 +142,9 @@ def _watch(changed: Callable[[str], None]) -> None:
     logging.getLogger("watchfiles").setLevel(logging.WARNING)
     thread = threading.Thread(target=watch, daemon=True)
     thread.start()
-    # Its native code aborts the process if the interpreter ends around it.
-    atexit.register(lambda: (done.set(), thread.join()))
+
+    @atexit.register
+    def finish() -> None:
+        """Native code aborts the process if the interpreter ends around it."""
+        done.set()
+        thread.join()

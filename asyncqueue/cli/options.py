@@ -1,0 +1,129 @@
+"""What the commands that talk to a store have in common."""
+
+from __future__ import annotations
+
+import asyncio
+import difflib
+import functools
+import os
+import sys
+from collections.abc import Callable, Coroutine, Iterable, Sequence
+from contextlib import closing, redirect_stdout
+from typing import Any
+
+import click
+
+from asyncqueue import checks
+from asyncqueue.app import App
+from asyncqueue.cli import logs
+from asyncqueue.cli.discovery import Target
+from asyncqueue.errors import ConfigurationError
+from asyncqueue.model import STATES
+from asyncqueue.queue import Queue
+
+STATE = click.Choice(STATES, case_sensitive=False)
+_READ_TIMEOUT = 4.0
+"""Someone is waiting for the answer, and "the store is down" is one."""
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+queues_option = click.option(
+    "--queue", "-q", "names", multiple=True, metavar="NAME", help="Only this queue; repeatable."
+)
+task_option = click.option("--task", metavar="NAME", help="Only this task's jobs.")
+error_option = click.option(
+    "--error", metavar="TEXT", help="Only jobs whose last error contains this text."
+)
+
+
+def store_options(function: Callable[..., Any]) -> Callable[..., Any]:
+    for name, metavar, help in (
+        ("store-timeout", "SECONDS", "How long to keep trying a store that doesn't answer."),
+        ("app", "MODULE:APP", "Take the store and the prefix from this app."),
+        ("prefix", "PREFIX", "The app's prefix in the store."),
+        ("url", "URL", "The store; by default, that of the app that `worker` would find."),
+    ):
+        function = click.option(
+            f"--{name}",
+            type=float if metavar == "SECONDS" else str,
+            metavar=metavar,
+            envvar=f"ASYNCQUEUE_{name.upper().replace('-', '_')}",
+            show_envvar=True,
+            help=help,
+        )(function)
+    return function
+
+
+def open_app(
+    options: dict[str, Any], *, reads: bool = False, creates: bool = False, tasks: bool = False
+) -> App:
+    """Take the store's options out of a command's, and return the app that they describe.
+
+    With `--url`, no code is imported unless `--app` names it or the command wants the `tasks`.
+    """
+    target = Target(app=options.pop("app"), url=options.pop("url"), prefix=options.pop("prefix"))
+    source = click.get_current_context().get_parameter_source("url")
+    only_url = source is click.core.ParameterSource.COMMANDLINE and not (target.app or tasks)
+    # Whatever the module prints must not end up in the command's JSON.
+    with redirect_stdout(sys.stderr):
+        found = None if only_url else target.find()
+    logs.configure("warning", "text")
+    app = target.aim(found or App())
+    client = app._client
+    if (timeout := options.pop("store_timeout")) is not None:
+        client.timeout = checks.seconds("--store-timeout", timeout, positive=True)
+    elif reads:
+        client.timeout = min(client.timeout, _READ_TIMEOUT)
+    file = getattr(client.backend, "path", None)
+    if file and not creates and not os.path.exists(file):
+        raise ConfigurationError(
+            f"there is no SQLite store at {file}; check --url or ASYNCQUEUE_URL, "
+            "or make the store with `asyncqueue migrate`"
+        )
+    return app
+
+
+def with_app(
+    *, reads: bool = False, creates: bool = False
+) -> Callable[[Callable[..., Coroutine[Any, Any, int | None]]], Callable[..., Any]]:
+    """Make a command of `async def command(app, **options)`, which may return an exit code."""
+
+    def decorate(command: Callable[..., Coroutine[Any, Any, int | None]]) -> Callable[..., Any]:
+        @functools.wraps(command)
+        def invoke(**options: Any) -> int | None:
+            app = open_app(options, reads=reads, creates=creates)
+            return run(app, command(app, **options))
+
+        return store_options(invoke)
+
+    return decorate
+
+
+def run(app: App, work: Coroutine[Any, Any, int | None]) -> int | None:
+    async def main() -> int | None:
+        async with app:
+            return await work
+
+    with closing(work):
+        return asyncio.run(main())
+
+
+async def choose_queues(app: App, names: Sequence[str]) -> list[Queue]:
+    """The named queues, or all. An unknown name is more likely a slip than an empty queue."""
+    known = {queue.name: queue for queue in await app.queues()}
+    for name in names:
+        if name not in known:
+            raise ConfigurationError(f"there is no queue {name!r}{suggest(name, known)}")
+    return [known[name] for name in dict.fromkeys(names or known)]
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    names = sorted(known)
+    close = [each for each in names if each.endswith(f".{name}")]
+    if close := close or difflib.get_close_matches(name, names, n=1):
+        return f"; did you mean {close[0]!r}?"
+    more = ", ..." if len(names) > 8 else ""
+    return (
+        f"; there {'is' if len(names) == 1 else 'are'} {', '.join(names[:8])}{more}"
+        if names
+        else ""
+    )

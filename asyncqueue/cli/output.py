@@ -1,0 +1,94 @@
+"""Tables and JSON. Every string passes through `cell`, so none is read as markup or an escape."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+import click
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from asyncqueue.cli import text
+
+STATE_STYLES = {"failed": "red", "active": "cyan", "completed": "green", "cancelled": "dim"}
+LEVEL_STYLES = {"ok": "green", "warning": "yellow", "error": "red"}
+_UNWRAPPED = 10_000
+"""The width of output that goes to a file or a pipe, where a cut line would defeat grep."""
+
+
+def console(*, stderr: bool = False) -> Console:
+    width = None if (sys.stderr if stderr else sys.stdout).isatty() else _UNWRAPPED
+    return Console(stderr=stderr, width=width, markup=False, emoji=False, highlight=False)
+
+
+def cell(value: object, style: str = "") -> Text:
+    return value if isinstance(value, Text) else Text(text.line(str(value)), style)
+
+
+def number(value: float, style: str = "") -> Text:
+    return cell(f"{value:,.{1 if value < 10 and value % 1 else 0}f}", style if value else "dim")
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    """A heading that starts with > is a column of figures; with ~, one that may be cut short."""
+    made = Table(
+        box=None,
+        pad_edge=False,
+        header_style="bold",
+        show_header=any(h.lstrip(">~") for h in headings),
+    )
+    for heading in headings:
+        made.add_column(
+            heading.lstrip(">~"),
+            justify="right" if heading.startswith(">") else "left",
+            overflow="fold",
+        )
+    for row in rows:
+        cells = [cell(value) for value in row]
+        for heading, each in zip(headings, cells, strict=True):
+            if heading.startswith("~"):
+                each.no_wrap, each.overflow = True, "ellipsis"
+        made.add_row(*cells)
+    return made
+
+
+def print_table(headings: Sequence[str], rows: Sequence[Sequence[object]], *, empty: str) -> None:
+    console().print(table(headings, rows) if rows else cell(empty))
+
+
+def say(message: str, *, err: bool = False) -> None:
+    click.echo(text.line(message), err=err)
+
+
+def relative(moment: datetime, now: datetime | None = None) -> str:
+    seconds = (moment - (now or datetime.now(UTC))).total_seconds()
+    if abs(seconds) < 1:
+        return "now"
+    return f"in {text.duration(seconds)}" if seconds > 0 else f"{text.duration(-seconds)} ago"
+
+
+def timestamp(moment: datetime) -> str:
+    return f"{moment:%Y-%m-%d %H:%M:%S} UTC ({relative(moment)})"
+
+
+def print_json(value: object, *, one_line: bool = False) -> None:
+    """ASCII only, so that no terminal finds an escape in it."""
+    click.echo(json.dumps(value, default=_plain, indent=None if one_line else 2))
+
+
+def fields(value: Any) -> dict[str, object]:
+    """A dataclass's public fields."""
+    names = (field.name for field in dataclasses.fields(value))
+    return {name: getattr(value, name) for name in names if not name.startswith("_")}
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, datetime):
+        return value.isoformat()
+    return value.total_seconds() if isinstance(value, timedelta) else fields(value)
