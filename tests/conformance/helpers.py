@@ -1,10 +1,12 @@
 """Small things that the tests of the public API share."""
 
 import asyncio
+import uuid
 
 import pytest
 
 from asyncqueue import STATES, Retry, Worker
+from tests.conformance.contract.driver import Claimer, let_pass
 from tests.support import eventually
 
 WAIT = 30
@@ -45,6 +47,19 @@ async def live_workers(queue, number):
         return len((await queue.info()).workers)
 
     await eventually(probe, number, timeout=2 * WAIT, interval=0.05)
+
+
+def skip_ahead(app, seconds):
+    """Move the clock of a `memory://` store, for rules that take hours or days."""
+    app._client.backend.advance(seconds * 1000)
+
+
+async def crash_with(app, job):
+    """Do what a worker does that claims the job and dies."""
+    async with app:
+        store = app._client.session().store
+        assert await Claimer(store, uuid.uuid4().hex, job.queue).take(lease=1) == [job.id]
+        await let_pass(store, 1)
 
 
 def recorder(app, **options):

@@ -12,11 +12,13 @@ from tests.conformance.helpers import (
     WAIT,
     Gate,
     counts,
+    crash_with,
     drain,
     live_workers,
     reaches,
     recorder,
     shared_stores,
+    skip_ahead,
 )
 from tests.support import eventually
 
@@ -151,6 +153,26 @@ async def test_a_job_longer_than_its_lease_runs_once(app):
     assert gate.started == [0]
 
 
+async def test_a_crash_uses_an_attempt_and_the_job_keeps_its_priority(app):
+    record, ran = recorder(app)
+    await record.enqueue("ordinary")
+    job = await record.options(priority=1).enqueue("crashed")
+    await crash_with(app, job)
+    await drain(app)
+    assert ran == ["crashed", "ordinary"]
+    await reaches(job, "completed", attempts=2)
+
+
+async def test_a_crash_on_the_last_attempt_makes_a_dead_letter_that_says_so(app):
+    record, ran = recorder(app, retry=Retry(attempts=2))
+    job = await record.enqueue(0)
+    await crash_with(app, job)
+    await crash_with(app, job)
+    await drain(app)
+    info = await reaches(job, "failed", attempts=2)
+    assert ([error.type for error in info.errors], ran) == (["LockExpired"] * 2, [])
+
+
 async def test_requeue_runs_the_job_again_after_the_next_offset_plus_one(app):
     record, ran = recorder(app)
 
@@ -215,3 +237,15 @@ async def test_a_task_that_only_a_newer_worker_knows_waits_for_it(make_app):
     async with Worker(new):
         assert await job.result(WAIT) == 1
     assert await new.queue().counts() == counts(completed=2)
+
+
+@pytest.mark.stores("memory")
+async def test_a_task_that_no_worker_knows_fails_visibly_after_an_hour(app):
+    recorder(app)
+    job = await app.enqueue("misspelt")
+    for seconds, state in [(0, "scheduled"), (HOUR - 300, "scheduled"), (300, "failed")]:
+        skip_ahead(app, seconds)
+        await drain(app)
+        info = await job.info()
+        assert (info.state, info.attempts) == (state, 0)
+    assert "misspelt" in info.error.message

@@ -1,5 +1,6 @@
 """Values arrive as they were sent, or are refused."""
 
+import asyncio
 from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Any
@@ -17,8 +18,7 @@ from asyncqueue import (
     Worker,
     current_job,
 )
-from tests.conformance.contract.driver import Claimer, let_pass
-from tests.conformance.helpers import WAIT, counts, drain, reaches
+from tests.conformance.helpers import WAIT, counts, crash_with, drain, reaches
 
 VALUES = [
     *(2**63 - 1, -(2**63), 10**30, 0.1 + 0.2, 1.0, 1e300, -0.0, True, None),
@@ -43,16 +43,13 @@ async def test_values_survive_delay_reclaim_retry_and_replay(app, policy):
         assert current_job().attempt == 1, "only the replay may succeed"
         return value
 
-    async with app:
-        job = await echo.options(delay=0.001).enqueue(VALUES)
-        store = app._client.session().store
-        await let_pass(store, 1)
-        assert await Claimer(store, "crashed", "default").take(lease=1) == [job.id]
-
-        async with Worker(app):
-            await reaches(job, "failed")
-            await job.retry()
-            result = await job.result(WAIT)
+    job = await echo.options(delay=0.001).enqueue(VALUES)
+    await asyncio.sleep(0.005)
+    await crash_with(app, job)
+    async with Worker(app):
+        await reaches(job, "failed")
+        await job.retry()
+        result = await job.result(WAIT)
 
     info = await job.info()
     assert len(seen) == policy.attempts

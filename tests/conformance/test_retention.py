@@ -6,7 +6,17 @@ from datetime import timedelta
 import pytest
 
 from asyncqueue import Fail, JobNotFound, Worker
-from tests.conformance.helpers import HOUR, ONCE, WAIT, Gate, counts, drain, reaches, recorder
+from tests.conformance.helpers import (
+    HOUR,
+    ONCE,
+    WAIT,
+    Gate,
+    counts,
+    drain,
+    reaches,
+    recorder,
+    skip_ahead,
+)
 from tests.support import eventually
 
 
@@ -18,45 +28,23 @@ def dead_end(app, **options):
     return broken
 
 
-@pytest.fixture
-async def retentions(app, monkeypatch):
-    """For how long the store was told to keep each job; waiting it out would take a month."""
-    told = {}
-    async with app:
-        store = app._client.session().store
-        exchange, change = store.exchange, store.change
-
-        async def on_exchange(queue, request):
-            told.update((outcome.id, outcome.keep) for outcome in request.outcomes)
-            return await exchange(queue, request)
-
-        async def on_change(queue, action, ids, **options):
-            told.update(dict.fromkeys(ids, options.get("keep")))
-            return await change(queue, action, ids, **options)
-
-        monkeypatch.setattr(store, "exchange", on_exchange)
-        monkeypatch.setattr(store, "change", on_change)
-        yield told
-
-
 @pytest.mark.stores("memory")
-async def test_default_retention_depends_on_who_chose_the_id(app, retentions):
+async def test_by_default_a_job_stays_an_hour_a_chosen_id_a_month_and_a_dead_letter_for_ever(app):
     record, _ = recorder(app)
-    done, cancelled = await record.enqueue(0), await record.enqueue(0)
-    failed = await dead_end(app).enqueue()
-    await record.options(id="done").enqueue(0)
-    await (await record.options(id="cancelled").enqueue(0)).cancel()
-    await cancelled.cancel()
+    await dead_end(app).enqueue()
+    for options in [{}, {"id": "done"}]:
+        await record.options(**options).enqueue(0)
+    for options in [{}, {"id": "cancelled"}]:
+        await (await record.options(**options).enqueue(0)).cancel()
     await drain(app)
 
-    hour, month = HOUR * 1000, 30 * 24 * HOUR * 1000
-    assert retentions == {
-        done.id: hour,
-        cancelled.id: hour,
-        failed.id: None,
-        "done": month,
-        "cancelled": month,
-    }
+    day = 24 * HOUR
+    for seconds, left in [(HOUR - 300, 2), (300, 1), (30 * day - 2 * HOUR, 1), (HOUR, 0)]:
+        skip_ahead(app, seconds)
+        await app.prune()
+        assert await app.queue().counts() == counts(completed=left, cancelled=left, failed=1)
+    skip_ahead(app, 9000 * day)
+    assert await app.prune() == 0
 
 
 async def test_pruning_takes_only_jobs_that_outlived_their_own_retention(app):
