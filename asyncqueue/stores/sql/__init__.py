@@ -6,7 +6,7 @@ store, dialect                                     what a database must supply
 notices, polling                                   signals
 borrowed                                           a caller's own transaction
 sqlite, file, memory                               SQLite
-server, postgres, mysql, mssql                     database servers
+server, urls, postgres, channels, mysql, mssql     database servers
 """
 
 from __future__ import annotations
@@ -59,5 +59,5 @@ def load(target: str, options: StoreOptions) -> Backend:
         if (error.name or "").startswith("asyncqueue"):
             raise
         raise missing_extra(title, extra) from None
-    backend: Backend = module.load(rest, options)
+    backend: Backend = module.load(scheme, rest, options)
     return backend

@@ -43,7 +43,8 @@ class Borrowed(Connection):
         rows, _ = await self._send(self._respell(statement), fetch=True)
         # The caller may have asked its driver for dicts, and some return bytes as memoryviews.
         rows = [row.values() if isinstance(row, dict) else row for row in rows]
-        return [[bytes(v) if isinstance(v, memoryview) else v for v in row] for row in rows]
+        rows = [[bytes(v) if isinstance(v, memoryview) else v for v in row] for row in rows]
+        return [self.dialect.read(row) for row in rows]
 
     async def run(self, statement: Statement) -> int:
         _, count = await self._send(self._respell(statement), fetch=False)

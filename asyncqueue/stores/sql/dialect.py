@@ -3,7 +3,7 @@
 Verbs are written in one portable SQL, in which
 
     {jobs}           is a table, with the app's prefix
-    {jobs@waiting}   is the same, to be read through the named index
+    {jobs@waiting}   is the same, to be read through the named index; `seq` and `id` are its keys
     {now}            is the store's clock, in milliseconds
     :name            is a parameter, and `IN :name` takes a list that isn't empty
 
@@ -122,7 +122,7 @@ class Dialect(ABC):
                 else f"{column} = {self.pick(table.columns[column], seqs, each, args)}"
                 for column, each in zip(columns, values, strict=True)
             )
-            target = self.table(table.name)
+            target = self.table(table.name, "seq")
             yield Statement(
                 f"UPDATE {target} SET {assignments} WHERE seq {self.one_of(seqs, args)}", args
             )
@@ -138,6 +138,14 @@ class Dialect(ABC):
     def chunks(self, rows: Rows) -> Iterator[Rows]:
         """Split rows so that each part fits in one statement."""
         yield rows
+
+    def refusal(self, value: bytes) -> str | None:
+        """Why the database can't take a value of this size, if it can't."""
+        return None
+
+    def read(self, row: Row) -> Row:
+        """Undo whatever `value` does to what is stored."""
+        return row
 
     def create(self, table: Table) -> list[str]:
         """The statements that create a table and its indexes."""
@@ -190,6 +198,13 @@ def on_conflict(table: Table, columns: Sequence[str], *, replace: bool) -> str:
     return f"ON CONFLICT ({', '.join(table.key)}) DO {action}"
 
 
+def finding(check: str, warning: object, otherwise: str) -> Finding:
+    """A warning if there is one to give."""
+    if warning:
+        return Finding(check=check, level="warning", message=str(warning))
+    return Finding(check=check, level="ok", message=otherwise)
+
+
 class Connection(ABC):
     """A connection with a transaction open on it."""
 
@@ -223,10 +238,6 @@ class Connection(ABC):
     async def may_have_news(self) -> bool:
         """Whether another connection may have committed since this was last asked."""
         return True
-
-    def refusal(self, value: bytes) -> str | None:
-        """Why the database can't take a value of this size, if it can't."""
-        return None
 
 
 def drive(coroutine: Coroutine[Any, Any, T]) -> T:

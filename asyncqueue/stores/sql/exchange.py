@@ -109,7 +109,7 @@ async def _settle(ledger: Ledger, request: Exchange, answer: Claim) -> None:
         job = jobs.pop(outcome.id, None)
         if job is None or job.token != outcome.token:
             answer.rejected.append(outcome.id)
-        elif reason := ledger.db.refusal(outcome.result):
+        elif reason := ledger.db.dialect.refusal(outcome.result):
             # Refusing the exchange instead would hold up every other outcome for ever.
             error = Failure("InvalidResult", f"the result {reason}")
             held.append((job, replace(outcome, verdict="fail", error=error, keep=None)))
@@ -175,7 +175,7 @@ async def _replay(ledger: Ledger, request: Exchange, answer: Claim) -> None:
     answer.rejected, seqs = json.loads(receipt)
     if not seqs:
         return
-    sql = f"SELECT {BODY} FROM {{jobs}} WHERE seq IN :seqs AND token = :token"
+    sql = f"SELECT {BODY} FROM {{jobs@seq}} WHERE seq IN :seqs AND token = :token"
     held = {row[0]: row for row in await ledger.fetch(sql, seqs=seqs, token=request.token)}
     for seq in filter(held.__contains__, seqs):
         answer.jobs.append(claimed(held[seq], held[seq][5]))
@@ -244,7 +244,7 @@ async def extend(
 ) -> tuple[list[Lock], list[Lock]]:
     """Renew locks without waiting for anyone. Return the lost ones, and those to try again."""
     rows = await db.fetch(
-        "SELECT id, token, seq, locked_until, {now} FROM {jobs} "
+        "SELECT id, token, seq, locked_until, {now} FROM {jobs@id} "
         "WHERE id IN :ids AND queue_key = :key",
         key=key_of(queue),
         ids=[job for job, _ in locks],
@@ -258,12 +258,12 @@ async def extend(
     if any(row[3] > until for row in held.values()):
         return await _shorten(db, queue, locks, lease), []
     rows = await db.fetch(
-        "SELECT id, token, seq FROM {jobs} WHERE seq IN :seqs FOR UPDATE SKIP LOCKED",
+        "SELECT id, token, seq FROM {jobs@seq} WHERE seq IN :seqs FOR UPDATE SKIP LOCKED",
         seqs=[row[2] for row in held.values()],
     )
     seqs = [row[2] for row in rows if held.pop((row[0], row[1]), None)]
     if seqs:
-        sql = "UPDATE {jobs} SET locked_until = :until WHERE seq IN :seqs"
+        sql = "UPDATE {jobs@seq} SET locked_until = :until WHERE seq IN :seqs"
         await db.execute(sql, until=until, seqs=seqs)
     return lost, list(held)
 

@@ -183,7 +183,7 @@ class Ledger:
         return await self.db.fetch(sql, key=self.key, **params)
 
     async def jobs(self, ids: Sequence[str]) -> dict[str, Job]:
-        sql = f"SELECT {JOB} FROM {{jobs}} WHERE id IN :ids AND queue_key = :key"
+        sql = f"SELECT {JOB} FROM {{jobs@id}} WHERE id IN :ids AND queue_key = :key"
         return {row[1]: Job(*row) for row in await self.fetch(sql, ids=ids)} if ids else {}
 
     def tick(self) -> int:
@@ -325,7 +325,7 @@ class Ledger:
             self.withdraw(job)
             self._changed[job.id] = None
         if jobs:
-            self.later("DELETE FROM {jobs} WHERE seq IN :seqs", seqs=[job.seq for job in jobs])
+            self.later("DELETE FROM {jobs@seq} WHERE seq IN :seqs", seqs=[job.seq for job in jobs])
 
     def revoke(self, job: Job) -> None:
         """Tell a job's worker, if it has one, that the lock is going."""
@@ -339,7 +339,7 @@ class Ledger:
     async def add_errors(self, failures: Sequence[tuple[Job, Failure]]) -> None:
         if not failures:
             return
-        sql = "SELECT seq, errors FROM {jobs} WHERE seq IN :seqs"
+        sql = "SELECT seq, errors FROM {jobs@seq} WHERE seq IN :seqs"
         rows = await self.fetch(sql, seqs=[job.seq for job, _ in failures])
         earlier = {row[0]: row[1] for row in rows}
         for job, failure in failures:

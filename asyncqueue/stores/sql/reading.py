@@ -61,7 +61,7 @@ async def find(
     db: Connection, queue: str, ids: Sequence[str], bodies: bool
 ) -> list[StoredJob | None]:
     columns = f"{_SUMMARY}, payload, result" if bodies else _SUMMARY
-    sql = f"SELECT {columns} FROM {{jobs}} WHERE id IN :ids AND queue_key = :key"
+    sql = f"SELECT {columns} FROM {{jobs@id}} WHERE id IN :ids AND queue_key = :key"
     rows = await db.fetch(sql, ids=ids, key=key_of(queue))
     found = {row[0]: _stored(row, bodies=bodies) for row in rows}
     return [found.get(name) for name in ids]

@@ -47,7 +47,12 @@ class Sqlite(RowValues):
     whereabouts = "SELECT file FROM pragma_database_list WHERE name = 'main'"
 
     def table(self, word: str, index: str | None = None) -> str:
-        return f"{self.name(word)} INDEXED BY {self.name(index)}" if index else self.name(word)
+        name = self.name(word)
+        if index in (None, "seq"):
+            return name
+        return f"{name} INDEXED BY " + (
+            f"sqlite_autoindex_{name}_1" if index == "id" else self.name(index)
+        )
 
     def translate(self, sql: str) -> str:
         # A writer has the whole database to itself.

@@ -78,6 +78,8 @@ class SqlStore(Store):
     def __init__(self, backend: SqlBackend) -> None:
         self._backend = backend
         self._engine = backend.engine()
+        self.welcome: Work[None] | None = None
+        """What the backend has prepared for callers' connections."""
         self._ready = False
         self._closed = False
         self._audience: Audience | None = None

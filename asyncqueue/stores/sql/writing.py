@@ -64,7 +64,7 @@ async def _insert(
     for job in jobs:
         if job.id in fresh or job.id in existing:
             continue
-        if reason := db.refusal(job.payload):
+        if reason := db.dialect.refusal(job.payload):
             raise PayloadTooLarge(f"{job.task}(): the payload {reason}")
         fresh[job.id] = job.meta
         ready_at = now + job.delay if job.at is None else max(now, job.at)
@@ -80,7 +80,7 @@ async def _insert(
 
 
 async def _metas(db: Connection, queue: str, ids: Sequence[str]) -> dict[str, bytes]:
-    sql = "SELECT id, meta FROM {jobs} WHERE id IN :ids AND queue_key = :key"
+    sql = "SELECT id, meta FROM {jobs@id} WHERE id IN :ids AND queue_key = :key"
     rows = await db.fetch(sql, ids=ids, key=key_of(queue)) if ids else ()
     return {row[0]: packing.blob(row[1]) for row in rows}
 
