@@ -41,6 +41,7 @@ from asyncqueue.registry import TaskSet
 from asyncqueue.retry import Requeue, Retry
 from asyncqueue.schedules import ScheduleInfo
 from asyncqueue.task import Enqueuer, SyncTask, Task
+from asyncqueue.worker import Worker
 
 __all__ = [
     "STATES",
@@ -84,6 +85,7 @@ __all__ = [
     "SyncTask",
     "Task",
     "TaskSet",
+    "Worker",
     "WorkerInfo",
     "current_job",
 ]

@@ -3,23 +3,36 @@
 from __future__ import annotations
 
 import sys
+from functools import partialmethod
 from typing import Any
 
 import structlog
 
+_INFO = 20
+
 
 class _Log:
-    def __getattr__(self, level: str) -> Any:
-        if structlog.is_configured():
-            return getattr(structlog.get_logger("asyncqueue"), level)
-        # structlog's default is standard output, which belongs to the host program.
-        logger = structlog.wrap_logger(
-            structlog.PrintLogger(sys.stderr),
-            wrapper_class=structlog.make_filtering_bound_logger(20),
-        )
-        return getattr(logger, level)
+    """Pass tracebacks as text (`exception=`), never as `exc_info`: structlog's default renderer
+    prints each frame's local variables, and those hold payloads and passwords."""
+
+    def _write(self, level: str, event: str, /, **fields: Any) -> None:
+        try:
+            if structlog.is_configured():
+                logger = structlog.get_logger("asyncqueue")
+            else:  # structlog's default is standard output, which belongs to the host program
+                logger = structlog.wrap_logger(
+                    structlog.PrintLogger(sys.stderr),
+                    wrapper_class=structlog.make_filtering_bound_logger(_INFO),
+                )
+            getattr(logger, level)(event, **fields)
+        except Exception:
+            pass  # a closed pipe or a broken processor must not strand a job
+
+    debug = partialmethod(_write, "debug")
+    info = partialmethod(_write, "info")
+    warning = partialmethod(_write, "warning")
+    error = partialmethod(_write, "error")
+    critical = partialmethod(_write, "critical")
 
 
-# Pass tracebacks as text (`exception=`), never as `exc_info`: structlog's default renderer
-# prints each frame's local variables, and those hold payloads and passwords.
-log: Any = _Log()
+log = _Log()

@@ -1,0 +1,83 @@
+"""A worker's slots, and their fair division among its queues."""
+
+from __future__ import annotations
+
+import asyncio
+import sys
+from collections.abc import Callable, Mapping
+from typing import Protocol
+
+from asyncqueue.worker.rotation import Rotation
+from asyncqueue.worker.settings import Settings
+
+
+class Hand(Protocol):
+    """A queue, as the dealer sees it."""
+
+    @property
+    def wants_slots(self) -> bool: ...
+
+    def offer(self, slots: int) -> None:
+        """Take these slots, perhaps none, and get on with whatever there is to send."""
+
+
+class Dealer:
+    """Each slot is free, granted to a queue for a claim, or running a job.
+
+    Deals happen once for each turn of the event loop, after the handlers that could finish in it
+    have, and that is what makes batches.
+    """
+
+    def __init__(
+        self, weights: Mapping[str, int], settings: Settings, after_deal: Callable[[], None]
+    ) -> None:
+        self.hands: dict[str, Hand] = {}
+        self.granted = 0
+        self.running = 0
+        self.allowance = settings.max_tasks or sys.maxsize
+        """How many more jobs may start."""
+        self._concurrency = settings.concurrency
+        self._rotation = Rotation(weights)
+        self._after_deal = after_deal
+        self._loop = asyncio.get_running_loop()
+        self._stirred = False
+
+    def stir(self) -> None:
+        """Something changed: deal soon."""
+        if not self._stirred:
+            self._stirred = True
+            self._loop.call_soon(self._deal)
+
+    def take_back(self, slots: int) -> None:
+        self.granted -= slots
+        self.stir()
+
+    def admit(self, jobs: int) -> int:
+        """Seat as many of these jobs as there is room for, and return how many."""
+        seated = min(jobs, self._free())
+        if seated:
+            self.running += seated
+            self.allowance -= seated
+            self._rotation.confirm()
+        return seated
+
+    def vacate(self) -> None:
+        self.running -= 1
+        self.stir()
+
+    def close(self) -> None:
+        self.allowance = 0
+
+    def _free(self) -> int:
+        return max(0, min(self._concurrency - self.running, self.allowance) - self.granted)
+
+    def _deal(self) -> None:
+        self._stirred = False
+        ready = {queue for queue, hand in self.hands.items() if hand.wants_slots}
+        if not ready and not self.granted:
+            self._rotation.rewind()
+        shares = self._rotation.deal(self._free(), ready)
+        self.granted += sum(shares.values())
+        for queue, hand in self.hands.items():
+            hand.offer(shares.get(queue, 0))
+        self._after_deal()

@@ -1,0 +1,111 @@
+"""Policy: what each way of ending means for a job. Nothing here does I/O."""
+
+from __future__ import annotations
+
+import traceback
+from typing import Any
+
+from asyncqueue import checks, meta
+from asyncqueue.errors import Fail, Snooze
+from asyncqueue.retry import Requeue
+from asyncqueue.stores.records import ClaimedJob, Failure, Outcome
+from asyncqueue.task import Task
+
+_MAX_TYPE = 200
+_MAX_MESSAGE = 2_000
+_MAX_TRACEBACK = 12_000
+_UNKNOWN_TASK_PATIENCE = 3_600_000
+_UNKNOWN_SINCE = "unknown since "
+
+AnyTask = Task[..., Any]
+
+
+def describe(error: BaseException, *, trace: bool = True) -> Failure:
+    """An error as bounded, storable text, however badly it behaves."""
+    try:
+        message = str(error)
+    except BaseException:
+        message = "(its text could not be read)"
+    try:
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_globals.get("__package__") == __package__:
+            frames = frames.tb_next  # the worker's own frames tell the reader nothing
+        text = "".join(traceback.format_exception(type(error), error, frames)) if trace else ""
+    except BaseException:
+        text = ""
+    return Failure(
+        checks.clean(type(error).__name__, _MAX_TYPE),
+        checks.clean(message, _MAX_MESSAGE),
+        checks.clean(text, _MAX_TRACEBACK),
+    )
+
+
+def completed(
+    job: ClaimedJob, token: str, task: AnyTask, facts: meta.Meta, result: bytes
+) -> Outcome:
+    return Outcome(job.id, token, "complete", result, meta.retention(facts, task.keep))
+
+
+def dead(job: ClaimedJob, token: str, task: AnyTask | None, error: Failure | None) -> Outcome:
+    keep = None if task is None or task.keep_failed is None else checks.millis(task.keep_failed)
+    return Outcome(job.id, token, "fail", keep=keep, error=error)
+
+
+def released(job: ClaimedJob, token: str) -> Outcome:
+    return Outcome(job.id, token, "release", refund=True, note=job.note)
+
+
+def exhausted(job: ClaimedJob, token: str, task: AnyTask) -> Outcome:
+    """The last attempt never settled. Its error, that the lock expired, is already stored."""
+    outcome = dead(job, token, task, None)
+    outcome.refund = True
+    return outcome
+
+
+def raised(job: ClaimedJob, token: str, task: AnyTask, error: BaseException) -> Outcome:
+    """The handler raised `error`."""
+    steer = error
+    while isinstance(steer, BaseExceptionGroup) and len(steer.exceptions) == 1:
+        steer = steer.exceptions[0]  # a task group wraps what passes through it
+    if isinstance(steer, Snooze):
+        try:
+            delay = checks.millis(checks.seconds("a snooze", steer.delay))
+        except ValueError as problem:
+            steer = error = problem
+        else:
+            return Outcome(job.id, token, "retry", delay=delay, refund=True)
+    failure, policy = describe(steer if isinstance(steer, Fail) else error), task.retry
+    if isinstance(steer, Fail) or not any(policy._allows(job.attempt, e) for e in (error, steer)):
+        return dead(job, token, task, failure)
+    if isinstance(policy, Requeue):
+        return Outcome(job.id, token, "requeue", offset=policy.offset, error=failure)
+    delay = checks.millis(policy._wait(job.attempt, error))
+    return Outcome(job.id, token, "retry", delay=delay, error=failure)
+
+
+def unknown(job: ClaimedJob, token: str, now: int) -> Outcome:
+    """This worker lacks the task. A newer one may have it, so the job waits, for up to an hour."""
+    stamp = job.note.removeprefix(_UNKNOWN_SINCE)
+    since = int(stamp) if stamp.isdecimal() else now
+    if now - since >= _UNKNOWN_TASK_PATIENCE:
+        message = f"for an hour, no worker that claimed this job had a task named {job.task!r}"
+        outcome = dead(job, token, None, Failure("UnknownTask", message))
+    else:
+        message = f"this worker has no task named {job.task!r}; waiting for one that does"
+        outcome = Outcome(
+            job.id,
+            token,
+            "retry",
+            delay=min(max((now - since) // 10, 1_000), 30_000),
+            error=None if job.note else Failure("UnknownTask", message),
+            note=f"{_UNKNOWN_SINCE}{since}",
+        )
+    outcome.refund = True
+    return outcome
+
+
+def name_of(outcome: Outcome) -> str:
+    """The word for an outcome in logs and metrics."""
+    if outcome.verdict in ("retry", "requeue"):
+        return "snoozed" if outcome.refund else "retried"
+    return {"complete": "completed", "fail": "failed", "release": "released"}[outcome.verdict]

@@ -1,0 +1,106 @@
+"""A thread that keeps locks alive while a handler blocks the event loop, and names the culprit.
+
+It needs the interpreter's lock, so it can't help against native code that holds it.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import sys
+import threading
+import traceback
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from time import monotonic
+
+from asyncqueue.logs import log
+from asyncqueue.stores.base import Backend
+from asyncqueue.worker.fetcher import Fetcher
+from asyncqueue.worker.leases import Leases
+
+_STACK_DEPTH = 12
+
+
+class Watchdog:
+    def __init__(
+        self, backend: Backend, leases: Leases, fetchers: Sequence[Fetcher], max_stall: float
+    ) -> None:
+        self._backend = backend
+        self._leases = leases
+        self._fetchers = fetchers
+        self._max_stall = max_stall
+        self._period = min(leases.lease / 8, 1.0)
+        self._loop = asyncio.get_running_loop()
+        self._loop_thread = threading.get_ident()
+        self._answered = threading.Event()
+        self._stopped = threading.Event()
+        self._covered_at = 0.0
+        self._thread = threading.Thread(target=self._watch, name="asyncqueue-watchdog", daemon=True)
+
+    async def __aenter__(self) -> None:
+        self._thread.start()
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        self._stopped.set()
+        self._thread.join(0.05)  # it ends at once, unless it is talking to a silent store
+
+    def _watch(self) -> None:
+        asked_at, warned, gave_up = monotonic(), False, False
+        self._answered.set()
+        while not self._stopped.wait(self._period):
+            stalled = 0.0 if self._answered.is_set() else monotonic() - asked_at
+            if not stalled:
+                asked_at, warned, gave_up = monotonic(), False, False
+                self._answered.clear()
+                try:
+                    self._loop.call_soon_threadsafe(self._answered.set)
+                except RuntimeError:  # the loop was closed under the worker
+                    return
+            elif not warned:
+                warned = True
+                self._name_culprit(stalled)
+            if stalled <= self._max_stall:
+                self._cover()
+            elif not gave_up:
+                gave_up = True
+                log.error("event loop blocked past max_stall; letting its locks expire")
+
+    def _name_culprit(self, stalled: float) -> None:
+        frame = sys._current_frames().get(self._loop_thread)
+        task = asyncio.current_task(self._loop)
+        job = next(
+            (a._fields() for a in self._leases.attempts() if task and a._running is task), {}
+        )
+        log.warning(
+            "event loop blocked",
+            seconds=round(stalled, 2),
+            advice="await instead of blocking, or make the handler a plain def",
+            stack="".join(traceback.format_stack(frame, _STACK_DEPTH)).rstrip(),
+            **job,
+        )
+
+    def _cover(self) -> None:
+        """Step in whenever the refresh fiber is late, whatever the reason."""
+        now = monotonic()
+        late = now - max(self._leases.refreshed_at, self._covered_at) > self._leases.lease / 2
+        if late and (self._leases or any(fetcher.claiming for fetcher in self._fetchers)):
+            with suppress(Exception):
+                if asyncio.run(self._extend_all()):
+                    self._covered_at = now
+
+    async def _extend_all(self) -> bool:
+        store = self._backend.open()
+        # A claim whose reply lies unread holds locks too, and replaying it renews them.
+        calls = [
+            store.exchange(fetcher.queue, replace(request, count=0, replay=True))
+            for fetcher in self._fetchers
+            if (request := fetcher.claiming)
+        ]
+        extends = [self._leases.extend(store, queue) for queue in self._leases.held]
+        try:
+            async with asyncio.timeout(max(self._leases.lease / 3, 1)):
+                results = await asyncio.gather(*extends, *calls, return_exceptions=True)
+            return not any(isinstance(result, BaseException) for result in results)
+        finally:
+            await store.close()

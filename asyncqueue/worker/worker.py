@@ -1,0 +1,154 @@
+"""The worker, as users hold it."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Iterable, Mapping
+from contextlib import asynccontextmanager
+from typing import Self
+
+import anyio
+
+from asyncqueue import checks
+from asyncqueue.app import App
+from asyncqueue.checks import Duration
+from asyncqueue.errors import AsyncQueueError, ConfigurationError
+from asyncqueue.logs import log
+from asyncqueue.worker import outcomes
+from asyncqueue.worker.settings import Settings, weigh
+from asyncqueue.worker.shift import Shift
+
+_SHORTEST_LEASE = 0.1
+
+
+class Worker:
+    """Runs an app's jobs on the current event loop. It installs no signal handlers.
+
+    queues       names, or names with weights; by default, every queue that the app names
+    concurrency  how many jobs run at once
+    lease        how long a lock outlives a crashed worker; not a limit on a job's length
+    grace        how long a stop lets running jobs finish before it hands them back
+    max_stall    how long locks are kept alive while the event loop is blocked
+    max_tasks    stop after this many jobs
+    log_jobs     whether to log jobs that go well; failures are always logged
+    """
+
+    def __init__(
+        self,
+        app: App,
+        *,
+        queues: Iterable[str] | Mapping[str, int] | None = None,
+        concurrency: int = 50,
+        lease: Duration = 15,
+        grace: Duration = 25,
+        max_stall: Duration = 300,
+        max_tasks: int | None = None,
+        log_jobs: bool = True,
+    ) -> None:
+        if not isinstance(app, App):
+            raise ConfigurationError(f"a worker needs an App, got {checks.brief(app)}")
+        self._app = app
+        self._weights = None if queues is None else weigh(queues)
+        self._settings = Settings(
+            concurrency=checks.integer("concurrency", concurrency, 1),
+            lease=checks.seconds("lease", lease),
+            grace=checks.seconds("grace", grace),
+            max_stall=checks.seconds("max_stall", max_stall),
+            max_tasks=None if max_tasks is None else checks.integer("max_tasks", max_tasks, 1),
+            log_jobs=log_jobs,
+        )
+        if self._settings.lease < _SHORTEST_LEASE:
+            raise ConfigurationError(f"lease must be at least {_SHORTEST_LEASE} seconds")
+        self._shift: Shift | None = None
+        self._joined_at: int | None = None
+
+    @property
+    def id(self) -> str | None:
+        """The id under which the worker is listed, new with each start; None before the first."""
+        return self._shift.id if self._shift else None
+
+    @property
+    def healthy(self) -> bool:
+        """False while the worker can't claim: not started, stopping, dead, or without its store."""
+        return self._shift is not None and self._shift.healthy
+
+    async def run(self, *, burst: bool = False) -> None:
+        """Work until stopped or, with `burst`, until nothing is due.
+
+        Cancelling this hands running jobs back at once.
+        """
+        await _wait_for_end(self._begin(burst))
+
+    async def start(self) -> None:
+        """Begin working in the background.
+
+        This raises if the lifespan fails or the store refuses the worker. If the store is merely
+        away it returns, and the worker waits for it.
+        """
+        shift = self._begin(burst=False)
+        await _wait_for_end(shift, unless=shift.started)
+        shift.task.add_done_callback(_announce_death)
+
+    async def stop(self, *, grace: Duration | None = None) -> None:
+        """Stop claiming, let jobs finish within the grace period, and hand the rest back.
+
+        If the worker had died in the background, this raises what killed it.
+        """
+        self.request_stop(grace=grace)
+        if self._shift is not None:
+            await _wait_for_end(self._shift)
+
+    def request_stop(self, *, grace: Duration | None = None) -> None:
+        """`stop` without waiting, for a callback on the worker's loop. The sooner stop wins."""
+        seconds = self._settings.grace if grace is None else checks.seconds("grace", grace)
+        if self._shift is not None:
+            self._shift.stop(seconds)
+
+    async def __aenter__(self) -> Self:
+        await self.start()
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.stop()
+
+    @asynccontextmanager
+    async def lifespan(self, host: object = None, /) -> AsyncIterator[None]:
+        """For `FastAPI(lifespan=worker.lifespan)`: the worker runs while the server does."""
+        async with self:
+            yield
+
+    def _begin(self, burst: bool) -> Shift:
+        if self._shift is not None and not self._shift.task.done():
+            raise ConfigurationError("this worker is already running; stop it first")
+        for task in self._app._tasks.values():
+            task._codec.check()
+        weights = self._weights or weigh(self._app._queue_names())
+        self._shift = Shift(
+            self._app, weights, self._settings, burst=burst, up_since=self._joined_at
+        )
+        return self._shift
+
+
+async def _wait_for_end(shift: Shift, unless: asyncio.Future[None] | None = None) -> None:
+    """Wait for a shift to end, and raise what ended it. A caller that is cancelled ends it."""
+    events = [shift.task] if unless is None else [shift.task, unless]
+    try:
+        if not shift.task.done():
+            await asyncio.wait(events, return_when=asyncio.FIRST_COMPLETED)
+    except asyncio.CancelledError:
+        shift.stop(0)
+        with anyio.CancelScope(shield=True):
+            await asyncio.wait([shift.task])
+        raise
+    if shift.task.done() and not shift.task.cancelled():
+        shift.task.result()
+
+
+def _announce_death(task: asyncio.Task[None]) -> None:
+    if not task.cancelled() and (error := task.exception()):
+        failure = outcomes.describe(error, trace=not isinstance(error, AsyncQueueError))
+        log.critical(
+            "worker died; no jobs are running in this process",
+            error=f"{failure.type}: {failure.message}",
+            exception=failure.traceback or None,
+        )
