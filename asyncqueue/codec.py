@@ -14,9 +14,9 @@ from functools import cached_property
 from inspect import Parameter
 from typing import Any, NotRequired, get_type_hints
 
-from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError, with_config
+from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 from pydantic_core import from_json, to_json
-from typing_extensions import TypedDict
+from typing_extensions import TypeAliasType, TypedDict
 
 from asyncqueue.checks import brief
 from asyncqueue.errors import ConfigurationError, InvalidArguments, InvalidResult
@@ -27,6 +27,7 @@ _CONFIG = ConfigDict(
     ser_json_inf_nan="constants",
     validate_by_name=True,
 )
+_alias: Callable[[str, Any], Any] = TypeAliasType
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 
@@ -152,7 +153,7 @@ class Codec:
                 hint = tuple[hint, ...]  # type: ignore[valid-type]
             required = parameter.default is Parameter.empty and parameter.kind not in _VARIADIC
             fields[parameter.name] = hint if required else NotRequired[hint]
-        return self._shape(with_config(_CONFIG)(TypedDict("Arguments", fields, **rest)))  # type: ignore[operator]
+        return self._shape(TypedDict("Arguments", fields, **rest))  # type: ignore[operator]
 
     @cached_property
     def _result(self) -> _Shape:
@@ -194,7 +195,8 @@ class _Shape:
     """One type's way to JSON and back."""
 
     def __init__(self, hint: Any) -> None:
-        adapter: TypeAdapter[Any] = TypeAdapter(hint, config=None if _has_config(hint) else _CONFIG)
+        # Behind an alias, since pydantic refuses a configuration for a bare model or dataclass.
+        adapter: TypeAdapter[Any] = TypeAdapter(_alias("Shape", hint), config=_CONFIG)
         adapter.rebuild(raise_errors=True)
         self._validator, self._serializer = adapter.validator, adapter.serializer
 
@@ -244,13 +246,6 @@ def _unencodable(
             culprit = f"argument {brief(key)}"
             break
     return InvalidArguments(f"{name}(): {culprit} can't be encoded as JSON ({_first_line(error)})")
-
-
-def _has_config(hint: Any) -> bool:
-    """Whether pydantic insists on the type's own configuration."""
-    return isinstance(hint, type) and (
-        issubclass(hint, BaseModel) or dataclasses.is_dataclass(hint) or hasattr(hint, "__total__")
-    )
 
 
 def _same(sent: Any, back: Any) -> bool:

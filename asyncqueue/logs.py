@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from functools import partialmethod
 from typing import Any
 
@@ -15,8 +16,13 @@ class _Log:
     """Pass tracebacks as text (`exception=`), never as `exc_info`: structlog's default renderer
     prints each frame's local variables, and those hold payloads and passwords."""
 
+    shortcut: Callable[[str, dict[str, Any]], bool] | None = None
+    """Set by the command line, to print the commonest lines faster. Returns whether it did."""
+
     def _write(self, level: str, event: str, /, **fields: Any) -> None:
         try:
+            if self.shortcut and self.shortcut(event, fields):
+                return
             if structlog.is_configured():
                 logger = structlog.get_logger("asyncqueue")
             else:  # structlog's default is standard output, which belongs to the host program

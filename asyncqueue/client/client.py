@@ -6,6 +6,7 @@ import asyncio
 import os
 import random
 from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import replace
 from typing import TypeVar
 
 from asyncqueue.client.session import Session
@@ -51,15 +52,26 @@ class Client:
                 log.info("keeping jobs in SQLite; set ASYNCQUEUE_URL for another store", file=path)
         return self._loaded[0]
 
+    def retarget(
+        self, target: object = None, *, prefix: str | None = None, timeout: float | None = None
+    ) -> Callable[[], None]:
+        """Change the store under every handle that has this client. Call the result to undo it."""
+        before = dict(vars(self))
+        options = replace(self.options, prefix=prefix or self.options.prefix)
+        fresh = Client(self._target if target is None else target, options, timeout or self.timeout)
+        vars(self).update(vars(fresh))
+        return lambda: vars(self).update(before)
+
     def session(self) -> Session:
         loop = asyncio.get_running_loop()
-        session = self._sessions.get(loop)
+        sessions = self._sessions
+        session = sessions.get(loop)
         if session is None:
-            for old in list(self._sessions):
+            for old in list(sessions):
                 if old.is_closed():
-                    self._sessions.pop(old, None)
-            session = Session(self.backend.open(), lambda: self._sessions.pop(loop, None))
-            self._sessions[loop] = session
+                    sessions.pop(old, None)
+            session = Session(self.backend.open(), lambda: sessions.pop(loop, None))
+            sessions[loop] = session
         return session
 
     async def ask(self, request: Callable[[Store], Awaitable[T]]) -> T:

@@ -50,8 +50,6 @@ class Crew:
     badge: Badge
     burst: bool
     state: Any
-    up_since: int | None
-    """Overrides the time from which ticks count as seen rather than missed."""
     supervisor: asyncio.Task[Any]
     dealer: Dealer
     leases: Leases

@@ -79,10 +79,14 @@ class Fetcher:
         return self._request is not None and self.problem is None
 
     @property
+    def idle(self) -> bool:
+        """There is nothing to send, and nothing that may be claimed now."""
+        return not (self._ready or self._ended or self._request or self.upkeep.busy)
+
+    @property
     def drained(self) -> bool:
         """Nothing is due, as far as this worker can tell."""
-        busy = self._ready or self._backlog or self._ended or self._request or self.upkeep.busy
-        return not busy
+        return self.idle and not self._backlog
 
     def offer(self, slots: int) -> None:
         self._grant += slots
@@ -171,7 +175,7 @@ class Fetcher:
         self._record(claim)
         self._ready = claim.more or self._told or request.replay
         self._backlog = claim.backlog
-        if request.count or not self._ready:
+        if request.count or not self._ready or not self._dealer.allowance:
             self._return_grant()
         self._start(claim, request.token)
         self.upkeep.notice(claim)

@@ -42,13 +42,7 @@ class Shift:
     """Runs in a task of its own, so that starting and stopping needn't share one."""
 
     def __init__(
-        self,
-        app: App,
-        weights: dict[str, int],
-        settings: Settings,
-        *,
-        burst: bool,
-        up_since: int | None,
+        self, app: App, weights: dict[str, int], settings: Settings, *, burst: bool
     ) -> None:
         self.id = meta.new_id()[:12]
         self.started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -58,7 +52,6 @@ class Shift:
         self._weights = weights
         self._settings = settings
         self._burst = burst
-        self._up_since = up_since
         self._fetchers: list[Fetcher] = []
         self._dealer = Dealer(weights, settings, self._take_stock)
         self._changed = asyncio.Event()
@@ -82,6 +75,11 @@ class Shift:
         self._dealer.stir()
         if self._grace is not None and not self._grace.expired():
             self._grace.reschedule(deadline)
+
+    async def idle(self) -> None:
+        """Look at every queue, and wait until whatever can run now has run."""
+        self._look_everywhere()
+        await self._until(lambda: not self._dealer.running and all(f.idle for f in self._fetchers))
 
     async def _run(self) -> None:
         session = await self._client.session().hold()
@@ -213,7 +211,6 @@ class Shift:
             badge=badge,
             burst=self._burst,
             state=state,
-            up_since=self._up_since,
             supervisor=self.task,
             dealer=self._dealer,
             leases=leases,

@@ -54,7 +54,7 @@ class Ticker:
         text = repr([(id, plan.model_dump_json()) for id, plan in plans.items()])
         self.digest = hashlib.sha256(text.encode()).hexdigest()[:16] if plans else ""
         self._plans = {id: p.model_copy(update={"owner": self.digest}) for id, p in plans.items()}
-        self._up_since = crew.up_since
+        self._up_since: int | None = None
         self._declare = False
         self._review = False
         self._saw_others = False

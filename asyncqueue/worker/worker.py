@@ -60,7 +60,6 @@ class Worker:
         if self._settings.lease < _SHORTEST_LEASE:
             raise ConfigurationError(f"lease must be at least {_SHORTEST_LEASE} seconds")
         self._shift: Shift | None = None
-        self._joined_at: int | None = None
 
     @property
     def id(self) -> str | None:
@@ -123,9 +122,7 @@ class Worker:
         for task in self._app._tasks.values():
             task._codec.check()
         weights = self._weights or weigh(self._app._queue_names())
-        self._shift = Shift(
-            self._app, weights, self._settings, burst=burst, up_since=self._joined_at
-        )
+        self._shift = Shift(self._app, weights, self._settings, burst=burst)
         return self._shift
 
 

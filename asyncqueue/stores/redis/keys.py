@@ -1,0 +1,26 @@
+"""Where a queue lives. Its keys share one hash tag, and so one Cluster slot."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from urllib.parse import quote
+
+from redis.crc import key_slot
+
+SLOTS = 16384
+
+
+@lru_cache(maxsize=4096)
+def stem(prefix: str, queue: str) -> bytes:
+    """What every key and channel of a queue starts with. Quoting keeps braces out of the tag."""
+    return f"{prefix}:{{{quote(queue, safe='')}}}:".encode()
+
+
+def registry(prefix: str) -> bytes:
+    """The set of queue names: the only key that belongs to no queue."""
+    return f"{prefix}:queues".encode()
+
+
+@lru_cache(maxsize=4096)
+def slot(key: bytes) -> int:
+    return key_slot(key)

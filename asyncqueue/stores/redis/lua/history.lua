@@ -1,0 +1,6 @@
+#!lua flags=no-writes
+-- Reads a queue's history.
+--
+-- Out: now, {a minute's five doubles: the minute, completed, failed, retried, waited}
+
+return {now, redis.call('HVALS', K.history)}

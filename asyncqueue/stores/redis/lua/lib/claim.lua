@@ -1,0 +1,120 @@
+-- Taking jobs from the lanes in rotation, within the limits, and locking them.
+
+--#include locks
+--#include rates
+--#include requeue
+
+local PASS_OVER_TIME, PASS_OVER_COUNT, MAX_PARKED = 5000, 32, 200
+
+-- Limits are stored as six numbers, with 0 for none: the queue's three, then each group's.
+local function read_limits()
+  local stored, numbers = override or declared, {}
+  if not stored then return nil, nil end
+  for number in string.gmatch(string.match(stored, '^[%d ]*'), '%d+') do
+    numbers[#numbers + 1] = tonumber(number)
+  end
+  local function limit(concurrency, count, period)
+    return concurrency + count > 0 and {concurrency = concurrency, count = count, period = period}
+  end
+  return limit(unpack(numbers, 1, 3)), limit(unpack(numbers, 4, 6))
+end
+
+-- How many starts a limit allows now, and its rate's window.
+local function allowance(limit, group, running)
+  local room = limit.concurrency > 0 and limit.concurrency - running or math.huge
+  if limit.count == 0 then return room, nil end
+  local window = open_window(group, limit.count, limit.period)
+  return math.min(room, window.room), window
+end
+
+-- Whether this worker should leave the job to another. Notes in `pass` when it next needn't.
+local function passes_over(job, worker, pass)
+  local by, offset, deadline = string.match(job.holder, '^(%w+) (%S+) (%d+)$')
+  if by ~= worker or (deadline ~= '0' and tonumber(deadline) <= now) then return false end
+  if pass.others == nil then
+    local live = redis.call('ZRANGEBYSCORE', K.workers, '(' .. NOW, '+inf', 'LIMIT', '0', '2')
+    pass.others = live[2] ~= nil or (live[1] ~= nil and live[1] ~= worker)
+  end
+  if not pass.others then return false end
+  if deadline == '0' then
+    deadline, pass.news = text(now + PASS_OVER_TIME), true
+    job.holder = by .. ' ' .. offset .. ' ' .. deadline
+  end
+  job.offset, pass.deadline = tonumber(offset), math.min(pass.deadline or math.huge, deadline)
+  pass[#pass + 1] = job
+  return true
+end
+
+-- Gives a lane its turn, adding at most `most` jobs to `taken`. Returns how many it added.
+local function take_turn(lane, most, shared, taken, worker, pass)
+  local entries, before = peek(lane, most + 1), #taken
+  local jobs = pop(lane, entries, math.min(most, #entries))
+  for i = 1, #jobs do
+    local job = jobs[i]
+    if job.holder == '' or not passes_over(job, worker, pass) then taken[#taken + 1] = job end
+  end
+  if #entries <= most then
+    redis.call('ZREM', K.lanes, lane)
+  elseif shared and #taken > before then
+    redis.call('ZADD', K.lanes, turn_score(lane, reserve(1) + 1), lane)
+  end
+  return #taken - before
+end
+
+local function take(count, group_limit, worker, pass)
+  local taken, parked = {}, 0
+  while #taken < count and parked < MAX_PARKED and #pass < PASS_OVER_COUNT do
+    local lane, rival = unpack(redis.call('ZRANGE', K.lanes, '0', '1'))
+    if not lane then break end
+    -- A lane that has its priority to itself would get every turn, so it takes them at once.
+    local shared = rival and string.byte(rival) == string.byte(lane)
+    local most, group, window = shared and 1 or count - #taken, string.sub(lane, 2), nil
+    if group_limit and group ~= '' then
+      local room
+      room, window = allowance(group_limit, group, redis.call('HGET', K.running, group) or 0)
+      most = math.min(most, room)
+    end
+    if most <= 0 then
+      park(lane, window and window.room <= 0 and reopens_at(window))
+      parked = parked + 1
+    else
+      local starts = take_turn(lane, most, shared, taken, worker, pass)
+      if starts > 0 and group ~= '' then redis.call('HINCRBY', K.running, group, starts) end
+      if starts > 0 and window then spend(window, starts) end
+    end
+  end
+  return taken
+end
+
+-- Returns the jobs' ids; their ids and records; whether another claim might get more; whether
+-- another worker should look; and when this one should at the latest.
+local function claim(count, worker, token, lock_end)
+  if paused then return {}, {}, false, false, nil end
+  local queue_limit, group_limit = read_limits()
+  local room, window, pass = math.huge, nil, {}
+  if queue_limit then room, window = allowance(queue_limit, '', redis.call('ZCARD', K.active)) end
+  local jobs = take(math.min(count, room), group_limit, worker, pass)
+
+  local ids, locks = {}, {}
+  for i = 1, #jobs do
+    local job = jobs[i]
+    job.attempts = job.attempts == '0' and '1' or text(job.attempts + 1)
+    job.state, job.holder, job.started_at = ACTIVE, token, NOW
+    ids[i], locks[2 * i - 1], locks[2 * i] = job.id, lock_end, lock_entry(job)
+  end
+  local records = save(jobs)
+  bulk('ZADD', K.active, locks)
+  if window and jobs[1] then spend(window, #jobs) end
+
+  local open = redis.call('EXISTS', K.lanes) == 1
+  local more = open and room > #jobs and (#pass < PASS_OVER_COUNT or jobs[1] ~= nil)
+  local look_at = pass.deadline
+  if open and window and window.room <= 0 then
+    look_at = math.min(look_at or math.huge, reopens_at(window))
+  end
+  for _, job in ipairs(pass) do
+    put_behind(job, job.offset)
+  end
+  -- Passing over the same job again is no news, or two workers could wake each other for ever.
+  return ids, records, more, more or pass.news, look_at
+end

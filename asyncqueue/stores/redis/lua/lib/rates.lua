@@ -1,0 +1,44 @@
+-- Sliding windows of starts. K.windows maps a group, or '' for the queue, to (time, count) pairs.
+-- Starts within a fiftieth of a period share a pair, dated at the last of them, so a window stays
+-- small at any rate and errs only on the safe side. K.window_ends says when each may be deleted.
+
+local PAIR, PAIR_SIZE = '>dI4', 12
+
+local function open_window(group, count, period)
+  local span = period + math.min(math.ceil(period / 50), 50)
+  local window = {group = group, span = span, slice = period / 50, room = count}
+  local data = redis.call('HGET', K.windows, group) or ''
+  for at = 1, #data, PAIR_SIZE do
+    local time, starts = struct.unpack(PAIR, data, at)
+    if time + span > now then
+      window[#window + 1] = {time = time, starts = starts}
+      window.room = window.room - starts
+    end
+  end
+  return window
+end
+
+-- When a full window next has room.
+local function reopens_at(window)
+  local room = window.room
+  for _, pair in ipairs(window) do
+    room = room + pair.starts
+    if room > 0 then return pair.time + window.span end
+  end
+end
+
+local function spend(window, starts)
+  local last = window[#window]
+  if last and math.floor(last.time / window.slice) >= math.floor(now / window.slice) then
+    last.time, last.starts = math.max(last.time, now), last.starts + starts
+  else
+    window[#window + 1] = {time = now, starts = starts}
+  end
+  window.room = window.room - starts
+  local data = {}
+  for i, pair in ipairs(window) do
+    data[i] = struct.pack(PAIR, pair.time, pair.starts)
+  end
+  redis.call('HSET', K.windows, window.group, table.concat(data))
+  redis.call('ZADD', K.window_ends, now + window.span, window.group)
+end

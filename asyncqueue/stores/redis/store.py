@@ -1,0 +1,365 @@
+"""The contract's verbs on Redis: mostly one script each, named after it in lua/."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from time import monotonic
+from typing import Any, Literal
+
+from redis.exceptions import NoScriptError
+
+from asyncqueue import checks
+from asyncqueue.errors import (
+    ConfigurationError,
+    StoreAccessDenied,
+    StoreFull,
+    StoreUnavailable,
+)
+from asyncqueue.limits import Limits
+from asyncqueue.logs import log
+from asyncqueue.model import STATES, Finding, Sample, State
+from asyncqueue.stores.base import (
+    BATCH,
+    BATCH_BYTES,
+    LOCK_EXPIRED,
+    Action,
+    Listener,
+    Store,
+    StoreOptions,
+)
+from asyncqueue.stores.records import (
+    Claim,
+    ClaimedJob,
+    Exchange,
+    NewJob,
+    QueueState,
+    ScheduleWrite,
+    Signal,
+    StoredJob,
+    StoredSchedule,
+    StoredWorker,
+)
+from asyncqueue.stores.redis import checkup, keys, record, scripts
+from asyncqueue.stores.redis.endpoint import Endpoint
+from asyncqueue.stores.redis.faults import FORMAT
+from asyncqueue.stores.redis.link import Argument, Command, Link
+from asyncqueue.stores.redis.router import Purpose, Router
+
+_LOCK_EXPIRED = record.pack_failure(LOCK_EXPIRED)
+_SIGNALS = {signal.value.encode(): signal for signal in Signal}
+_ENROL_AGAIN = 300.0
+_REPLICA_WAIT = 1000
+_SAMPLE = struct.Struct(">5d")
+_BODY_ALLOWANCE = 16 << 20
+
+
+class RedisStore(Store):
+    def __init__(self, endpoint: Endpoint, options: StoreOptions) -> None:
+        self._router = Router(endpoint)
+        self._description = endpoint.description
+        self._prefix = options.prefix
+        self._replicas = options.replicas
+        self._enrolled: dict[str, float] = {}
+        self._has_rights = False
+        self._warned_mute = False
+
+    async def add(self, queue: str, jobs: Sequence[NewJob]) -> list[bool]:
+        created, muted, new = await self._write(
+            "add", queue, record.pack_jobs(jobs), "replicated" if self._replicas else "main"
+        )
+        if new:  # the server may have lost its data since the queue was enrolled
+            await self._enrol(queue)
+        if muted and not self._warned_mute:
+            self._warned_mute = True
+            log.warning("this Redis user has no channel rights; workers will poll for its jobs")
+        return [bool(flag) for flag in created]
+
+    async def exchange(self, queue: str, request: Exchange) -> Claim:
+        presence = request.presence
+        arguments: Command = (
+            request.worker,
+            request.sequence,
+            request.count,
+            request.lease,
+            presence.ttl if presence else 0,
+            presence.info if presence else b"",
+            int(request.leaving),
+            _LOCK_EXPIRED,
+            *map(record.pack_outcome, request.outcomes),
+        )
+        reply = await self._write("exchange", queue, arguments)
+        now, claimed, rejected, more, backlog, wait, due, prunable, peers, joined = reply
+        pairs = iter(claimed)
+        jobs = [record.unpack_claimed(id, next(pairs), now) for id in pairs]
+        if large := [job for job in jobs if job.payload[:1] == record.ELSEWHERE]:
+            await self._fetch_payloads(queue, large)
+        return Claim(
+            now,
+            jobs,
+            [id.decode() for id in rejected],
+            more=bool(more),
+            backlog=bool(backlog),
+            wait=None if wait < 0 else wait,
+            schedules_due=bool(due),
+            prunable=bool(prunable),
+            peers=peers,
+            joined=bool(joined),
+        )
+
+    async def extend(
+        self, queue: str, locks: Sequence[tuple[str, str]], lease: int
+    ) -> list[tuple[str, str]]:
+        arguments: Command = (lease, *(part for lock in locks for part in lock))
+        return [locks[n - 1] for n in await self._run("extend", queue, arguments, "locks")]
+
+    async def progress(self, queue: str, job: str, token: str, data: bytes) -> bool:
+        return bool(await self._run("progress", queue, (job, token, data)))
+
+    def listen(self, queue: str, listener: Listener, *, worker: str = "") -> Callable[[], None]:
+        def hear(message: bytes | None) -> None:
+            if message is None:
+                listener(Signal.RESET, ())
+            elif worker:
+                listener(_SIGNALS.get(message, Signal.ADDED), ())
+            else:
+                listener(Signal.CHANGED, message.decode(errors="replace").split("\0"))
+
+        channel = f"added:{worker}" if worker else "changed"
+        return self._router.listener.listen(self._stem(queue) + channel.encode(), hear)
+
+    async def find(self, queue: str, ids: Sequence[str], *, bodies: bool) -> list[StoredJob | None]:
+        found = await self._run("find", queue, (int(bodies), *ids))
+        # An unreadable record stays pending until a claim reaches it and turns it into a failure.
+        return [
+            record.unpack_stored(id, parts, bodies=bodies)
+            or (None if parts[0] is None else record.unreadable(id, "waiting"))
+            for id, parts in zip(ids, found, strict=True)
+        ]
+
+    async def scan(
+        self,
+        queue: str,
+        state: State,
+        *,
+        task: str | None = None,
+        cursor: str | None = None,
+        limit: int = BATCH,
+        reverse: bool = False,
+    ) -> tuple[list[StoredJob], str | None]:
+        most = limit if task is None else BATCH
+        entries = await self._index(queue, state, cursor, most + 1, reverse)
+        ids = [record.id_in(state, entry) for entry, _ in entries[:most]]
+        found = await self._run("find", queue, (0, *ids))
+        jobs: list[StoredJob] = []
+        read = 0
+        while read < len(ids) and len(jobs) < limit:
+            job = record.unpack_stored(ids[read], found[read], bodies=False)
+            if job is None and await self._still_indexed(queue, state, entries[read][0]):
+                job = record.unreadable(ids[read], state)
+            if job and job.state == state and task in (None, job.task):
+                jobs.append(job)
+            read += 1
+        if read == len(entries):
+            return jobs, None
+        entry, score = entries[read - 1]
+        return jobs, f"{score}.{entry.hex()}"
+
+    async def change(
+        self,
+        queue: str,
+        action: Action,
+        ids: Sequence[str],
+        *,
+        only: State | None = None,
+        keep: int | None = None,
+    ) -> int:
+        await self._check_rights(queue)
+        arguments = (action, record.CODES[only] if only else "", "" if keep is None else keep, *ids)
+        return int(await self._run("change", queue, arguments))
+
+    async def prune(self, queue: str, limit: int = BATCH) -> int:
+        await self._check_rights(queue)
+        return int(await self._run("prune", queue, (limit,)))
+
+    async def inspect(self, queue: str) -> QueueState:
+        now, counts, fronts, paused, declared, override, workers = await self._run("inspect", queue)
+        badges = [badge.split(b" ", 1) for badge in workers[1::2]]
+        return QueueState(
+            now=now,
+            counts=dict(zip(STATES, counts, strict=True)),
+            oldest_ready_at=min(
+                (record.unpack_claimed(b"", front, now).ready_at for front in fronts), default=None
+            ),
+            paused=bool(paused),
+            declared=record.unpack_limits(declared),
+            override=record.unpack_limits(override),
+            workers=[
+                StoredWorker(id.decode(), info, int(seen_at))
+                for id, (seen_at, info) in zip(workers[::2], badges, strict=True)
+            ],
+        )
+
+    async def history(self, queue: str, minutes: int) -> list[Sample]:
+        now, samples = await self._run("history", queue)
+        return [
+            Sample(
+                at=checks.to_datetime(int(minute) * 60_000),
+                completed=int(completed),
+                failed=int(failed),
+                retried=int(retried),
+                waited=waited / 1000,
+            )
+            for minute, completed, failed, retried, waited in sorted(map(_SAMPLE.unpack, samples))
+            if minute > now // 60_000 - minutes
+        ]
+
+    async def set_paused(self, queue: str, paused: bool) -> None:
+        await self._write("configure", queue, ("paused", "1" if paused else ""))
+
+    async def set_limits(
+        self, queue: str, layer: Literal["declared", "override"], limits: Limits | None
+    ) -> None:
+        await self._write("configure", queue, (layer, record.pack_limits(limits) if limits else ""))
+
+    async def schedules(
+        self,
+        queue: str,
+        *,
+        ids: Sequence[str] | None = None,
+        due: bool = False,
+        after: str = "",
+    ) -> tuple[int, list[StoredSchedule]]:
+        arguments: Sequence[Argument] = ("due" if due else "after", BATCH, after)
+        now, names, values = await self._run(
+            "schedules", queue, arguments if ids is None else ("ids", *ids)
+        )
+        return now, [
+            record.unpack_schedule(id, value)
+            for id, value in zip(names, values, strict=True)
+            if value is not None
+        ]
+
+    async def write_schedules(self, queue: str, writes: Sequence[ScheduleWrite]) -> list[bool]:
+        arguments: list[Argument] = []
+        for write in writes:
+            new = write.schedule or StoredSchedule(write.id, "", 0, b"")
+            arguments += (write.id, write.expect or "", new.revision, new.due_at, new.data)
+            arguments += (len(write.jobs), *record.pack_jobs(write.jobs))
+        return [bool(flag) for flag in await self._write("write_schedules", queue, arguments)]
+
+    async def queues(self) -> list[str]:
+        key = keys.registry(self._prefix)
+        return sorted(name.decode() for name in await self._router.call(key, ("SMEMBERS", key)))
+
+    async def diagnose(self) -> list[Finding]:
+        stem = self._stem("default")
+        return await checkup.examine(lambda command: self._router.call(stem, command), stem)
+
+    async def migrate(self) -> int:
+        for queue in await self.queues():
+            await self.inspect(queue)  # there is one format so far, and this refuses any other
+        return FORMAT
+
+    async def close(self) -> None:
+        await self._router.close()
+
+    def _stem(self, queue: str) -> bytes:
+        return keys.stem(self._prefix, queue)
+
+    async def _run(
+        self, verb: str, queue: str, arguments: Sequence[Argument] = (), purpose: Purpose = "main"
+    ) -> Any:
+        stem = self._stem(queue)
+        command = (*scripts.invocation(verb, stem), *arguments)
+        reply_size = _BODY_ALLOWANCE if verb == "find" and arguments[0] else 0
+
+        async def talk(link: Link) -> Any:
+            try:
+                reply = await link.call(command, reply_size)
+            except NoScriptError:
+                source = scripts.script(verb).source
+                reply = await link.call(("EVAL", source, *command[2:]), reply_size)
+            if purpose == "replicated":
+                await self._await_replicas(link)
+            return reply
+
+        return await self._router.use(stem, purpose, talk)
+
+    async def _await_replicas(self, link: Link) -> None:
+        copies = await link.call(("WAIT", self._replicas, _REPLICA_WAIT))
+        if copies < self._replicas:
+            raise StoreUnavailable(
+                f"{copies} of the {self._replicas} replicas asked for confirmed the job at "
+                f"{self._description}; the primary has it, and it may still run"
+            )
+
+    async def _write(
+        self, verb: str, queue: str, arguments: Sequence[Argument], purpose: Purpose = "main"
+    ) -> Any:
+        """Run a script that may bring a queue into being."""
+        if monotonic() > self._enrolled.get(queue, 0):
+            await self._check_rights(queue)
+            await self._enrol(queue)
+        return await self._run(verb, queue, arguments, purpose)
+
+    async def _enrol(self, queue: str) -> None:
+        """List the queue's name. The list is on another slot, so no script can do this."""
+        key = keys.registry(self._prefix)
+        with suppress(StoreFull):
+            await self._router.call(key, ("SADD", key, queue))
+        if len(self._enrolled) > 10_000:
+            self._enrolled.clear()
+        self._enrolled[queue] = monotonic() + _ENROL_AGAIN
+
+    async def _check_rights(self, queue: str) -> None:
+        if self._has_rights:
+            return
+        if refused := await self._run("rights", queue, scripts.key_commands()):
+            raise StoreAccessDenied(
+                f"the user of {self._description} may not run "
+                f"{b', '.join(refused).decode()} on {self._prefix}:*, which asyncqueue needs"
+            )
+        self._has_rights = True
+
+    async def _fetch_payloads(self, queue: str, jobs: list[ClaimedJob]) -> None:
+        """Large payloads come by plain commands, a few at a time, and never pass through Lua."""
+        stem = self._stem(queue)
+        while jobs:
+            size = count = 0
+            while count < len(jobs) and size < BATCH_BYTES:
+                digits = jobs[count].payload[1:]
+                size += int(digits) if digits.isdigit() else 0
+                count += 1
+            batch, jobs = jobs[:count], jobs[count:]
+            command: Command = ("HMGET", stem + b"payloads", *(job.id for job in batch))
+            for job, payload in zip(
+                batch, await self._router.call(stem, command, size), strict=True
+            ):
+                job.payload = payload or b""
+
+    async def _index(
+        self, queue: str, state: State, cursor: str | None, count: int, reverse: bool
+    ) -> list[tuple[bytes, int]]:
+        """The entries, with their scores, that follow a cursor in a state's index."""
+        try:
+            score, _, member = (cursor or "0.").partition(".")
+            after = (int(score), bytes.fromhex(member))
+        except ValueError:
+            raise ConfigurationError(f"{checks.brief(cursor)} is not a page's cursor") from None
+        if state == "active":
+            # Scores are lock expiries, which move. There are only as many entries as busy slots.
+            stem = self._stem(queue)
+            entries = await self._router.call(stem, ("ZRANGE", stem + b"active", 0, -1))
+            rest = (e for e in entries if not cursor or (e < after[1] if reverse else e > after[1]))
+            return [(entry, 0) for entry in sorted(rest, reverse=reverse)[:count]]
+        flat = await self._run(
+            "scan", queue, (state, count, int(reverse), *(after if cursor else ("", "")))
+        )
+        return [(entry, int(float(n))) for entry, n in zip(flat[::2], flat[1::2], strict=True)]
+
+    async def _still_indexed(self, queue: str, state: State, entry: bytes) -> bool:
+        """Tells a job whose record is lost from one that was deleted a moment ago."""
+        stem = self._stem(queue)
+        return await self._router.call(stem, ("ZSCORE", stem + state.encode(), entry)) is not None
