@@ -182,6 +182,16 @@ async def test_an_expired_lock_is_taken_over_and_its_token_is_dead(store):
     assert await find(store, "job") == before
 
 
+async def test_released_and_expired_jobs_return_to_the_front_in_order(store):
+    worker = Claimer(store)
+    await add(store, *"zaybx")
+    await worker.take(3)
+    await worker.settle("ayz", "release")
+    assert await worker.take(4, lease=1) == list("ayzb")
+    await let_pass(store, 1)
+    assert await worker.take(9) == list("ayzbx")
+
+
 async def test_a_replay_renews_the_leases_of_its_jobs(store):
     worker = Claimer(store)
     await add(store, "job", "next")

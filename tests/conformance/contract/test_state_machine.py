@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import time
 from collections import Counter
+from random import Random
 
 import pytest
 from hypothesis import HealthCheck, Phase, note, settings
@@ -28,7 +29,7 @@ VERDICTS = ["complete", "fail", "retry", "requeue", "release"]
 
 # Each step draws its details from a seeded generator: hypothesis's own draws favour small and
 # repeated values, and those rarely fill several lanes at once.
-dice = st.randoms(use_true_random=True)
+seeds = st.integers(0, 2**32)
 
 
 class Machine(RuleBasedStateMachine):
@@ -41,8 +42,11 @@ class Machine(RuleBasedStateMachine):
         self.answers = {}
         self.serial = itertools.count()
 
-    @initialize(random=dice)
-    def start(self, random):
+    @initialize(seed=seeds)
+    def start(self, seed):
+        random = self.random = Random(seed)
+        self.priorities = random.choice([[0], [0], [0, 0, 0, 100, -100]])
+        self.groups = random.choice([[""], ["", "a"], ["", "a", "a", "b", "c"]])
         self.rates = random.choice([(None, None)] * 3 + [(25, None), (None, 5), (25, 8)])
         self.model = Model(*self.rates)
         self.model.begin_step()
@@ -50,8 +54,9 @@ class Machine(RuleBasedStateMachine):
             self._set_limits(random, "declared")
         self._add(random, 14)
 
-    @rule(random=dice)
-    def step(self, random):
+    @rule(seed=seeds)
+    def step(self, seed):
+        random = Random(seed + self.random.getrandbits(32))
         verbs = {
             self.exchange: 10,
             self.add: 4,
@@ -73,12 +78,16 @@ class Machine(RuleBasedStateMachine):
     def exchange(self, random):
         worker = random.choice(self.workers)
         request = {
-            "count": random.choice([0, 1, 1, 2, 3, 6]),
+            "count": random.choice([0, 1, 2, 3, 4, 6]),
             "lease": random.choice([HOUR, HOUR, HOUR, SOON]),
             # A first try that never arrived.
             "replay": random.random() < 0.1,
         }
-        outcomes = [self._outcome(random, *lock) for lock in self._some_locks(random)]
+        verdicts = random.sample(VERDICTS, random.choice([1, 2, 5]))
+        outcomes = [
+            self._outcome(random, *lock, random.choice(verdicts))
+            for lock in self._some_locks(random)
+        ]
         claim = self.run(worker.exchange(*outcomes, **request))
         taken = [job.id for job in claim.jobs]
         note(f"{worker.last} -> {taken}, rejected {claim.rejected}")
@@ -101,7 +110,7 @@ class Machine(RuleBasedStateMachine):
         timed = self.model.in_state("active") + self.model.in_state("scheduled")
         if first and not any(job.soon for job in timed):
             note(f"replay {worker.last.token}")
-            again = self.run(worker.replay())
+            again = self.run(worker.replay(lease=HOUR))
             held = [job for job in first.jobs if self.model.holds(job.id, worker.last.token)]
             assert again.jobs == held
             assert sorted(again.rejected) == sorted(first.rejected)
@@ -195,8 +204,8 @@ class Machine(RuleBasedStateMachine):
                 task="t",
                 payload=b'{"n":%d}' % next(self.serial),
                 meta=b'{"nonce":%d}' % next(self.serial),
-                priority=random.choice([0, 0, 0, 0, 100, -100]),
-                group=random.choice(["", "", "a", "a", "b", "c"]),
+                priority=random.choice(self.priorities),
+                group=random.choice(self.groups),
                 delay=random.choice([0, 0, 0, 0, SOON, HOUR]),
                 at=random.choice([None] * 9 + [1]),
             )
@@ -225,8 +234,7 @@ class Machine(RuleBasedStateMachine):
         random.shuffle(locks)
         return list(dict(locks).items())
 
-    def _outcome(self, random, id, token):
-        verdict = random.choice(VERDICTS)
+    def _outcome(self, random, id, token, verdict):
         outcome = Outcome(id, token, verdict)
         if verdict in ("complete", "fail"):
             outcome.keep = random.choice([None, HOUR, SOON])
