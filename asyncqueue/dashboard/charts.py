@@ -106,13 +106,13 @@ def charts(history: Sequence[Column], span: Span) -> list[Chart]:
         chart(
             "Failures",
             formats.number(errors),
-            f"{total.failed:,} failed for good, {total.retried:,} retried",
+            f"failed attempts, {total.failed:,} of them final",
             {
                 "failed": [column.failed / span.step for column in history],
                 "retried": [column.retried / span.step for column in history],
             },
             per_minute,
-            lambda column: f"{column.failed:,} failed, {column.retried:,} retried",
+            lambda column: f"{column.failed:,} final, {column.retried:,} retried",
         ),
         chart(
             "Waiting time",

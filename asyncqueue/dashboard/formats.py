@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import json
+import re
+from collections.abc import Iterator
 from datetime import datetime
 from urllib.parse import urlencode
 
 from asyncqueue import Cron, Limit
 
 _UNITS = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))
+_TOKEN = re.compile(
+    r'(?P<key>"(?:[^"\\]|\\.)*+"(?=:))|(?P<text>"(?:[^"\\]|\\.)*+"?)|(?P<value>[\w.+-]+)|[^"\w.+-]+'
+)
 
 
 def link(page: str, **query: object) -> str:
@@ -77,3 +82,14 @@ def data(value: object, most: int = 20_000, indent: int | None = 2) -> str:
         if len(text) > most:
             break
     return clip(text, most)
+
+
+def tokens(text: str) -> Iterator[tuple[str | None, str]]:
+    """JSON in pieces, each with the kind that it is coloured as."""
+    return ((match.lastgroup, match[0]) for match in _TOKEN.finditer(text))
+
+
+FILTERS = {
+    each.__name__: each
+    for each in (clip, compact, cron, data, duration, limit, number, plural, relative, tokens)
+}

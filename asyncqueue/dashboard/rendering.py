@@ -15,7 +15,6 @@ from asyncqueue import STATES
 from asyncqueue.dashboard import actions, formats
 
 STATIC = Path(__file__).with_name("static")
-_FILTERS = ("clip", "compact", "cron", "data", "duration", "limit", "number", "plural", "relative")
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +34,7 @@ class Renderer:
             trim_blocks=True,
             lstrip_blocks=True,
         )
-        self._templates.filters.update({name: getattr(formats, name) for name in _FILTERS})
+        self._templates.filters.update(formats.FILTERS)
         self._templates.globals.update(link=formats.link, STATES=STATES, writable=not read_only)
 
     def render(self, request: Request, page: Page) -> Response:

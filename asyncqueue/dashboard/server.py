@@ -6,6 +6,7 @@ import base64
 import hmac
 import ipaddress
 import os
+import signal
 import socket
 from contextlib import suppress
 from urllib.parse import urlsplit
@@ -40,8 +41,11 @@ def serve(
     )
     with _listen(host, checks.integer("the port", port, 0, 65535)) as listener:
         address = f"[{host}]" if ":" in host else host
-        log.info("dashboard started", url=f"http://{address}:{listener.getsockname()[1]}/")
+        # Once it has shut down, uvicorn raises the signal again; either one is a clean exit.
+        with suppress(ValueError):  # not on the main thread, where no signal comes
+            signal.signal(signal.SIGTERM, signal.default_int_handler)
         with suppress(KeyboardInterrupt):
+            log.info("dashboard started", url=f"http://{address}:{listener.getsockname()[1]}/")
             uvicorn.Server(config).run([listener])
 
 

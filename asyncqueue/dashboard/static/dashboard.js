@@ -51,8 +51,8 @@
     paused ||
     leaving ||
     one("main input:checked, dialog[open]") !== null ||
-    !getSelection().isCollapsed;
-  const aiming = () => matchMedia("(hover: hover)").matches && one("main :is(button, [type=checkbox]):hover");
+    !getSelection().isCollapsed ||
+    (matchMedia("(hover: hover)").matches && one("main :is(button, [type=checkbox]):hover"));
 
   function showPulse() {
     const stale = !one("#trouble").hidden;
@@ -67,7 +67,7 @@
     if (!response.ok || !one("main[class^=page-]", page)) {
       return one("#problem", page)?.textContent ?? "The server refused the request; try reloading";
     }
-    if (!busy() && !aiming()) {
+    if (!busy()) {
       patch(one("main"), one("main", page));
       document.title = page.title;
     }

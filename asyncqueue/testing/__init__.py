@@ -1,0 +1,6 @@
+"""Test an app's jobs on a fresh store in memory, with a clock that never makes you wait."""
+
+from asyncqueue.testing.clock import Enqueued
+from asyncqueue.testing.harness import Harness
+
+__all__ = ["Enqueued", "Harness"]

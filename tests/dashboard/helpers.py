@@ -1,0 +1,45 @@
+import asyncio
+import contextlib
+import html
+import re
+import socket
+
+import httpx
+import uvicorn
+
+SAME_ORIGIN = {"sec-fetch-site": "same-origin"}
+
+
+def client(site, base="http://localhost/", headers=SAME_ORIGIN):
+    transport = httpx.ASGITransport(site)
+    return httpx.AsyncClient(
+        transport=transport, base_url=base, headers=headers, follow_redirects=True
+    )
+
+
+def anyone(request):
+    return True
+
+
+def text(response):
+    """What a page says."""
+    return " ".join(html.unescape(re.sub(r"<[^>]*>", "", response.text)).split())
+
+
+def links(response, pattern=""):
+    found = map(html.unescape, re.findall(r'(?:href|src|action)="([^"]*)"', response.text))
+    return [link for link in found if pattern in link]
+
+
+@contextlib.asynccontextmanager
+async def serving(site):
+    """Run an ASGI app under uvicorn on this loop, and give its address."""
+    server = uvicorn.Server(uvicorn.Config(site, log_config=None, timeout_graceful_shutdown=1))
+    server.capture_signals = contextlib.nullcontext
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        running = asyncio.create_task(server.serve([listener]))
+        try:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+        finally:
+            server.should_exit = True
+            await running

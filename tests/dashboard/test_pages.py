@@ -1,0 +1,204 @@
+"""What the pages show and do, on every store."""
+
+import asyncio
+from urllib.parse import parse_qs, urlsplit
+
+import pytest
+
+from asyncqueue import App, Cron, Fail, Worker, current_job
+from asyncqueue.dashboard import create_dashboard
+from tests.dashboard.helpers import anyone, client, links, text
+from tests.support import Proxy, eventually
+
+ODD_NAMES = ["a/b", "..", "?x=1&y#z", "{x}%2F+", " é ", "<i>\"'"]
+
+
+@pytest.fixture
+def web(app):
+    return client(create_dashboard(app, auth=anyone))
+
+
+@pytest.fixture
+def charge(app):
+    @app.task(name="charge")
+    async def charge(order: int, fail: bool = True) -> str:
+        if fail:
+            raise Fail(f"card declined for order {order}")
+        return "receipt-9"
+
+    return charge
+
+
+def ids(response):
+    return [parse_qs(urlsplit(link).query)["id"][0] for link in links(response, "./job?")]
+
+
+async def test_the_overview_leads_from_a_failure_to_its_cause(app, web, charge):
+    await app.enqueue_many([charge.call(7), charge.call(8, fail=False)])
+    await Worker(app).run(burst=True)
+    await app.enqueue("export", queue="orphan")
+
+    for period in ("hour", "day"):
+        overview = text(await web.get("", params={"range": period}))
+        assert "default has 1 failed job" in overview
+        assert "Fail card declined for order 7" in overview
+        assert "orphan has 1 waiting job" in overview
+        assert "No live worker serves this queue." in overview
+        assert "Throughput1 completed" in overview
+        assert "Failures1 failed attempts, 1 of them final" in overview
+    assert "Throughput0" in text(await web.get("", params={"queue": "orphan"}))
+
+    listing = await web.get("jobs")
+    assert "Why they failed 100%" in text(listing)
+    job = text(await web.get(links(listing, "./job?")[0]))
+    assert '"order": 7' in job
+    assert "Traceback (most recent call last)" in job
+    done = await web.get("jobs", params={"state": "completed"})
+    assert 'Result"receipt-9"' in text(await web.get(links(done, "./job?")[0]))
+
+
+async def test_a_running_job_shows_its_progress_and_worker_and_can_be_cancelled(app, web):
+    reported, stopped = asyncio.Event(), asyncio.Event()
+
+    @app.task(name="encode")
+    async def encode() -> None:
+        await current_job().progress(0.4, "second pass")
+        reported.set()
+        try:
+            await asyncio.Event().wait()
+        finally:
+            stopped.set()
+
+    async with Worker(app, concurrency=7) as worker:
+        job = await encode.enqueue()
+        await reported.wait()
+        for page in (f"job?id={job.id}", "workers", "jobs?state=active"):
+            assert "40% second pass" in text(await web.get(page))
+        workers = text(await web.get("workers"))
+        assert worker.id in workers
+        assert "1 of 7 slots" in workers
+        answer = await web.post("cancel", data={"queue": "default", "id": job.id})
+        assert "Cancelled 1 job." in text(answer)
+        await eventually(stopped.is_set)
+
+
+async def test_any_name_and_id_can_be_listed_found_and_changed(app, web):
+    for name in ODD_NAMES:
+        job = await app.enqueue(name, queue=name, id=name)
+        listing = await web.get("jobs", params={"queue": name, "state": "waiting", "task": name})
+        assert ids(listing) == [name]
+        followed = await web.get(links(listing, "./job?")[0])
+        assert followed.status_code == 200
+        assert (await web.get("job", params={"id": name})).url == followed.url
+        await web.post("cancel", data={"queue": name, "id": name})
+        assert (await job.info()).state == "cancelled"
+
+
+async def test_pages_cover_a_list_once_and_a_filter_reaches_past_other_tasks(app, web):
+    calls = [app.call("common", id=f"{n:03}") for n in range(110)]
+    await app.enqueue_many([*calls, app.call("rare", id="last")])
+    seen, link = [], "jobs?queue=default&state=waiting"
+    while link:
+        page = await web.get(link)
+        assert len(ids(page)) <= 50
+        seen += ids(page)
+        link = next(iter(links(page, "cursor=")), None)
+    assert seen == [f"{n:03}" for n in range(110)] + ["last"]
+    assert ids(await web.get("jobs?queue=default&state=waiting&task=rare")) == ["last"]
+
+
+async def test_dead_letters_are_replayed_or_deleted_singly_by_task_or_all(app, web, charge):
+    @app.task(name="other")
+    async def other() -> None:
+        raise Fail
+
+    jobs = await app.enqueue_many([*(charge.call(n) for n in range(6)), other.call(), other.call()])
+    await Worker(app).run(burst=True)
+
+    async def post(action, **fields):
+        answer = await web.post(action, data={"queue": "default", **fields})
+        counts = await app.queue().counts()
+        return text(answer), (counts["waiting"], counts["failed"])
+
+    said, counts = await post("retry", id=[jobs[0].id, jobs[1].id, "gone"])
+    assert "2 jobs will run again." in said
+    assert counts == (2, 6)
+    # From an old page: the first of these has been replayed since, and must survive.
+    assert (await post("delete", id=[jobs[0].id, jobs[2].id], state="failed"))[1] == (2, 5)
+    assert (await post("retry-failed", task="other"))[1] == (4, 3)
+    assert (await post("purge", state="waiting", task="other"))[1] == (2, 3)
+    assert (await post("retry-failed"))[1] == (5, 0)
+    assert "Nothing changed" in (await post("retry-failed"))[0]
+
+
+async def test_a_queue_is_paused_and_resumed(app, web):
+    assert "The queue is paused." in text(await web.post("pause", data={"queue": "q"}))
+    assert (await app.queue("q").info()).paused
+    await web.post("resume", data={"queue": "q"})
+    assert not (await app.queue("q").info()).paused
+
+
+@pytest.mark.stores("memory", "redis")
+async def test_schedules_are_listed_in_pages_and_filtered(app, web, charge):
+    for n in range(51):
+        await app.schedule(f"s{n:02}", Cron("0 9 * * MON", tz="Europe/Paris"), charge.call(n))
+    await app.schedule("tail", Cron(every=90, overlap=False), charge.call(1))
+    first = await web.get("schedules")
+    assert 's49 charge {"order": 49} 0 9 * * MON Europe/Paris' in text(first)
+    assert "s50" not in text(first)
+    assert "s50" in text(await web.get(links(first, "after=")[0]))
+    filtered = text(await web.get("schedules?match=TAI"))
+    assert "every 1m 30s no overlap" in filtered
+    assert "s00" not in filtered
+
+
+@pytest.mark.stores("memory")
+async def test_an_id_is_found_in_several_queues_and_despite_pasted_spaces(app, web):
+    for queue in "ab":
+        await app.enqueue("t", queue=queue, id="x")
+    assert links(await web.get("job?id=+x+"), "./job?") == [
+        "./job?queue=a&id=x",
+        "./job?queue=b&id=x",
+    ]
+
+
+@pytest.mark.stores("memory")
+async def test_a_huge_payload_makes_a_small_page(app, web):
+    job = await app.enqueue("t", {"text": "x" * 3_000_000, "rows": list(range(100_000))})
+    page = await web.get(f"job?id={job.id}")
+    assert "xxx…" in page.text
+    assert len(page.content) < 50_000
+
+
+@pytest.mark.stores("memory")
+async def test_every_page_of_an_empty_store_renders(web):
+    for page in ("", "?range=day", "?range=x&did=retry&n=x", "jobs", "workers", "schedules"):
+        assert (await web.get(page)).status_code == 200
+
+
+async def test_bad_requests_are_explained(web):
+    for link, status, words in [
+        ("job?id=nope", 404, "No queue has a job 'nope'"),
+        ("job?queue=q&id=nope", 404, "deleted or pruned"),
+        ("job?queue=q", 400, "printable text"),
+        ("job?queue=q&id=%00%ff", 400, "printable text"),
+        ("jobs?queue=q&state=lost", 400, "Unknown state"),
+        ("jobs?queue=q&state=failed&cursor=%C3%A9!", 400, "ursor"),
+        ("nowhere", 404, "Not Found"),
+        ("pause?queue=q", 405, "Not Allowed"),
+    ]:
+        page = await web.get(link)
+        assert (page.status_code, words in text(page)) == (status, True), link
+    for action, form in [("pause", {}), ("purge", {"queue": "q"})]:
+        assert (await web.post(action, data=form)).status_code == 400
+    assert (await web.post("pause", content=b"x" * 2_000_000)).status_code == 413
+
+
+async def test_an_absent_store_is_named_without_its_password(redis_server):
+    with Proxy(redis_server) as proxy:
+        proxy.refuse()
+        app = App(proxy.url.replace("://", "://user:hunter2@"), store_timeout=0.2)
+        page = await client(create_dashboard(app, auth=anyone)).get("")
+    assert page.status_code == 503
+    assert "The store can't be used" in text(page)
+    assert "hunter2" not in page.text
