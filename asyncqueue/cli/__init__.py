@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import io
 import sys
 from importlib import import_module
 from typing import NoReturn
@@ -44,6 +45,8 @@ def _commands() -> None:
 
 
 def main() -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # job text may not fit its encoding
     with reporting():
         code = _commands.main(prog_name="asyncqueue", standalone_mode=False, max_content_width=100)
     sys.exit(code)

@@ -42,7 +42,10 @@ from asyncqueue.model import Finding, WorkerInfo
 @json_option
 @with_app(reads=True)
 async def health(app: App, check: str, names: Sequence[str], liveness: bool, as_json: bool) -> int:
-    """Exit with 0 if the store answers and a worker on this host is live, or else 1."""
+    """Probe this host's worker, for containers.
+
+    Exits with 0 if the store answers and a worker on this host is live, or else with 1.
+    """
     try:
         healthy, message = await _health(app, check, names)
     except StoreError as error:
@@ -102,7 +105,7 @@ async def doctor(app: App, strict: bool, as_json: bool) -> int:
             [output.cell(f.level, output.LEVEL_STYLES[f.level]), f.check, f.message]
             for f in findings
         )
-        output.console().print(output.table(["", "", ""], rows))
+        output.show(output.table(["", "", ""], rows))
     return int(any(f.level == "error" or (strict and f.level == "warning") for f in findings))
 
 
@@ -154,4 +157,5 @@ def dashboard(host: str, port: int, token: str | None, read_only: bool, **option
     """Serve the web dashboard."""
     from asyncqueue.dashboard.server import serve
 
-    serve(open_app(options, reads=True), host=host, port=port, token=token, read_only=read_only)
+    app = open_app(options, reads=True, log_as=("info", "auto"))
+    serve(app, host=host, port=port, token=token, read_only=read_only)

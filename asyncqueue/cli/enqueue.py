@@ -78,9 +78,7 @@ def enqueue(
     def call(job: dict[str, Any]) -> Call[Any]:
         name = checks.name("a task's name", job.get("task"))
         if app.tasks and name not in app.tasks and not unchecked:
-            raise ConfigurationError(
-                f"the app has no task {name!r} (--unchecked allows that){suggest(name, app.tasks)}"
-            )
+            name = _full_name(name, app)
         own = {key: job[key] for key in _OPTIONS if job.get(key) is not None}
         timing = {"delay": None, "at": None} if "delay" in own or "at" in own else {}
         merged: Any = {**options, **timing, **own}
@@ -91,6 +89,18 @@ def enqueue(
         one = call({"task": task, "arguments": jsonlines.parse(arguments or "{}")})
         return run(app, _add_one(app, one, wait, as_json))
     return run(app, _add_all(app, _check_all(_read(file), task, call), as_json))
+
+
+def _full_name(name: str, app: App) -> str:
+    """`add` will do for `tasks.add`, if no other task ends that way."""
+    matches = [each for each in app.tasks if each.endswith(f".{name}")]
+    if len(matches) > 1:
+        raise ConfigurationError(f"{name!r} may be {' or '.join(matches)}; give the whole name")
+    if not matches:
+        raise ConfigurationError(
+            f"the app has no task {name!r} (--unchecked allows that){suggest(name, app.tasks)}"
+        )
+    return matches[0]
 
 
 def _input_is_waiting() -> bool:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import suppress
-from datetime import datetime
 from itertools import zip_longest
 from typing import Any
 
 import click
+from rich.cells import cell_len, set_cell_size
 from rich.console import RenderableType
 from rich.text import Text
 
@@ -67,7 +68,10 @@ async def jobs(
     limit: int,
     as_json: bool,
 ) -> None:
-    """List jobs: unfinished ones in the order they will run, finished ones latest first."""
+    """List jobs by queue, state, task or error.
+
+    Running and failed jobs come first. Finished ones are listed latest first.
+    """
     queues = await choose_queues(app, names)
     found: list[JobInfo] = []
     for state in dict.fromkeys(states or _TELLING_FIRST):
@@ -79,13 +83,10 @@ async def jobs(
     found = found[: limit or None]
     if as_json:
         output.print_json([_as_data(job, omit=("arguments", "result")) for job in found])
+    elif found:
+        _print_rows(found, with_queue=len(queues) > 1)
     else:
-        headings = ["id", "queue", "task", "state", ">tries", ">when", "~detail"]
-        rows = [_row(job) for job in found]
-        if len(queues) == 1:  # the room is better spent on the error
-            for row in (headings, *rows):
-                del row[1]
-        output.print_table(headings, rows, empty="No jobs match.")
+        output.say("No jobs match.")
     if more:
         output.say(f"These are the first {limit:,}; --limit 0 lists all.", err=True)
 
@@ -110,11 +111,36 @@ async def _matching(
             return found[:most]
 
 
-def _row(job: JobInfo) -> list[Any]:
-    when: datetime = job.finished_at or (job.state == "active" and job.started_at) or job.run_at
+def _print_rows(found: Sequence[JobInfo], *, with_queue: bool) -> None:
+    """Laid out by hand: rich takes a millisecond a row, and can't put a long error below one."""
+    rows = [["id", "queue", "task", "state", "attempts", "when", ""], *map(_row, found)]
+    columns = [column for column in range(6) if with_queue or column != 1]
+    widths = {column: max(cell_len(row[column]) for row in rows) for column in columns}
+    screen = output.console().width
+    room = screen - sum(widths.values()) - 2 * len(widths)
+    for row in rows:
+        words = [
+            click.style(
+                set_cell_size(row[column], width),
+                fg=STATE_STYLES.get(row[column]) if column == 3 else None,
+                bold=row is rows[0],
+            )
+            for column, width in widths.items()
+        ]
+        line = "  ".join(words)
+        if detail := row[6]:
+            gap, fits = ("  ", room) if room >= 60 else ("\n  ", screen - 2)
+            if cell_len(detail) > fits:
+                detail = set_cell_size(detail, fits - 3) + "..."
+            line += gap + click.style(detail, dim=True)
+        click.echo(line, color=False if "NO_COLOR" in os.environ else None)
+
+
+def _row(job: JobInfo) -> list[str]:
+    when = job.finished_at or (job.state == "active" and job.started_at) or job.run_at
     detail = _progress(job) if job.state == "active" else str(job.error or "")[:300]
-    state = cell(job.state, STATE_STYLES.get(job.state, ""))
-    return [job.id, job.queue, job.task, state, job.attempts, output.relative(when), detail]
+    values = [job.id, job.queue, job.task, job.state, job.attempts, output.relative(when), detail]
+    return [text.line(str(value)) for value in values]
 
 
 def _progress(job: JobInfo) -> str:
@@ -147,14 +173,12 @@ async def _locate(queues: Sequence[Queue], id: str) -> JobInfo:
 @json_option
 @with_app(reads=True)
 async def show(app: App, id: str, names: Sequence[str], as_json: bool) -> None:
-    """Show one job: its arguments, its result, and each attempt's error."""
+    """Show a job's arguments, result and errors."""
     job = await _locate(await choose_queues(app, names), id)
     if as_json:
         output.print_json(_as_data(job))
     else:
-        console = output.console()
-        for part in _describe(job):
-            console.print(part, soft_wrap=isinstance(part, Text))
+        output.show(*_describe(job))
 
 
 def _describe(job: JobInfo) -> Iterator[RenderableType]:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import asyncio
+import io
 import json
 import logging
 import os
 import sys
 import time
+from collections import deque
 from collections.abc import Callable, MutableMapping
 from contextlib import suppress
 from typing import Any
@@ -15,13 +18,17 @@ import click
 import structlog
 from pydantic_core import to_json
 from structlog.contextvars import get_contextvars, merge_contextvars
+from structlog.typing import Processor
 
 from asyncqueue.cli import text
+from asyncqueue.logs import log
 
 Event = MutableMapping[str, Any]
 
 LEVELS = ("debug", "info", "warning", "error", "critical")
 FORMATS = ("auto", "json", "text")
+_ATOMIC_WRITE = 4096
+"""Up to this size, writes to a pipe by several processes don't mix."""
 _COLOURS = {"debug": "blue", "info": "green", "warning": "yellow"}
 _RECORD_FIELDS = {*vars(logging.makeLogRecord({})), "message", "asctime", "color_message"}
 
@@ -32,11 +39,13 @@ def configure(level: str, format: str) -> None:
     output = _Output(format)
     if not structlog.is_configured():
         structlog.configure(
-            processors=[merge_contextvars, output.process],
+            processors=output.processors,
             wrapper_class=structlog.make_filtering_bound_logger(number),
             logger_factory=lambda *_: output,
             cache_logger_on_first_use=True,
         )
+        if number <= logging.INFO:
+            log.shortcut = output.shortcut
     root = logging.getLogger()
     if all(map(_is_stock, root.handlers)):
         root.handlers = [_Handler(output)]
@@ -64,15 +73,19 @@ def _add_context(record: logging.LogRecord) -> bool:
 
 
 class _Output:
-    """structlog's last processor and its logger in one, as a chain costs more than a quick job."""
+    """Renders and writes lines, as structlog's last processor and as its logger."""
 
     def __init__(self, format: str) -> None:
         self._stream = sys.stderr
         terminal = self._stream.isatty()
         self._colour = terminal and not os.environ.get("NO_COLOR")
         as_text = format == "text" or (format == "auto" and terminal)
+        if not as_text and isinstance(self._stream, io.TextIOWrapper):
+            self._stream.reconfigure(encoding="utf-8", errors="backslashreplace")
         self._render: Callable[[str, Event], str] = self._text if as_text else self._json
         self._second = (0, "")
+        self._held: deque[str] = deque()
+        self.processors: list[Processor] = [merge_contextvars, self.process]
 
     def process(self, logger: object, level: str, event: Event) -> str:
         # Both become plain text: richer tracebacks show local variables, and so payloads.
@@ -82,13 +95,39 @@ class _Output:
             event = structlog.processors.StackInfoRenderer()(logger, level, event)
         return self._render(level, event)
 
+    def shortcut(self, event: str, fields: Event) -> bool:
+        """Take the line that most jobs end with, and write it with the others of this loop turn.
+
+        That is still before the store hears of them, so a crash loses no line of a settled job.
+        """
+        if event != "job completed" or structlog.get_config()["processors"] is not self.processors:
+            return False
+        if not self._held:
+            asyncio.get_running_loop().call_soon(self._flush)
+        fields["event"] = event
+        self._held.append(self._render("info", fields))
+        return True
+
     def msg(self, line: str) -> None:
+        self._held.append(line)
+        self._flush()
+
+    def _flush(self) -> None:
+        chunk = ""
+        with suppress(IndexError):  # other threads may be flushing too
+            while True:
+                line = self._held.popleft()
+                if chunk and len(chunk) + len(line) >= _ATOMIC_WRITE:
+                    self._write(chunk)
+                    chunk = ""
+                chunk += f"{line}\n"
+        self._write(chunk)
+
+    def _write(self, chunk: str) -> None:
         # A closed terminal or a full disk must not fail the job that was logging.
-        try:
-            self._stream.write(line)
+        with suppress(OSError, ValueError):
+            self._stream.write(chunk)
             self._stream.flush()
-        except (OSError, ValueError):
-            pass
 
     debug = info = warning = warn = error = exception = critical = fatal = msg
 
@@ -103,9 +142,9 @@ class _Output:
             **event,
         }
         try:
-            return to_json(fields, fallback=repr, inf_nan_mode="strings").decode() + "\n"
+            return to_json(fields, fallback=repr, inf_nan_mode="strings").decode()
         except Exception:  # a lone surrogate, binary data or a cycle
-            return json.dumps({key: _plain(value) for key, value in fields.items()}) + "\n"
+            return json.dumps({key: _plain(value) for key, value in fields.items()})
 
     def _text(self, level: str, event: Event) -> str:
         blocks = [str(block) for key in ("exception", "stack") if (block := event.pop(key, None))]
@@ -116,7 +155,7 @@ class _Output:
             self._paint(f"{message:16}", bold=True),
             *(self._paint(f"{key}=", dim=True) + _word(value) for key, value in event.items()),
         ]
-        return "\n".join([" ".join(words).rstrip(), *map(text.block, blocks)]) + "\n"
+        return "\n".join([" ".join(words).rstrip(), *map(text.block, blocks)])
 
     def _paint(self, words: str, **style: Any) -> str:
         return click.style(words, **style) if self._colour else words

@@ -54,7 +54,12 @@ def store_options(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def open_app(
-    options: dict[str, Any], *, reads: bool = False, creates: bool = False, tasks: bool = False
+    options: dict[str, Any],
+    *,
+    reads: bool = False,
+    creates: bool = False,
+    tasks: bool = False,
+    log_as: tuple[str, str] = ("warning", "text"),
 ) -> App:
     """Take the store's options out of a command's, and return the app that they describe.
 
@@ -66,7 +71,7 @@ def open_app(
     # Whatever the module prints must not end up in the command's JSON.
     with redirect_stdout(sys.stderr):
         found = None if only_url else target.find()
-    logs.configure("warning", "text")
+    logs.configure(*log_as)
     app = target.aim(found or App())
     client = app._client
     if (timeout := options.pop("store_timeout")) is not None:
@@ -118,8 +123,7 @@ async def choose_queues(app: App, names: Sequence[str]) -> list[Queue]:
 
 def suggest(name: str, known: Iterable[str]) -> str:
     names = sorted(known)
-    close = [each for each in names if each.endswith(f".{name}")]
-    if close := close or difflib.get_close_matches(name, names, n=1):
+    if close := difflib.get_close_matches(name, names, n=1):
         return f"; did you mean {close[0]!r}?"
     more = ", ..." if len(names) > 8 else ""
     return (

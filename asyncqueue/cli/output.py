@@ -10,13 +10,13 @@ from datetime import UTC, datetime, timedelta
 from typing import Any
 
 import click
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
 from asyncqueue.cli import text
 
-STATE_STYLES = {"failed": "red", "active": "cyan", "completed": "green", "cancelled": "dim"}
+STATE_STYLES = {"failed": "red", "active": "cyan", "completed": "green"}
 LEVEL_STYLES = {"ok": "green", "warning": "yellow", "error": "red"}
 _UNWRAPPED = 10_000
 """The width of output that goes to a file or a pipe, where a cut line would defeat grep."""
@@ -36,30 +36,27 @@ def number(value: float, style: str = "") -> Text:
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
-    """A heading that starts with > is a column of figures; with ~, one that may be cut short."""
-    made = Table(
-        box=None,
-        pad_edge=False,
-        header_style="bold",
-        show_header=any(h.lstrip(">~") for h in headings),
-    )
-    for heading in headings:
-        made.add_column(
-            heading.lstrip(">~"),
-            justify="right" if heading.startswith(">") else "left",
-            overflow="fold",
-        )
+    """A heading that starts with > is that of a column of figures. Headings may be blank."""
+    titles = [heading.lstrip(">") for heading in headings]
+    made = Table(box=None, pad_edge=False, header_style="bold", show_header=any(titles))
+    for heading, title in zip(headings, titles, strict=True):
+        made.add_column(title, justify="left" if heading == title else "right", overflow="fold")
     for row in rows:
-        cells = [cell(value) for value in row]
-        for heading, each in zip(headings, cells, strict=True):
-            if heading.startswith("~"):
-                each.no_wrap, each.overflow = True, "ellipsis"
-        made.add_row(*cells)
+        made.add_row(*map(cell, row))
     return made
 
 
+def show(*parts: RenderableType) -> None:
+    """Print without the padding that rich leaves at the end of a table's lines."""
+    out = console()
+    with out.capture() as capture:
+        for part in parts:
+            out.print(part, soft_wrap=isinstance(part, Text))
+    click.echo("\n".join(line.rstrip() for line in capture.get().splitlines()), color=True)
+
+
 def print_table(headings: Sequence[str], rows: Sequence[Sequence[object]], *, empty: str) -> None:
-    console().print(table(headings, rows) if rows else cell(empty))
+    show(table(headings, rows) if rows else cell(empty))
 
 
 def say(message: str, *, err: bool = False) -> None:

@@ -7,8 +7,8 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from queue import Empty, SimpleQueue
 
 from asyncqueue.logs import log
@@ -42,6 +42,20 @@ def on_signals(stop: Callable[[bool], None], *, ctrl_c: bool = True) -> None:
         )
     for number in numbers:
         signal.signal(number, handle)
+    if sys.platform != "win32":
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)
+
+
+@contextmanager
+def deferring_ctrl_c() -> Iterator[None]:
+    """A child started in this block gets no Ctrl-C until it has called `on_signals`."""
+    if sys.platform != "win32":
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        if sys.platform != "win32":
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
 
 
 class Deadline:

@@ -31,7 +31,7 @@ _CAUSES = 3
 @json_option
 @with_app(reads=True)
 async def status(app: App, names: Sequence[str], watch: bool, as_json: bool) -> None:
-    """Show each queue's jobs and workers, and what is stuck and why."""
+    """Show the queues, and what is stuck and why."""
     console = output.console()
 
     async def look() -> list[Survey]:
@@ -43,7 +43,7 @@ async def status(app: App, names: Sequence[str], watch: bool, as_json: bool) -> 
         elif live.is_started:
             live.update(Group(*_report(app, surveys)), refresh=True)
         else:
-            console.print(Group(*_report(app, surveys)), end="\n" if watch else "")
+            output.show(*_report(app, surveys))
 
     live = Live(console=console, auto_refresh=False, screen=True)
     surveys = await look()

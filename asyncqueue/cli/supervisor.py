@@ -16,7 +16,7 @@ from queue import Empty, SimpleQueue
 
 from asyncqueue.cli import process
 from asyncqueue.cli.process import DRAIN, HAND_BACK, MISCONFIGURED, SPENT, Settings
-from asyncqueue.cli.shutdown import OVERTIME, on_signals
+from asyncqueue.cli.shutdown import OVERTIME, deferring_ctrl_c, on_signals
 from asyncqueue.logs import log
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 10.0
@@ -80,9 +80,10 @@ class Supervisor:
         slot.started_at = time.monotonic()
         try:
             # A fresh interpreter, not a fork: it shares no connection or lock, and reads new code.
-            child = slot.child = subprocess.Popen(
-                [sys.executable, "-m", process.__name__], stdin=subprocess.PIPE, bufsize=0
-            )
+            with deferring_ctrl_c():
+                child = slot.child = subprocess.Popen(
+                    [sys.executable, "-m", process.__name__], stdin=subprocess.PIPE, bufsize=0
+                )
         except OSError as error:
             self._crashed(slot, error=str(error))
             return

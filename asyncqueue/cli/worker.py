@@ -15,6 +15,7 @@ import click
 from asyncqueue import checks
 from asyncqueue.cli import logs
 from asyncqueue.cli.process import Settings, serve
+from asyncqueue.cli.shutdown import on_signals
 from asyncqueue.errors import ConfigurationError, missing_extra
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -109,6 +110,7 @@ def worker(processes: int | None, reload: bool, **options: Any) -> None:
 
     from asyncqueue.cli.supervisor import Supervisor
 
+    on_signals(lambda at_once: os._exit(0))  # until there are children to drain
     supervisor = Supervisor(settings, processes or 1, reloading=reload)
     if reload:
         if settings.burst:
