@@ -21,6 +21,10 @@ _DATABASES = {
     **dict.fromkeys(["mssql", "aioodbc", "pyodbc"], "SQL Server"),
 }
 _ASYNC_PACKAGES = {"asyncpg", "asyncmy", "aiomysql", "aiosqlite", "aioodbc"}
+_ALCHEMY = {
+    *("session", "scoped_session", "connection"),
+    *("asyncsession", "async_scoped_session", "asyncconnection"),
+}
 _MARKER = re.compile(r"\$(\d+)|\?|%s")
 
 
@@ -112,7 +116,7 @@ def borrow(tx: object, dialect: Dialect, *, blocking: bool) -> Borrowed:
     borrowed: Borrowed
     for base in kind.__mro__:
         package, name = base.__module__.partition(".")[0], base.__name__.lower()
-        if package == "sqlalchemy" and name.endswith(("session", "connection")):
+        if package == "sqlalchemy" and name in _ALCHEMY:
             borrowed = _Alchemy(tx, dialect, "")
         elif package in _DATABASES and name.endswith(("connection", "connectionproxy")):
             _check_database(package, dialect)

@@ -6,7 +6,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from itertools import chain
 
-from asyncqueue.stores.base import BATCH, PASS_OVER_COUNT, PASS_OVER_TIME
+from asyncqueue.stores.base import BATCH, BATCH_BYTES, PASS_OVER_COUNT, PASS_OVER_TIME
 from asyncqueue.stores.records import Claim, ClaimedJob, Exchange
 from asyncqueue.stores.sql.dialect import Row
 from asyncqueue.stores.sql.gates import Gate, Gates
@@ -14,9 +14,16 @@ from asyncqueue.stores.sql.ledger import LANE, Job, Lane, Ledger
 from asyncqueue.stores.sql.packing import blob
 from asyncqueue.stores.sql.tables import NEVER
 
-BODY = "seq, id, task, payload, meta, attempts, tier, grp, enqueued_at, ready_at, note"
+READ_AHEAD = 32 << 10
+"""A larger payload is read only once its job is taken."""
+CLAIM_BYTES = 4 * BATCH_BYTES
+"""A claim stops once such payloads pass this size, so that no answer outlasts its deadline."""
+
+_AFTER_PAYLOAD = "meta, attempts, tier, grp, enqueued_at, ready_at, note"
+BODY = f"seq, id, task, payload, {_AFTER_PAYLOAD}"
 _FRONT = (
-    f"SELECT {BODY}, pos, requeued_by, requeue_offset, passed_at FROM {LANE} "
+    f"SELECT seq, id, task, CASE WHEN LENGTH(payload) <= {READ_AHEAD} THEN payload END, "
+    f"{_AFTER_PAYLOAD}, pos, requeued_by, requeue_offset, passed_at, LENGTH(payload) FROM {LANE} "
     "ORDER BY pos LIMIT :most FOR UPDATE SKIP LOCKED"
 )
 # A lane's head catches up with its first job here, rather than with the last one taken, so that
@@ -73,6 +80,8 @@ class Claimer:
         self._all_lanes_read = False
         self._passed: list[tuple[Job, int]] = []
         self._passed_anew = False
+        self._large: dict[int, ClaimedJob] = {}
+        self._large_bytes = 0
 
     async def run(self, count: int) -> None:
         ledger, gate = self._ledger, self._gates.queue
@@ -85,7 +94,7 @@ class Claimer:
                 await self._read_lanes()
             elif not self._unserved and not self._served:
                 more = False
-            elif not self._wanted:
+            elif not self._wanted or self._large_bytes >= CLAIM_BYTES:
                 break
             elif len(self._passed) == PASS_OVER_COUNT:
                 # Meeting only the same jobs again is no reason to hurry back.
@@ -99,6 +108,10 @@ class Claimer:
                 self.look_again_at = min(self.look_again_at, gate.reopens_at())
         self._answer.more |= more
         self._gates.save()
+        if self._large:
+            sql = "SELECT seq, payload FROM {jobs@seq} WHERE seq IN :seqs"
+            for seq, payload in await ledger.fetch(sql, seqs=list(self._large)):
+                self._large[seq].payload = blob(payload)
         if self.seqs:
             ledger.row.next_expiry = min(ledger.row.next_expiry, ledger.now + self._request.lease)
         wake = ledger.wake or self._passed_anew
@@ -204,6 +217,9 @@ class Claimer:
         ledger.move(job, "active", columns)
         self._answer.jobs.append(claimed(row, job.attempts))
         self.seqs.append(job.seq)
+        if row[3] is None and row[15]:
+            self._large[job.seq] = self._answer.jobs[-1]
+            self._large_bytes += row[15]
         self._wanted -= 1
         self._gates.queue.started += 1
         reader.gate.started += 1

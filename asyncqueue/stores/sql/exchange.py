@@ -39,6 +39,10 @@ _LOOK = (
     "AND id <> :worker)"
 )
 EXPIRED = "{jobs@expiry} WHERE queue_key = :key AND expires_at <= :now ORDER BY expires_at"
+SPENT = "{rates@spent} WHERE queue_key = :key AND spent_at <= :now ORDER BY spent_at"
+_PRUNABLE = (
+    f"SELECT (SELECT expires_at FROM {EXPIRED} LIMIT 1), (SELECT spent_at FROM {SPENT} LIMIT 1)"
+)
 
 
 async def exchange(db: Connection, queue: str, request: Exchange) -> Claim:
@@ -73,13 +77,14 @@ async def exchange(db: Connection, queue: str, request: Exchange) -> Claim:
     answer.more |= not row.paused and (ledger.inbox_pending or deadline <= now)
 
     record: dict[str, Any] = {}
-    if not repeated and (request.outcomes or seqs):
+    # An exchange that changes nothing needs no receipt, and so costs no write.
+    if not repeated and (request.outcomes or seqs or request.presence or request.leaving):
         record |= {"last_exchange": request.sequence, "receipt": pack([answer.rejected, seqs])}
     if presence := request.presence:
         answer.joined = (live_until or 0) <= now or joined_in == request.sequence
         answer.peers = peers + (not request.leaving)
-        sql = f"SELECT expires_at FROM {EXPIRED} LIMIT 1"
-        answer.prunable = bool(await ledger.fetch(sql, now=now))
+        [stale] = await ledger.fetch(_PRUNABLE, now=now)
+        answer.prunable = tuple(stale) != (None, None)
         record |= {"seen_at": now, "live_until": now + presence.ttl, "info": presence.info}
         if answer.joined:
             record["joined_in"] = request.sequence
@@ -207,7 +212,7 @@ async def _tidy(ledger: Ledger) -> None:
         await ledger.load_lanes(job.grp for job in jobs)
         for job in jobs:
             ledger.revoke(job)
-            ledger.to_front(job)
+            ledger.to_front(job, ready_at=now)
     if row.next_due <= now:
         rows = await ledger.fetch(
             f"SELECT {JOB} FROM {_SCHEDULED} AND state_at <= :now "

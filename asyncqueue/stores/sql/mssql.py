@@ -59,6 +59,7 @@ class SqlServer(Dialect):
         if locking:
             hints = "UPDLOCK, READPAST, ROWLOCK" if skip else "UPDLOCK, ROWLOCK"
             sql = re.sub(r"FROM \{[\w@]+\}", rf"\g<0> WITH ({hints})", sql, count=1)
+        sql = sql.replace("LENGTH(", "DATALENGTH(")
         return re.sub(
             r"LIMIT (:?\w+)(?: OFFSET (:?\w+))?",
             lambda m: f"OFFSET {m[2] or 0} ROWS FETCH NEXT {m[1]} ROWS ONLY",
@@ -130,6 +131,16 @@ class SqlServerLink(Link):
         super().__init__(dialect)
         self._raw = raw
 
+    async def set_up(self) -> None:
+        for text in _SET_UP:
+            await self.run(Statement(text))
+        [(snapshots,)] = await self.fetch(_SNAPSHOTS)
+        if not snapshots:
+            raise ConfigurationError(
+                "in this SQL Server database, workers would wait for every open transaction; "
+                "run: ALTER DATABASE CURRENT SET READ_COMMITTED_SNAPSHOT ON"
+            )
+
     async def begin(self, mode: Mode) -> None:
         await self.run(
             Statement(f"SET LOCK_TIMEOUT {-1 if mode == 'schema' else LOCK_WAIT * 1000}")
@@ -199,14 +210,7 @@ class SqlServerBackend(ServerBackend):
         raw = await aioodbc.connect(dsn=self._dsn, autocommit=True, timeout=PATIENCE)
         link = SqlServerLink(self.dialect, raw)
         try:
-            for text in _SET_UP:
-                await link.run(Statement(text))
-            [(snapshots,)] = await link.fetch(_SNAPSHOTS)
-            if not snapshots:
-                raise ConfigurationError(
-                    f"in {self.description}, workers would wait for every open transaction; "
-                    "run: ALTER DATABASE CURRENT SET READ_COMMITTED_SNAPSHOT ON"
-                )
+            await link.set_up()
         except BaseException:
             await link.close()
             raise

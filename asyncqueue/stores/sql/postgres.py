@@ -21,7 +21,6 @@ from asyncqueue.errors import (
     StoreFull,
     StoreUnavailable,
 )
-from asyncqueue.logs import log
 from asyncqueue.model import Finding
 from asyncqueue.stores.base import StoreOptions
 from asyncqueue.stores.sql import channels
@@ -239,7 +238,6 @@ class PostgresBackend(ServerBackend):
             f"postgresql://{login}{'@' if login else ''}{url.hosts}/"
             f"{quote(url.database, safe='')}?{urlencode(query)}"
         )
-        self._warned = False
 
     async def connect(self) -> PostgresLink:
         raw = await asyncpg.connect(self._dsn, statement_cache_size=512)
@@ -255,11 +253,6 @@ class PostgresBackend(ServerBackend):
         raw.terminate()
         raw = await asyncpg.connect(self._dsn, statement_cache_size=0)
         return PostgresLink(self.dialect, raw, pooled=True)
-
-    def warn_of_pooler(self) -> None:
-        if not self._warned:
-            self._warned = True
-            log.warning(_POOLED, store=self.description)
 
     def engine(self) -> Engine:
         return _PostgresEngine(self)
@@ -324,7 +317,6 @@ class _PostgresEngine(ServerEngine):
                     await link.close()
             pause = min(1.0, pause * 2 or 0.05)
             await asyncio.sleep(pause)
-        backend.warn_of_pooler()
         await super().signal(audience, read)
 
 

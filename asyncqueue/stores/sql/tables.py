@@ -88,7 +88,7 @@ JOBS = Table(
         ),
         Index("timeline", "queue_key, state, state_at, pos", "state_at IS NOT NULL"),
         Index("locks", "queue_key, locked_until", "locked_until IS NOT NULL"),
-        Index("busy", "queue_key, grp", "state = 'active' AND grp <> ''", "queue_key, state, grp"),
+        Index("busy", "grp, queue_key", "state = 'active' AND grp <> ''", "queue_key, state, grp"),
         Index("expiry", "queue_key, expires_at", "expires_at IS NOT NULL"),
     ),
 )

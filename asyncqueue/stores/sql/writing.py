@@ -11,7 +11,7 @@ from asyncqueue.stores.base import BATCH, Action
 from asyncqueue.stores.records import NewJob, ScheduleWrite, Signal, StoredSchedule
 from asyncqueue.stores.sql import migrations, packing
 from asyncqueue.stores.sql.dialect import Connection
-from asyncqueue.stores.sql.exchange import EXPIRED, forget_workers
+from asyncqueue.stores.sql.exchange import EXPIRED, SPENT, forget_workers
 from asyncqueue.stores.sql.ledger import INBOX, JOB, Job, Ledger
 from asyncqueue.stores.sql.notices import Notice
 from asyncqueue.stores.sql.tables import JOBS, NEVER, SCHEDULES, key_of
@@ -133,12 +133,7 @@ async def prune(db: Connection, queue: str, limit: int) -> int:
     now = ledger.now
     rows = await ledger.fetch(f"SELECT {JOB} FROM {EXPIRED} LIMIT :most", now=now, most=limit)
     ledger.delete([Job(*row) for row in rows])
-    spent = await ledger.fetch(
-        "SELECT grp FROM {rates@spent} WHERE queue_key = :key AND spent_at <= :now "
-        f"ORDER BY spent_at LIMIT {BATCH}",
-        now=now,
-    )
-    if spent:
+    if spent := await ledger.fetch(f"SELECT grp FROM {SPENT} LIMIT {BATCH}", now=now):
         sql = "DELETE FROM {rates} WHERE grp IN :groups AND queue_key = :key"
         ledger.later(sql, groups=[row[0] for row in spent])
     forget_workers(ledger)

@@ -1,0 +1,89 @@
+"""What the tests run in other processes: `python -m tests.sql.programs NAME ARGUMENTS...`."""
+
+import asyncio
+import os
+import signal
+import sys
+import threading
+from pathlib import Path
+
+from asyncqueue.stores import StoreOptions, load_backend
+from asyncqueue.stores.sql.ledger import Ledger
+from tests.conformance.contract.driver import Claimer, add, job
+
+
+async def on_signal(path):
+    print("ready", flush=True)
+    while not Path(path).exists():
+        await asyncio.sleep(0.005)
+
+
+async def enqueue(store, id, go=None):
+    if go:
+        await on_signal(go)
+    await add(store, id)
+
+
+async def cancel(store, id):
+    assert await store.change("q", "cancel", [id]) == 1
+
+
+async def enqueue_and_die(store, id):
+    await add(store, id)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+async def churn(store, name, count, go):
+    """Add, claim and complete jobs. No verb is tried twice, so any error ends the process."""
+    await store.queues()
+    await on_signal(go)
+    claimer = Claimer(store, name)
+    for number in range(int(count)):
+        await add(store, f"{name}-{number}")
+        await claimer.settle(await claimer.take())
+
+
+async def freeze_with_the_lock(store):
+    async def work(db):
+        await Ledger.open(db, "q")
+        print("locked", flush=True)
+        os.kill(os.getpid(), signal.SIGSTOP)
+
+    await store.run(work)
+
+
+async def fork(store):
+    """The child goes on writing after the parent has closed its last connection."""
+    await add(store, "parent")
+    child_wrote, parent_closed = os.pipe(), os.pipe()
+
+    async def child():
+        own = backend.open()
+        await own.add("q", [job("child before")])
+        os.write(child_wrote[1], b".")
+        os.read(parent_closed[0], 1)
+        await own.add("q", [job("child after")])
+        print("child sees", (await own.inspect("q")).counts["waiting"], flush=True)
+
+    if not (pid := os.fork()):
+        thread = threading.Thread(target=asyncio.run, args=[child()])
+        thread.start()
+        thread.join()
+        os._exit(0)  # as in a crash: nothing is closed
+    os.read(child_wrote[0], 1)
+    await add(store, "parent again")
+    await store.close()
+    os.write(parent_closed[1], b".")
+    os.waitpid(pid, 0)
+
+
+async def main(function, arguments):
+    store = backend.open()
+    await function(store, *arguments)
+    await store.close()
+
+
+if __name__ == "__main__":
+    _, name, url, prefix, *arguments = sys.argv
+    backend = load_backend(url, StoreOptions(prefix=prefix))
+    asyncio.run(main(globals()[name], arguments))

@@ -1,0 +1,97 @@
+import subprocess
+import sys
+
+import pytest
+
+from asyncqueue import ConfigurationError
+from asyncqueue.stores import StoreOptions, load_backend
+from tests.sql.helpers import SERVERS, opened
+
+
+def load(url, **options):
+    return load_backend(url, StoreOptions(**options))
+
+
+@pytest.mark.stores(*SERVERS)
+async def test_the_urls_that_people_already_have_work(admin, prefix):
+    server = admin.server
+    place = f"{server.user}@{server.address}/{server.database}"
+    urls = {
+        "postgres": [
+            f"postgres://{place}",
+            f"postgresql+asyncpg://{place}?ssl=disable&prepared_statement_cache_size=0",
+            f"postgresql+psycopg://{place}?sslmode=prefer&connect_timeout=10&keepalives=1",
+            f"postgresql://{place}?options=-c%20search_path%3Dpublic&application_name=mine",
+            f"postgresql://postgres@/postgres?host={server.folder}&port={server.port}",
+            f"postgresql://postgres@{server.address},{server.address}/postgres",
+        ],
+        "mariadb": [
+            f"mariadb://{place}",
+            f"mysql+pymysql://{place}?charset=utf8mb4",
+            f"MySQL+asyncmy://{place}?ssl-mode=DISABLED",
+            f"mysql://root@/jobs?unix_socket={server.folder}/mysql.sock",
+        ],
+    }
+    for url in urls[admin.kind]:
+        async with opened(url, prefix=prefix) as store:
+            assert await store.queues() == []
+
+
+@pytest.mark.parametrize(
+    ("url", "description"),
+    [
+        ("postgres://me:s3cret@db:5432/shop?sslmode=require", "postgres://me@db:5432/shop"),
+        ("postgresql://me:s3cret@s3cret@db/shop", "postgresql://me@db/shop"),
+        ("postgresql://db/shop?user=me&password=s3cret@s3cret", "postgresql://db/shop"),
+        ("mysql+pymysql://me:s3cret@[::1]:3307/shop", "mysql://me@[::1]:3307/shop"),
+        ("mssql+pyodbc://me:s3cret@db/shop?driver=FreeTDS", "mssql://me@db/shop"),
+    ],
+)
+def test_a_description_holds_no_password(url, description):
+    assert load(url).description == description
+
+
+@pytest.mark.parametrize(
+    ("url", "problem"),
+    [
+        ("postgresql://me:s3cret/x@db/shop", "percent-encode"),
+        ("postgresql://me:12/s3cret@db/shop", "percent-encode"),
+        ("postgresql://me:12?s3cret@db/shop", "percent-encode"),
+        ("mysql://me:s3cret#x@db/shop", "percent-encode"),
+        ("mysql://me:s3cret@db:99999/shop", "host:port"),
+        ("mysql://me:s3cret@db", "names no database"),
+        ("mysql://me:s3cret@a,b/shop", "several hosts"),
+        ("mysql://me:s3cret@db/shop?ssl-mode=sometimes", "ssl-mode must be"),
+        ("mysql://me:s3cret@db/shop?ssl_ca=missing.pem", "TLS files"),
+        ("sqlite://jobs.db", "three slashes"),
+        ("sqlite://", "three slashes"),
+        ("memory://name", "takes no name"),
+    ],
+)
+def test_a_bad_url_is_refused_without_repeating_its_password(url, problem):
+    with pytest.raises(ConfigurationError, match=problem) as error:
+        load(url)
+    assert "s3cret" not in str(error.value)
+
+
+def test_waiting_for_replicas_is_refused():
+    with pytest.raises(ConfigurationError, match="only on Redis"):
+        load("postgresql://db/shop", replicas=1)
+
+
+@pytest.mark.slow
+def test_a_missing_driver_names_its_extra_and_sqlite_needs_none():
+    script = """
+import sys
+sys.modules.update(asyncpg=None, asyncmy=None, aioodbc=None)
+from asyncqueue import App, ConfigurationError
+App("memory://").enqueue_sync("t")
+for scheme in ("postgresql", "mysql", "mssql"):
+    try:
+        App(f"{scheme}://127.0.0.1/shop").enqueue_sync("t")
+    except ConfigurationError as error:
+        print(error)
+"""
+    output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    for extra in ("postgres", "mysql", "mssql"):
+        assert f"needs the '{extra}' extra" in output.stdout, output.stderr
