@@ -8,10 +8,10 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from asyncqueue import ConfigurationError, Cron, Fail, Worker, checks, current_job
+from asyncqueue import App, ConfigurationError, Cron, Fail, Worker, checks, current_job
 from asyncqueue.schedules import Plan, Schedules
 from tests.conformance.helpers import WAIT, counts, drain, recorder, shared_stores
-from tests.support import eventually
+from tests.support import RedisServer, eventually
 
 BEAT = timedelta(milliseconds=100)
 MONTH = timedelta(days=30)
@@ -33,8 +33,9 @@ async def more(ticks, number=3):
     await eventually(lambda: len(ticks) >= wanted)
 
 
-def assert_unbroken(ticks):
-    assert {later - tick for tick, later in pairwise(sorted(ticks))} == {BEAT}
+async def unbroken(ticks):
+    """Wait for the stragglers. After a tick that was doubled or dropped, this never holds."""
+    await eventually(lambda: {later - tick for tick, later in pairwise(sorted(ticks))}, {BEAT})
 
 
 async def no_worker_since(app, id, tick):
@@ -72,8 +73,7 @@ async def test_five_workers_make_one_job_a_tick_though_none_is_kept_and_one_rest
             async with Worker(app):
                 await more(ticks, 2)
                 await app.prune()
-    await drain(app)
-    assert_unbroken(ticks)
+        await unbroken(ticks)
 
 
 async def test_a_failing_handler_does_not_stop_its_schedule(app):
@@ -86,7 +86,7 @@ async def test_a_failing_handler_does_not_stop_its_schedule(app):
 
     async with Worker(app):
         await more(ticks)
-    assert_unbroken(ticks)
+        await unbroken(ticks)
 
 
 @pytest.mark.parametrize("missed", [1, 100])
@@ -184,6 +184,35 @@ async def test_more_schedules_than_a_batch_each_fire_once(app):
     assert len(await app.schedules()) == 700
 
 
+@pytest.mark.slow
+async def test_ten_thousand_schedules_cost_an_idle_worker_no_more_than_one():
+    async def idle_cost(server, schedules):
+        """Commands run and bytes sent for each look at the queue."""
+        app = App(server.url, prefix=f"p{schedules}")
+        record, _ = recorder(app)
+        plan = Plan.of(Cron("0 0 29 2 *"), record.call(0))
+        await Schedules(app._client, "default").put(dict.fromkeys(map(str, range(schedules)), plan))
+
+        # A short lease makes a worker look more often.
+        async with Worker(app, lease=0.5):
+            while True:
+                server.command("CONFIG", "RESETSTAT")
+                await asyncio.sleep(1.2)
+                stats = server.info("stats", "commandstats")
+                scripts = stats.get("cmdstat_evalsha", {}).get("calls", 0)
+                if 0 < scripts <= 3:  # past its start-up
+                    break
+        return stats["total_commands_processed"] / scripts, stats[
+            "total_net_output_bytes"
+        ] / scripts
+
+    with RedisServer() as server:
+        async with asyncio.timeout(3 * WAIT):
+            one, many = await idle_cost(server, 1), await idle_cost(server, 10_000)
+    assert many[0] < 2 * one[0]
+    assert many[1] < one[1] + 1000
+
+
 @shared_stores
 async def test_a_schedule_removed_from_the_code_stops_and_run_time_ones_stay(make_app):
     old, new, ticks = make_app(), make_app(), []
@@ -223,13 +252,8 @@ async def test_a_rolling_deploy_neither_doubles_nor_drops_a_tick(make_app):
         await more(added)
         await eventually(lambda: schedule_ids(new), ["added", "kept"], timeout=2 * WAIT)
         await more(kept)
-
-    # Old workers put off the jobs of a task that they didn't know.
-    async for info in new.queue().jobs("scheduled"):
-        await new.queue().job(info.id).retry()
-    await drain(new)
-    assert_unbroken(kept)
-    assert_unbroken(added)
+        await unbroken(kept)
+        await unbroken(added)
 
 
 def ticks_on(day, expression):
