@@ -57,6 +57,8 @@ class Codec:
         except (ValueError, TypeError, RecursionError) as error:
             raise _unencodable(self._name, values, shape.dump, error) from None
         if not _same(values, back):
+            for name in values.keys() - back.keys():  # encoding drops what the signature lacks
+                raise InvalidArguments(f"{self._name}(): argument '{name}' is not expected")
             name = next(name for name in values if not _same(values[name], back[name]))
             raise InvalidArguments(
                 f"{self._name}(): argument '{name}' would not reach the handler unchanged "

@@ -16,7 +16,9 @@ end
 
 -- Stands in for a job whose record is lost. It has no task, so the worker that claims it fails it.
 local function placeholder(id, lane)
-  return new_job(id, lane or DEFAULT_LANE, NOW .. '\0\0\0')
+  local job = new_job(id, lane or DEFAULT_LANE, NOW .. '\0\0\0')
+  job.position = string.rep('0', 12)
+  return job
 end
 
 -- Returns nil for a record that is missing or garbled.
