@@ -169,7 +169,7 @@ async def test_a_crowd_of_own_jobs_neither_hides_other_work_nor_spins(store):
 
 
 @pytest.mark.slow
-@pytest.mark.stores(exclude=["sqlite", "cluster"])
+@pytest.mark.stores("memory", "redis")
 async def test_a_worker_takes_its_own_job_in_the_end_if_the_peer_never_does(store):
     worker, _ = await two_live_workers(store)
     await requeue_own(store, worker, "job")
