@@ -198,12 +198,6 @@ class App(TaskSet):
     def _client(self) -> Client:
         return self._producer.client
 
-    def _use(self, target: object) -> Client:
-        """Point the app at another URL or backend. Returns the client that it had."""
-        before = self._client
-        self._producer.client = Client(target, before.options, before.timeout)
-        return before
-
     def _queue_names(self) -> list[str]:
         return list(dict.fromkeys([*(task.queue for task in self._tasks.values()), *self._limits]))
 

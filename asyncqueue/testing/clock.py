@@ -11,7 +11,7 @@ from typing import Any
 from asyncqueue import Finding, checks
 from asyncqueue.client import blocking
 from asyncqueue.codec import decode_data
-from asyncqueue.stores.base import Store, StoreOptions
+from asyncqueue.stores.base import Listener, Store, StoreOptions
 from asyncqueue.stores.records import Claim, Exchange, NewJob, ScheduleWrite, StoredSchedule
 from asyncqueue.stores.sql.memory import MemoryBackend
 from asyncqueue.stores.sql.sqlite import Sqlite
@@ -44,6 +44,8 @@ class VirtualBackend(MemoryBackend):
         self.dialect = _StillDialect(options.prefix)
         self.log: list[Enqueued] = []
         self.hold_schedules = False
+        self.watchers: set[object] = set()
+        """The subscriptions of those who are waiting for a job."""
         self._follows_wall = start is None
         self.advance(_wall() if start is None else start)
 
@@ -95,6 +97,17 @@ class _Store(SqlStore):
 
     async def prepare_sync(self, tx: object) -> Callable[[str, Sequence[NewJob]], list[bool]]:
         return lambda queue, jobs: blocking.run(self.add(queue, jobs))
+
+    def listen(self, queue: str, listener: Listener, *, worker: str = "") -> Callable[[], None]:
+        unsubscribe = super().listen(queue, listener, worker=worker)
+        if not worker:
+            self._virtual.watchers.add(unsubscribe)
+
+        def stop() -> None:
+            self._virtual.watchers.discard(unsubscribe)
+            unsubscribe()
+
+        return stop
 
     async def diagnose(self) -> list[Finding]:
         return []  # that jobs end with the process is no news in a test

@@ -9,7 +9,6 @@ from typing import Any, Self
 
 from asyncqueue import App, Call, ConfigurationError, JobInfo, Task, checks
 from asyncqueue.checks import Duration
-from asyncqueue.client import Client
 from asyncqueue.codec import decode_data
 from asyncqueue.testing.clock import Enqueued, VirtualBackend
 from asyncqueue.testing.run import Run
@@ -34,15 +33,15 @@ class Harness:
         self._queues = None if queues is None else list(weigh(queues))
         self._start = None if start is None else checks.instant("start", start)
         self._entered: VirtualBackend | None = None
-        self._own_client: Client | None = None
+        self._restore: Callable[[], None] | None = None
         self._loop: asyncio.Runner | None = None
         self._running = False
 
     def __enter__(self) -> Self:
-        if self._own_client is not None:
+        if self._restore is not None:
             raise ConfigurationError("this harness is already in use")
         self._entered = VirtualBackend(self._app._client.options, self._start)
-        self._own_client = self._app._use(self._entered)
+        self._restore = self._app._client.retarget(self._entered)
         return self
 
     def __exit__(self, *exc_info: object) -> None:
@@ -50,9 +49,9 @@ class Harness:
             if self._loop is not None:
                 self._loop.close()
         finally:
-            if self._own_client is not None:
-                self._app._producer.client = self._own_client
-            self._own_client = self._loop = None
+            if self._restore is not None:
+                self._restore()
+            self._restore = self._loop = None
 
     @property
     def now(self) -> datetime:

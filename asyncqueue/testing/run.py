@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from asyncqueue import App, JobContext, JobInfo, Worker, checks
 from asyncqueue.job import describe
@@ -14,12 +15,22 @@ from asyncqueue.stores.records import Exchange
 from asyncqueue.testing.clock import VirtualBackend
 from asyncqueue.worker.shift import Shift
 
-_LEASE = 3600
-"""Long, so that a pause in a debugger isn't reported as a blocked event loop."""
-_STALL = 1
+_LEASE = checks.MAX_SECONDS
+"""Neither a jump of the clock nor a pause in a debugger may cost a handler its lock."""
+_STALL = 0.25
+"""Real seconds after which a handler that waits for another job is taken to be waiting for time."""
 _POLL = 0.005
 _SPARE_ATTEMPTS = 1000
 _ATTEMPTS_PER_JOB = 10
+
+
+@dataclass(frozen=True, slots=True)
+class _Outlook:
+    wait: int | None
+    """Milliseconds until something can happen."""
+    unfinished: bool
+    """Some job is waiting for time to pass."""
+    active: bool
 
 
 class Run:
@@ -71,23 +82,29 @@ class Run:
             assert worker._shift is not None
             while True:
                 before = self._attempts
-                await self._rest(worker._shift)
+                await self._rest(worker._shift, store, queues)
                 if await self._queues() != queues:
                     return False
-                wait = await self._next_event(store, queues)
-                if wait == 0 or self._attempts != before:
-                    continue
-                if self._until is not None:
-                    left = self._until - self._clock.now
-                    wait = min(wait or left, left) if left > 0 else None
-                    self._tasks.clear()  # time bounds an advance, so only a loop in place counts
-                if wait is None:
+                outlook = await self._look_ahead(store, queues)
+                if outlook.active:  # in a worker of the test's own, whose locks must not expire
+                    await asyncio.sleep(_POLL)
+                elif outlook.wait != 0 and self._attempts == before and not self._jump(outlook):
                     return True
-                self._clock.advance(wait)
 
-    async def _rest(self, shift: Shift) -> None:
+    def _jump(self, outlook: _Outlook) -> bool:
+        """Move the clock to the next event. False if the run is over instead."""
+        if self._until is None:
+            span = outlook.wait if outlook.wait and outlook.unfinished else 0
+        else:
+            left = max(0, self._until - self._clock.now)
+            span = min(outlook.wait or left, left)
+            self._tasks.clear()  # time bounds an advance, so only a loop in place counts
+        self._clock.advance(span)
+        return span > 0
+
+    async def _rest(self, shift: Shift, store: Store, queues: list[str]) -> None:
         """Wait until the worker has nothing to do at this time."""
-        idle = asyncio.create_task(_idle(shift))
+        idle = asyncio.create_task(shift.idle())
         try:
             while not idle.done():
                 before = self._attempts
@@ -99,28 +116,26 @@ class Run:
                 if shift.task.done():
                     shift.task.result()  # raises what killed the worker
                     raise asyncio.CancelledError
-                if not idle.done() and self._attempts == before:
-                    # A handler may be waiting for a job that isn't due: let real time count.
-                    self._clock.advance(checks.millis(_STALL))
+                if not idle.done() and self._attempts == before and self._clock.watchers:
+                    outlook = await self._look_ahead(store, queues)
+                    if outlook.unfinished and outlook.wait:
+                        self._clock.advance(outlook.wait)
         finally:
             idle.cancel()
 
-    async def _next_event(self, store: Store, queues: list[str]) -> int | None:
-        """How far the clock can jump; None if there is nothing to jump to."""
-        waits, unfinished = [], False
+    async def _look_ahead(self, store: Store, queues: list[str]) -> _Outlook:
+        waits, unfinished, active = [], False, False
         for queue in queues:
             self._probes += 1
             claim = await store.exchange(queue, Exchange("harness", self._probes))
             state = await store.inspect(queue)
-            if state.counts["active"]:  # in a worker of the test's own, whose lock must not expire
-                await asyncio.sleep(_POLL)
-                return 0
             if claim.more or claim.schedules_due:
-                return 0
-            if claim.wait is not None:
+                waits.append(0)
+            elif claim.wait is not None:
                 waits.append(claim.wait)
             unfinished |= claim.backlog or (bool(state.counts["scheduled"]) and not state.paused)
-        return min(waits) if waits and (unfinished or self._until is not None) else None
+            active |= bool(state.counts["active"])
+        return _Outlook(min(waits, default=None), unfinished, active)
 
     def _observe(self, job: JobContext, outcome: str, waited: float, ran: float) -> None:
         self._attempts += 1
@@ -164,15 +179,3 @@ class Run:
             for job in await store.find(queue, [id], bodies=True)
             if job is not None
         ]
-
-
-async def _idle(shift: Shift) -> None:
-    shift._look_everywhere()
-    await shift._until(
-        lambda: (
-            not shift._dealer.running
-            and not any(
-                f._ready or f._ended or f._request or f.upkeep.busy for f in shift._fetchers
-            )
-        )
-    )

@@ -70,7 +70,7 @@ async def test_each_attempt_is_counted_by_outcome_with_its_times():
     for outcome in ("completed", "retried", "failed", "snoozed"):
         assert seen["attempts_total", outcome, "default", "t"] == 1
     assert seen["wait_seconds_count", "default", "t"] == 4
-    assert 200 <= seen["wait_seconds_sum", "default", "t"] < 260
+    assert seen["wait_seconds_sum", "default", "t"] == 200
     assert 0.03 <= seen["run_seconds_sum", "default", "t"] < 60
 
 

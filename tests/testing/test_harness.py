@@ -204,14 +204,22 @@ async def test_jobs_made_by_jobs_run_too_even_in_a_new_queue(app, harness, echo)
     assert [job.result for job in await harness.drain()] == [None, 7]
 
 
-@pytest.mark.slow
 async def test_a_handler_may_wait_for_a_job_that_is_not_yet_due(app, harness, echo):
     @app.task
     async def parent() -> int:
-        return await (await echo.options(delay=0.5).enqueue(7)).result()
+        return await (await echo.options(delay=86400).enqueue(7)).result()
 
     await parent.enqueue()
     assert [job.result for job in await harness.drain()] == [7, 7]
+
+
+async def test_a_slow_handler_does_not_move_the_clock(app, harness, echo):
+    @app.task
+    async def slow() -> None:
+        await asyncio.sleep(0.4)
+
+    await app.enqueue_many([slow.call(), echo.options(delay=60).call(1)])
+    assert [job.finished_at for job in await harness.advance(0)] == [MONDAY]
 
 
 async def test_paused_and_unlisted_queues_are_left_alone(app, echo):

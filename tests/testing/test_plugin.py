@@ -5,6 +5,7 @@ import pytest
 from tests.support import Process
 
 USERS_TESTS = """
+import os
 import sys
 
 def test_nothing_is_imported_until_the_fixture_is_used():
@@ -19,7 +20,7 @@ def test_the_fixture_enters_a_harness(asyncqueue_harness):
 def test_the_app_has_its_own_store_again():
     from tasks import double
     assert double.options(id="x").enqueue_sync(1).created
-    assert open("real.db")
+    assert os.path.exists("real.db")
 """
 USERS_TASKS = """
 from asyncqueue import App
