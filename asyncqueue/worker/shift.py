@@ -131,8 +131,9 @@ class Shift:
             async with self._within_grace():
                 await self._until(lambda: not leases and self._has_finished())
             await self._interrupt_handlers(leases)
-            with anyio.move_on_after(_LANDING_TIME):
-                await self._until(lambda: not any(f.in_flight for f in self._fetchers))
+            with suppress(TimeoutError):  # anyio's deadline never fires on a task woken each turn
+                async with asyncio.timeout(_LANDING_TIME):
+                    await self._until(lambda: not any(f.in_flight for f in self._fetchers))
             fibers.cancel_scope.cancel()
 
     def _has_finished(self) -> bool:

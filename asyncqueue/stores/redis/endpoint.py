@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -25,6 +26,7 @@ _TLS_SETTINGS = {
     *("ssl_ca_certs", "ssl_ca_data", "ssl_ca_path", "ssl_cert_reqs", "ssl_check_hostname"),
     *("ssl_certfile", "ssl_keyfile", "ssl_password"),
 }
+_TLS_FILES = {"ssl_ca_certs", "ssl_ca_path", "ssl_certfile", "ssl_keyfile"}
 _NO = ("0", "f", "false", "n", "no")
 _NOT_NEEDED = {
     *("decode_responses", "encoding", "health_check_interval", "max_connections", "protocol"),
@@ -142,6 +144,9 @@ def _parse(scheme: str, credentials: str, location: str) -> Endpoint:
         settings["ssl_check_hostname"] = options["ssl_check_hostname"].lower() not in _NO
     if "ssl_cert_reqs" in settings:
         settings["ssl_cert_reqs"] = options["ssl_cert_reqs"].lower().removeprefix("cert_")
+    for key in settings.keys() & _TLS_FILES:
+        if not os.path.exists(settings[key]):
+            raise ValueError(f"{key} names a file that doesn't exist")
     secure = {key: settings[key] for key in settings.keys() & _TLS_SETTINGS}
     return Endpoint(
         mode="sentinel" if kind == "sentinel" else "cluster" if kind else "single",

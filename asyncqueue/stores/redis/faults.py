@@ -20,18 +20,22 @@ FORMAT = 1
 
 _PASSING = ("BUSY ", "LOADING", "MISCONF", "NOREPLICAS", "MASTERDOWN", "CLUSTERDOWN", "UNBLOCKED")
 _PASSING_KINDS = (exceptions.AskError, exceptions.TryAgainError, exceptions.ClusterDownError)
+_DEMOTED = ("READONLY", "readonly replica", "used with replica instances", "Link with MASTER")
 _DENIED = ("NOPERM", "ACL failure", "The user executing the script")
 
 
 def is_demoted(error: Exception) -> bool:
     return isinstance(error, exceptions.ReadOnlyError) or (
-        isinstance(error, exceptions.ResponseError) and "READONLY" in str(error)
+        isinstance(error, exceptions.ResponseError)
+        and any(words in str(error) for words in _DEMOTED)
     )
 
 
 def translate(error: Exception, address: Address) -> AsyncQueueError:
     server = f"Redis at {show(address)}"
-    text = " ".join(str(error).split())[:300] or type(error).__name__
+    # Redis quotes the arguments of a command that it doesn't know, and those may be secret.
+    said = str(error).partition(", with args beginning with")[0]
+    text = " ".join(said.split())[:300] or type(error).__name__
     if isinstance(error, exceptions.AuthenticationError):
         return StoreAccessDenied(
             f"{server} refused the credentials; check the user and password in the URL"
@@ -72,6 +76,10 @@ def _refusal(error: exceptions.ResponseError, server: str, text: str) -> AsyncQu
         return ConfigurationError(f"{server} has no database with the URL's number")
     if "cluster support disabled" in text:
         return ConfigurationError(f"{server} is not part of a cluster; use redis://")
-    if "No such master" in text:
+    if "No such master" in text or "unknown command 'SENTINEL'" in text:
         return ConfigurationError(f"{server} is no sentinel for the service in the URL")
+    if "unknown command 'EVAL" in text:
+        return ConfigurationError(
+            f"{server} runs no scripts; if it is a sentinel, use redis+sentinel://"
+        )
     return StoreError(f"{server} answered with an error: {text}")

@@ -145,5 +145,9 @@ class Link:
 async def hang_up(connection: AbstractConnection, *tasks: asyncio.Task[Any] | None) -> None:
     """Close without waiting for the peer, and see the connection's cancelled tasks end."""
     with suppress(Exception):
+        # A polite close waits to flush, and for TLS's farewell, which a silent peer never allows.
+        if writer := getattr(connection, "_writer", None):
+            writer.transport.abort()
+    with suppress(Exception):
         await connection.disconnect(nowait=True)
     await asyncio.gather(*filter(None, tasks), return_exceptions=True)

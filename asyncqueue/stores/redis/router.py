@@ -22,6 +22,7 @@ Purpose = Literal["main", "locks", "replicated"]
 """Locks never wait behind a large payload, and nothing waits behind a WAIT."""
 
 _REDIRECTS = 3
+_ASIDE_TIME = 1.0
 
 
 class Router:
@@ -38,6 +39,18 @@ class Router:
 
     async def call(self, key: bytes, command: Command, reply_size: int = 0) -> Any:
         return await self.use(key, "main", lambda link: link.call(command, reply_size))
+
+    async def attempt(self, key: bytes, command: Command) -> bool:
+        """`call`, for a command that must not hold up a cluster's other nodes. True if it ran."""
+        if self._endpoint.mode != "cluster":
+            await self.call(key, command)
+            return True
+        try:
+            async with asyncio.timeout(_ASIDE_TIME):
+                await self.call(key, command)
+        except (StoreUnavailable, TimeoutError):
+            return False
+        return True
 
     async def use(
         self, key: bytes, purpose: Purpose, talk: Callable[[Link], Awaitable[Any]]
@@ -120,8 +133,11 @@ class Router:
         self.listener.reconnect()
 
     async def _dial_listener(self) -> AbstractConnection:
-        slot = random.randrange(keys.SLOTS)
-        self._listening_at = self._topology.known(slot) or await self._locate(slot)
+        # Any node of a cluster will do, and the last one may be why there is a next.
+        slots = random.sample(range(keys.SLOTS), 32)
+        known = (self._topology.known(slot) for slot in slots)
+        other = next((node for node in known if node not in (None, self._listening_at)), None)
+        self._listening_at = other or self._topology.known(slots[0]) or await self._locate(slots[0])
         return self._connection(self._listening_at)
 
     def _listener_cut_off(self) -> None:

@@ -50,6 +50,7 @@ from asyncqueue.stores.redis.router import Purpose, Router
 _LOCK_EXPIRED = record.pack_failure(LOCK_EXPIRED)
 _SIGNALS = {signal.value.encode(): signal for signal in Signal}
 _ENROL_AGAIN = 300.0
+_ENROL_RETRY = 20.0
 _REPLICA_WAIT = 1000
 _SAMPLE = struct.Struct(">5d")
 _BODY_ALLOWANCE = 16 << 20
@@ -306,12 +307,12 @@ class RedisStore(Store):
 
     async def _enrol(self, queue: str) -> None:
         """List the queue's name. The list is on another slot, so no script can do this."""
-        key = keys.registry(self._prefix)
+        key, listed = keys.registry(self._prefix), False
         with suppress(StoreFull):
-            await self._router.call(key, ("SADD", key, queue))
+            listed = await self._router.attempt(key, ("SADD", key, queue))
         if len(self._enrolled) > 10_000:
             self._enrolled.clear()
-        self._enrolled[queue] = monotonic() + _ENROL_AGAIN
+        self._enrolled[queue] = monotonic() + (_ENROL_AGAIN if listed else _ENROL_RETRY)
 
     async def _check_rights(self, queue: str) -> None:
         if self._has_rights:

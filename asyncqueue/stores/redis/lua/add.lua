@@ -9,5 +9,6 @@
 
 stamp_format()
 local created, news = insert(1, #ARGV)
-if news then wake_one() end
+-- A replay writes too, because WAIT covers only what came before its connection's last write.
+if news then wake_one() else redis.call('HSET', K.meta, 'format', FORMAT) end
 return {created, muted and 1 or 0, format and 0 or 1}
