@@ -165,10 +165,13 @@ async def test_store_and_worker_shrink_back_once_retention_has_passed(app, raw):
 
     async with Worker(app, concurrency=100, log_jobs=False):
         await churn(range(300))
-        before = live_objects()
-        await churn(range(300, 1800))
+        # Pools and caches of statements fill up at first. A leak shows in every round.
+        census = [live_objects()]
+        while len(census) < 2 or census[-1] - census[-2] > 300:
+            assert len(census) < 10, f"each thousand jobs leave objects behind: {census}"
+            await churn(range(1000 * len(census), 1000 * len(census) + 1000))
+            census.append(live_objects())
         await eventually(leftovers, {}, interval=0.1)
-        assert live_objects() - before < 500
 
 
 def live_objects():

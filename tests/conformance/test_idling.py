@@ -1,0 +1,73 @@
+"""A worker that can do nothing sleeps. Round trips are counted, so load can't fail these."""
+
+import asyncio
+
+import pytest
+
+from asyncqueue import Limit, Requeue, Worker
+from tests.conformance.contract.driver import LIVE, Claimer
+from tests.conformance.helpers import HOUR, Gate, reaches
+
+
+async def delayed(app, gate):
+    await gate.task.options(delay=HOUR).enqueue()
+    return 0
+
+
+async def paused(app, gate):
+    await app.queue().pause()
+    await gate.task.enqueue()
+    return 0
+
+
+def limited(**limits):
+    async def arrange(app, gate):
+        app.queue(**limits)
+        await app.enqueue_many(gate.task.options(group="g").call(number) for number in range(5))
+        return 1
+
+    return arrange
+
+
+OBSTACLES = {
+    "delay": delayed,
+    "pause": paused,
+    "concurrency": limited(limit=Limit(concurrency=1)),
+    "rate": limited(limit=Limit(rate="1/h")),
+    "group concurrency": limited(group_limit=Limit(concurrency=1)),
+    "group rate": limited(group_limit=Limit(rate="1/h")),
+}
+
+
+async def exchanges_at_rest(app, monkeypatch):
+    store, requests = app._client.session().store, []
+    exchange = store.exchange
+
+    async def counted(queue, request):
+        requests.append(request)
+        return await exchange(queue, request)
+
+    monkeypatch.setattr(store, "exchange", counted)
+    await asyncio.sleep(0.3)
+    return len(requests)
+
+
+@pytest.mark.parametrize("obstacle", OBSTACLES)
+async def test_workers_sleep_while_jobs_are_held_back(app, monkeypatch, obstacle):
+    gate = Gate(app)
+    running = await OBSTACLES[obstacle](app, gate)
+    async with Worker(app, grace=0), Worker(app, grace=0):
+        await gate.holds(running)
+        assert await exchanges_at_rest(app, monkeypatch) <= 10
+        assert len(gate.started) == running
+
+
+async def test_a_worker_sleeps_while_it_leaves_its_own_job_to_a_peer(app, monkeypatch):
+    @app.task(retry=Requeue(attempts=9))
+    async def flaky() -> None:
+        raise OSError
+
+    async with Worker(app):
+        await Claimer(app._client.session().store, "peer", "default").exchange(presence=LIVE)
+        await reaches(await flaky.enqueue(), "waiting", attempts=1)
+        assert await exchanges_at_rest(app, monkeypatch) <= 10
