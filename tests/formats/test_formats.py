@@ -1,0 +1,52 @@
+"""What each format stored opens whole, and its jobs run."""
+
+import json
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from asyncqueue import STATES, Cron, Limit, Worker
+from tests.formats.sample import FAR, FOLDER, LARGE, QUEUE, make_app
+from tests.support import RedisServer
+
+
+@pytest.fixture(params=sorted(FOLDER.glob("*-[0-9]*.*")), ids=lambda path: path.stem)
+def url(request, tmp_path):
+    recording = request.param.read_text()
+    if request.param.suffix == ".sql":
+        with closing(sqlite3.connect(tmp_path / "jobs.db")) as database:
+            database.executescript(recording)
+        yield f"sqlite:///{tmp_path}/jobs.db"
+        return
+    with RedisServer() as server:
+        for line in recording.splitlines():
+            name, *parts = json.loads(line)
+            server.command(name, *(part.encode("latin-1") for part in parts))
+        yield server.url
+
+
+async def test_a_recorded_store_opens_whole_and_its_jobs_run(url):
+    app, echo = make_app(url)
+    (queue,) = await app.queues()
+    info = await queue.info()
+    assert (info.name, info.paused, info.counts) == (QUEUE, True, dict.fromkeys(STATES, 1))
+    assert (info.limit, info.group_limit) == (Limit(rate="100/s"), Limit(concurrency=1))
+
+    jobs = {state: await queue.job(state).info() for state in STATES}
+    assert [job.state for job in jobs.values()] == list(STATES)
+    assert (jobs["completed"].result, jobs["completed"].progress.message) == ("done", "half")
+    assert str(jobs["failed"].error) == "Fail: on purpose"
+    assert jobs["scheduled"].run_at == FAR
+    assert (jobs["waiting"].priority, jobs["waiting"].group) == (5, "g")
+    assert not (await echo.options(id="cancelled").enqueue("again")).created
+
+    (schedule,) = await app.schedules()
+    assert schedule.cron == Cron("0 3 * * *", tz="Europe/Paris")
+    assert (schedule.id, schedule.arguments) == ("nightly", {"text": "tick"})
+
+    await queue.resume()
+    assert await queue.job("scheduled").retry()
+    await Worker(app).run(burst=True)
+    results = [await echo.job(id).result(0) for id in ("waiting", "active", "scheduled")]
+    assert results == [LARGE, "held", "later"]
