@@ -67,7 +67,11 @@ local function load_indexed(ids, lanes, state)
   return jobs
 end
 
--- K.active holds these, scored by the lock's expiry.
+-- K.active holds these, scored by the lock's expiry. The padding takes an entry past 64 bytes, so
+-- that Redis keeps the set as a skip list. It would otherwise keep up to 128 entries in a flat one,
+-- and searching that took a seventh of each job's instructions at concurrency 100.
+local LOCK_PADDING = '\0' .. string.rep(' ', 40) .. '\0'
+
 local function lock_entry(job)
-  return job.started_at .. '\0' .. job.lane .. '\0' .. job.id
+  return job.started_at .. '\0' .. job.lane .. LOCK_PADDING .. job.id
 end

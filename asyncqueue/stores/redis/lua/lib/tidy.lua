@@ -13,7 +13,7 @@ local function take_over_expired_locks(lock_expired)
   if not entries[1] then return {} end
   local ids, lanes = {}, {}
   for i, entry in ipairs(entries) do
-    local _, lane, id_start = struct.unpack('ss', entry)
+    local _, lane, _, id_start = struct.unpack('sss', entry)
     ids[i], lanes[i] = string.sub(entry, id_start), lane
     free_slot(lane)
   end
