@@ -100,6 +100,8 @@ class Fetcher:
     def hear(self, signal: Signal, jobs: Sequence[str]) -> None:
         if signal is Signal.STANDBY:
             self._look_in(_STANDBY_DELAY)
+        if signal is Signal.RESET:  # the store may have restarted, and forgotten this worker
+            self._present_at = float("-inf")
         if signal in (Signal.ADDED, Signal.RESET):
             self.look()
         if signal in (Signal.REVOKED, Signal.RESET) and self._held:
@@ -175,8 +177,8 @@ class Fetcher:
         self._record(claim)
         self._ready = claim.more or self._told or request.replay
         self._backlog = claim.backlog
-        if request.count or not self._ready or not self._dealer.allowance:
-            self._return_grant()
+        # Slots that were dealt during the round trip are this queue's turns, and stay with it.
+        self._return_grant(request.count if self._ready and self._dealer.allowance else None)
         self._start(claim, request.token)
         self.upkeep.notice(claim)
         self._plan_next_look(claim)
@@ -240,9 +242,10 @@ class Fetcher:
             except Exception as error:
                 log.warning("telemetry failed", error=checks.brief(error, 200))
 
-    def _return_grant(self) -> None:
-        self._dealer.take_back(self._grant)
-        self._grant = 0
+    def _return_grant(self, most: int | None = None) -> None:
+        slots = self._grant if most is None else min(most, self._grant)
+        self._dealer.take_back(slots)
+        self._grant -= slots
 
     def _plan_next_look(self, claim: Claim) -> None:
         wait = self._poll if claim.wait is None else min(claim.wait / 1000, self._poll)

@@ -92,6 +92,8 @@ class RedisStore(Store):
         )
         reply = await self._write("exchange", queue, arguments)
         now, claimed, rejected, more, backlog, wait, due, prunable, peers, joined = reply
+        if joined and request.sequence > 1:  # the server may have lost its data
+            self._enrolled.pop(queue, None)
         pairs = iter(claimed)
         jobs = [record.unpack_claimed(id, next(pairs), now) for id in pairs]
         if large := [job for job in jobs if job.payload[:1] == record.ELSEWHERE]:
