@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import KW_ONLY, dataclass
-from datetime import datetime
+from datetime import datetime, tzinfo
 from typing import Literal, get_args
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
@@ -40,7 +40,7 @@ class Cron:
     expression: str | None = None
     _: KW_ONLY
     every: Duration | None = None
-    tz: str = "UTC"
+    tz: str | tzinfo = "UTC"
     catch_up: CatchUp = "once"
     overlap: bool = True
 
@@ -53,8 +53,9 @@ class Cron:
             raise ConfigurationError(
                 f"catch_up must be 'once', 'none' or 'all', got {checks.brief(self.catch_up)}"
             )
+        object.__setattr__(self, "tz", str(self.tz))  # a ZoneInfo's text is its name, as is UTC's
         try:
-            ZoneInfo(self.tz)
+            ZoneInfo(str(self.tz))
         except (ZoneInfoNotFoundError, ValueError, TypeError, OSError):
             raise ConfigurationError(
                 f"unknown time zone {checks.brief(self.tz)}; use an IANA name, "
@@ -73,7 +74,7 @@ class Cron:
     def next_after(self, moment: datetime) -> datetime:
         """The first tick after `moment`, in this schedule's time zone."""
         tick = self._after(checks.instant("moment", moment))
-        return checks.to_datetime(tick).astimezone(ZoneInfo(self.tz))
+        return checks.to_datetime(tick).astimezone(ZoneInfo(str(self.tz)))
 
     def _check_expression(self) -> None:
         try:
@@ -95,7 +96,7 @@ class Cron:
     def _after(self, moment: int) -> int:
         if self.expression is None:
             return (moment // self._interval + 1) * self._interval
-        start = checks.to_datetime(moment).astimezone(ZoneInfo(self.tz))
+        start = checks.to_datetime(moment).astimezone(ZoneInfo(str(self.tz)))
         expression = _NICKNAMES.get(self.expression.strip().lower(), self.expression)
         # From inside an hour that the clocks repeat, cronsim may offer a tick of its first pass.
         ticks = (checks.instant("tick", tick) for tick in CronSim(expression, start))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Coroutine, Mapping
+from datetime import tzinfo
 from types import MappingProxyType
 from typing import Any, ParamSpec, Protocol, TypeVar, Unpack, cast, overload
 
@@ -67,7 +68,7 @@ class TaskSet:
         /,
         *,
         every: Duration | None = None,
-        tz: str = "UTC",
+        tz: str | tzinfo = "UTC",
         catch_up: CatchUp = "once",
         overlap: bool = True,
         id: str | None = None,

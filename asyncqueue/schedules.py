@@ -67,7 +67,7 @@ class Plan(BaseModel, frozen=True, defer_build=True, extra="allow"):
         return cls(
             expression=cron.expression,
             every=checks.optional_seconds("every", cron.every),
-            tz=cron.tz,
+            tz=str(cron.tz),
             catch_up=cron.catch_up,
             overlap=cron.overlap,
             task=call._task,

@@ -34,7 +34,7 @@ def program_of(page):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", filter(program_of, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(program_of, PAGES)], ids=lambda page: page.name)
 def test_a_pages_examples_run(page, tmp_path):
     run = subprocess.run(
         [sys.executable, "-c", RUNNER, str(page)],

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from datetime import UTC, datetime
+from zoneinfo import ZoneInfo
 
 import pytest
 from hypothesis import given, settings
@@ -75,6 +76,11 @@ def test_the_last_missed_tick_is_the_one_that_stepping_would_reach(expression, o
         assert following > last
         last = following
     assert cron._last_before(first + gap, first) == last
+
+
+def test_a_zone_may_be_given_as_an_object():
+    assert Cron("@daily", tz=ZoneInfo("Asia/Tokyo")) == Cron("@daily", tz="Asia/Tokyo")
+    assert Cron("@daily", tz=UTC) == Cron("@daily")
 
 
 @pytest.mark.parametrize(
