@@ -97,7 +97,7 @@ async def recorded(monkeypatch):
         return build
 
     monkeypatch.setattr(own, "bind", bind)
-    for name in ("insert", "update"):
+    for name in ("insert", "update", "delete"):
         monkeypatch.setattr(own, name, mirror(name, getattr(own, name)))
     await use_every_verb(backend)
     return portable, list(statements.values())

@@ -21,19 +21,16 @@ CLAIM_BYTES = 4 * BATCH_BYTES
 
 _AFTER_PAYLOAD = "meta, attempts, tier, grp, enqueued_at, ready_at, note"
 BODY = f"seq, id, task, payload, {_AFTER_PAYLOAD}"
+# The last column is where the lane really starts, which may be at a row that somebody has locked.
 _FRONT = (
     f"SELECT seq, id, task, CASE WHEN LENGTH(payload) <= {READ_AHEAD} THEN payload END, "
-    f"{_AFTER_PAYLOAD}, pos, requeued_by, requeue_offset, passed_at, LENGTH(payload) FROM {LANE} "
+    f"{_AFTER_PAYLOAD}, pos, requeued_by, requeue_offset, passed_at, LENGTH(payload), "
+    f"(SELECT pos FROM {LANE} ORDER BY pos LIMIT 1) AS lowest FROM {LANE} "
     "ORDER BY pos LIMIT :most FOR UPDATE SKIP LOCKED"
 )
-# A lane's head catches up with its first job here, rather than with the last one taken, so that
-# a row which was skipped because somebody had it locked is still found next time.
 _OPEN_LANES = (
-    "SELECT tier, grp, size, COALESCE((SELECT pos FROM {jobs@waiting} "
-    "WHERE queue_key = {lanes}.queue_key AND state = 'waiting' AND tier = {lanes}.tier "
-    "AND grp = {lanes}.grp AND pos >= {lanes}.head ORDER BY pos LIMIT 1), head), turn "
-    "FROM {lanes@rotation} WHERE queue_key = :key AND blocked_until IS NULL "
-    "ORDER BY tier, turn LIMIT :most OFFSET :skip"
+    "SELECT tier, grp, size, head, turn FROM {lanes@rotation} "
+    "WHERE queue_key = :key AND blocked_until IS NULL ORDER BY tier, turn LIMIT :most OFFSET :skip"
 )
 LOCKED_ROW_RETRY = 1_000
 
@@ -182,6 +179,8 @@ class Claimer:
                 statements.append(ledger.db.dialect.bind(_FRONT, {**where, "most": most}))
         for row in await ledger.db.query_all(statements):
             reader = asked[row[7]][0]
+            if not reader.read:
+                reader.lane.head = min(row[11], row[16])
             reader.rows.append(row)
             reader.read += 1
             reader.position = row[11] + 1

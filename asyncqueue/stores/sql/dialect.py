@@ -127,6 +127,12 @@ class Dialect(ABC):
                 f"UPDATE {target} SET {assignments} WHERE seq {self.one_of(seqs, args)}", args
             )
 
+    def delete(self, table: Table, seqs: Sequence[int]) -> Iterator[Statement]:
+        args: list[Any] = []
+        yield Statement(
+            f"DELETE FROM {self.name(table.name)} WHERE seq {self.one_of(seqs, args)}", args
+        )
+
     def pick(self, kind: Type, seqs: Sequence[int], values: Sequence[Any], args: list[Any]) -> str:
         """An expression for the value that belongs to the current row's `seq`."""
         cases = " ".join(

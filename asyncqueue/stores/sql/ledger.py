@@ -325,7 +325,7 @@ class Ledger:
             self.withdraw(job)
             self._changed[job.id] = None
         if jobs:
-            self.later("DELETE FROM {jobs@seq} WHERE seq IN :seqs", seqs=[job.seq for job in jobs])
+            self._statements += self.db.dialect.delete(JOBS, [job.seq for job in jobs])
 
     def revoke(self, job: Job) -> None:
         """Tell a job's worker, if it has one, that the lock is going."""

@@ -58,7 +58,7 @@ class SqlServer(Dialect):
         sql, locking, skip = re.match(r"(.*?)( FOR UPDATE( SKIP LOCKED)?)?$", sql, re.S).groups()  # type: ignore[union-attr]
         if locking:
             hints = "UPDLOCK, READPAST, ROWLOCK" if skip else "UPDLOCK, ROWLOCK"
-            sql = re.sub(r"FROM \{[\w@]+\}", rf"\g<0> WITH ({hints})", sql, count=1)
+            sql = re.sub(r".*FROM \{[\w@]+\}", rf"\g<0> WITH ({hints})", sql)  # the outermost
         sql = sql.replace("LENGTH(", "DATALENGTH(")
         return re.sub(
             r"LIMIT (:?\w+)(?: OFFSET (:?\w+))?",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import re
 import ssl
+from base64 import b64encode
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, ClassVar
@@ -37,6 +38,8 @@ from asyncqueue.stores.sql.urls import Url
 
 PACKET = 1 << 20
 """Rows and statements share a packet up to this size."""
+MAX_STATEMENT = 32 << 20
+"""asyncmy 0.3 garbles a longer one."""
 _OVERHEAD = 64 << 10
 # Each server reads only its own comment. Both collations compare bytes, and heed trailing spaces.
 _EXACT = (
@@ -53,11 +56,13 @@ _FULL = {1021, 1114, 3675}
 _AWAY = {1040, 1047, 1053, 1180, 1203, 1226, 1290, 1317, 1792, 1836, 1927, 3024, 4031}
 
 
-def _size(value: object) -> int:
-    """At least the length of a value in a statement."""
-    if isinstance(value, bytes):
-        return len(value) + sum(map(value.count, b"\"'\\\n\r\0\x1a")) + 8
-    return 4 * len(value) + 8 if isinstance(value, str) else 24
+def _as_text(value: bytes) -> int:
+    """The length of a value in a statement, once it is escaped."""
+    return len(value) + sum(map(value.count, b"\"'\\\n\r\0\x1a"))
+
+
+def _as_base64(value: bytes) -> int:
+    return len(value) * 4 // 3
 
 
 def _packets(rows: Rows) -> Iterator[slice]:
@@ -96,15 +101,19 @@ class MySql(Dialect):
         name = {"seq": "PRIMARY", "id": "id"}.get(index) or self.name(index)
         return f"{self.name(word)} FORCE INDEX ({name})"
 
-    def translate(self, sql: str) -> str:
-        # Only this form takes an index. A scan would wait for rows in callers' transactions.
-        return re.sub(r"^DELETE FROM \{(\w+)@", r"DELETE {\1} FROM {\1@", sql)
-
     def value(self, value: Any, args: list[Any]) -> str:
         if isinstance(value, bytes):
-            with suppress(UnicodeDecodeError):
-                value = value.decode()  # drivers send bytes in hex, at twice the size
+            # Drivers send bytes in hex, at twice the size.
+            if len(value) < _OVERHEAD or _as_text(value) <= _as_base64(value):
+                with suppress(UnicodeDecodeError):
+                    return super().value(value.decode(), args)
+            return f"FROM_BASE64({super().value(b64encode(value).decode(), args)})"
         return super().value(value, args)
+
+    def delete(self, table: Table, seqs: Sequence[int]) -> Iterator[Statement]:
+        # Given a list, MySQL may scan a small table, and wait for rows in callers' transactions.
+        for seq in seqs:
+            yield Statement(f"DELETE FROM {self.name(table.name)} WHERE seq = %s", [seq])
 
     def chunks(self, rows: Rows) -> Iterator[Rows]:
         return (rows[part] for part in _packets(rows))
@@ -122,9 +131,11 @@ class MySql(Dialect):
             yield Statement(f"INSERT{verb} INTO {target} VALUES {values}{ending}", args)
 
     def refusal(self, value: bytes) -> str | None:
-        room = self.max_packet - _OVERHEAD
-        if 2 * len(value) < room or _size(value) < room:
+        room = min(self.max_packet, MAX_STATEMENT) - _OVERHEAD
+        if _as_base64(value) < room or _as_text(value) < room:
             return None
+        if self.max_packet > MAX_STATEMENT:
+            return f"of {len(value):,} bytes doesn't fit in a MySQL statement of 32 MiB"
         return (
             f"of {len(value):,} bytes doesn't fit the server's max_allowed_packet of "
             f"{self.max_packet:,}; raise that setting"
