@@ -179,8 +179,11 @@ async def test_store_and_worker_shrink_back_once_retention_has_passed(app, raw):
 def live_objects():
     """The library's objects, tasks and futures, and the entries of all large containers."""
     gc.collect()
-    total = 0
-    for each in gc.get_objects():
+    tracked = gc.get_objects()
+    # The collector doesn't track a dict of plain values, which is just what a leak of ids is.
+    plain = (each for each in gc.get_referents(*tracked) if type(each) is dict)
+    total = sum({id(each): len(each) for each in plain if not gc.is_tracked(each)}.values())
+    for each in tracked:
         kind = type(each)
         if kind in (dict, list, set, deque) and len(each) > 100:
             # The event loop sweeps its cancelled timers in its own time.
