@@ -20,7 +20,7 @@ from asyncqueue import (
 from asyncqueue.stores.records import Signal
 from asyncqueue.stores.sql import channels, server
 from asyncqueue.stores.sql.ledger import Ledger
-from tests.conformance.contract.driver import HOUR, Claimer, add, find, job, listed
+from tests.conformance.contract.driver import HOUR, Claimer, add, find, job, let_pass, listed
 from tests.sql.helpers import SERVERS, hearing, opened, program
 from tests.support import MariaDB, PgBouncer, Port, Postgres, Proxy, eventually
 
@@ -231,6 +231,18 @@ async def test_a_claim_skips_a_row_that_someone_has_locked_and_comes_back_to_it(
     await eventually(claimer.take, ["a"])
 
 
+async def test_an_expired_job_whose_row_is_locked_makes_nobody_spin(store, admin, prefix):
+    await add(store, "a")
+    claimer = Claimer(store)
+    await claimer.take(lease=1)
+    await let_pass(store, 1)
+    with contextlib.closing(admin.connect()) as connection:
+        connection.cursor().execute(f"SELECT * FROM {prefix}_jobs FOR UPDATE")
+        claim = await claimer.exchange(count=1)
+        assert (claim.jobs, claim.more, claim.wait) == ([], False, 1000)
+    await eventually(claimer.take, ["a"])
+
+
 async def test_an_absent_server_is_named_without_its_password(admin):
     with Port() as port:
         url = f"{admin.server.scheme}://me:s3cret@127.0.0.1:{port.number}/jobs"
@@ -264,7 +276,6 @@ async def test_rights_on_the_rows_are_enough_once_the_schema_exists(store, admin
     grant = f"GRANT SELECT, INSERT, UPDATE, DELETE ON {tables} TO {account}"
     admin.sql(grant)
     url = admin.url.replace(admin.server.user + "@", f"{user}:p%40ss%2Fw:%C3%A9%23@")
-    url += "?allow_public_key_retrieval=true" if admin.kind == "mariadb" else ""
     async with opened(url, prefix=prefix) as limited:
         with pytest.raises(StoreAccessDenied, match="denied"):
             await add(limited, "a")

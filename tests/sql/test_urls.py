@@ -1,11 +1,14 @@
+import os
 import subprocess
 import sys
 
 import pytest
+import trustme
 
 from asyncqueue import ConfigurationError
 from asyncqueue.stores import StoreOptions, load_backend
 from tests.sql.helpers import SERVERS, opened
+from tests.support import MariaDB, Postgres
 
 
 def load(url, **options):
@@ -95,3 +98,33 @@ for scheme in ("postgresql", "mysql", "mssql"):
     output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     for extra in ("postgres", "mysql", "mssql"):
         assert f"needs the '{extra}' extra" in output.stdout, output.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("launch", [Postgres, MariaDB])
+async def test_tls_is_used_and_verified_as_the_url_says(launch, tmp_path):
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(tmp_path / "ours.pem")
+    trustme.CA().cert_pem.write_to_path(tmp_path / "foreign.pem")
+    certificate = authority.issue_cert("127.0.0.1")
+    server = launch()
+    pem, folder = server.folder / "server.pem", server.folder.stat()
+    certificate.private_key_and_cert_chain_pem.write_to_path(pem)
+    pem.chmod(0o600)
+    os.chown(pem, folder.st_uid, folder.st_gid)
+    if launch is Postgres:
+        server.settings |= {"ssl": "on", "ssl_cert_file": pem, "ssl_key_file": pem}
+        require, verify = "sslmode=require", "sslmode=verify-full&sslrootcert="
+        encrypted = "SELECT ssl FROM pg_stat_ssl WHERE pid = pg_backend_pid()"
+    else:
+        server.options |= {"ssl_cert": pem, "ssl_key": pem}
+        require, verify = "ssl-mode=REQUIRED", "ssl_ca="
+        encrypted = "SHOW SESSION STATUS LIKE 'Ssl_cipher'"
+    with server:
+        for query in (require, f"{verify}{tmp_path}/ours.pem"):
+            async with opened(f"{server.url}?{query}") as store:
+                [row] = await store.run(lambda db: db.fetch(encrypted))
+                assert row[-1]
+        async with opened(f"{server.url}?{verify}{tmp_path}/foreign.pem") as store:
+            with pytest.raises(ConfigurationError, match="certificate verify failed"):
+                await store.queues()

@@ -9,7 +9,7 @@ from typing import Any
 
 from asyncqueue.stores.base import BATCH, HISTORY_MINUTES, LOCK_EXPIRED
 from asyncqueue.stores.records import Claim, Exchange, Failure, Outcome
-from asyncqueue.stores.sql.claim import BODY, Claimer, claimed
+from asyncqueue.stores.sql.claim import BODY, LOCKED_ROW_RETRY, Claimer, claimed
 from asyncqueue.stores.sql.dialect import Connection
 from asyncqueue.stores.sql.ledger import JOB, OPENING, Job, Ledger
 from asyncqueue.stores.sql.packing import Tally, pack
@@ -59,7 +59,7 @@ async def exchange(db: Connection, queue: str, request: Exchange) -> Claim:
         await _settle(ledger, request, answer)
     elif request.sequence == last:
         await _replay(ledger, request, answer)
-    await _tidy(ledger)
+    untidy = await _tidy(ledger)
     await ledger.hand_on_slots()
     await ledger.flush()
 
@@ -71,7 +71,9 @@ async def exchange(db: Connection, queue: str, request: Exchange) -> Claim:
         await claimer.run(0 if repeated else request.count)
         deadlines += [claimer.look_again_at, row.next_reopening]
         seqs = claimer.seqs
-    deadline = min(*deadlines, row.next_expiry)
+    # A lock that tidying had to skip is in a row that somebody holds: no use hurrying back.
+    skipped = row.next_expiry <= now and not untidy
+    deadline = min(*deadlines, now + LOCKED_ROW_RETRY if skipped else row.next_expiry)
     answer.wait = None if deadline == NEVER else max(0, deadline - now)
     answer.backlog = row.waiting > 0 and not row.paused
     answer.more |= not row.paused and (ledger.inbox_pending or deadline <= now)
@@ -192,10 +194,12 @@ def _renew(ledger: Ledger, seq: int, lease: int) -> None:
     ledger.row.next_expiry = min(ledger.row.next_expiry, ledger.now + lease)
 
 
-async def _tidy(ledger: Ledger) -> None:
+async def _tidy(ledger: Ledger) -> bool:
+    """Returns whether more locks had expired than fit in a batch."""
     row, now = ledger.row, ledger.now
+    jobs: list[Job] = []
     if min(row.next_expiry, row.next_due, row.next_reopening) > now:
-        return
+        return False
     await ledger.flush()
     if row.next_reopening <= now:
         await ledger.reopen_until(now)
@@ -223,6 +227,7 @@ async def _tidy(ledger: Ledger) -> None:
         await ledger.load_lanes(each[4] for each in rows)
         for each in rows:
             ledger.to_back(Job(*each))
+    return len(jobs) == BATCH
 
 
 async def _look(ledger: Ledger, request: Exchange, answer: Claim) -> tuple[int, int]:
@@ -263,10 +268,12 @@ async def extend(
     if any(row[3] > until for row in held.values()):
         return await _shorten(db, queue, locks, lease), []
     rows = await db.fetch(
-        "SELECT id, token, seq FROM {jobs@seq} WHERE seq IN :seqs FOR UPDATE SKIP LOCKED",
+        "SELECT id, token, seq, locked_until FROM {jobs@seq} WHERE seq IN :seqs "
+        "FOR UPDATE SKIP LOCKED",
         seqs=[row[2] for row in held.values()],
     )
-    seqs = [row[2] for row in rows if held.pop((row[0], row[1]), None)]
+    # A later renewal may have overtaken this one, and an expiry must never be shortened here.
+    seqs = [row[2] for row in rows if held.pop((row[0], row[1]), None) and row[3] < until]
     if seqs:
         sql = "UPDATE {jobs@seq} SET locked_until = :until WHERE seq IN :seqs"
         await db.execute(sql, until=until, seqs=seqs)

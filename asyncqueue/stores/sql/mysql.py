@@ -51,7 +51,8 @@ _SET_UP = (
     f"lock_wait_timeout = {LOCK_WAIT}, net_write_timeout = {LOCK_WAIT}; "
     "SELECT VERSION(), @@max_allowed_packet"
 )
-_DENIED = {1044, 1045, 1130, 1142, 1143, 1227, 1698, 1820, 1862, 2059, 2061, 3118, 3159, 4151}
+_DENIED = {1044, 1045, 1130, 1142, 1143, 1227, 1698, 1820, 1862, 2059, 3118, 4151}
+_NEEDS_TLS = (2061, 3159)
 _FULL = {1021, 1114, 3675}
 _AWAY = {1040, 1047, 1053, 1180, 1203, 1226, 1290, 1317, 1792, 1836, 1927, 3024, 4031}
 
@@ -252,11 +253,23 @@ class MySqlBackend(ServerBackend):
             "autocommit": True,
             "ssl": _tls(given),
         }
+        self._may_start_tls = not given.get("sslmode", "").lower().startswith("disable")
         if _is_true(given.get("allowpublickeyretrieval")):
             self._arguments["allow_public_key_retrieval"] = True
 
+    async def _log_in(self) -> Any:
+        plain = self._arguments["ssl"] is None
+        try:
+            return await asyncmy.connect(**self._arguments)
+        except asyncmy.errors.MySQLError as error:
+            if not (plain and self._may_start_tls and error.args[0] in _NEEDS_TLS):
+                raise
+        # MySQL takes a password only over TLS by default, and its own client obliges unasked.
+        self._arguments["ssl"] = _tls({"sslmode": "required"})
+        return await asyncmy.connect(**self._arguments)
+
     async def connect(self) -> MySqlLink:
-        link = MySqlLink(self.dialect, await asyncmy.connect(**self._arguments))
+        link = MySqlLink(self.dialect, await self._log_in())
         try:
             [(version, self.dialect.max_packet)] = await link.query(Statement(_SET_UP))
             number = tuple(map(int, re.findall(r"\d+", version)[:3]))
@@ -293,10 +306,9 @@ class MySqlBackend(ServerBackend):
             return Conflict()
         if code in _FULL or "No space left" in problem:
             return StoreFull(f"{problem}; free some disk space on the server")
-        if code == 2061:
+        if code in _NEEDS_TLS:
             return StoreAccessDenied(
-                f"{self.description} takes a password only over TLS; add ?ssl-mode=REQUIRED to "
-                "the URL, or ?allow_public_key_retrieval=true on a network that you trust"
+                f"{self.description} needs TLS; put ssl-mode=REQUIRED in the URL"
             )
         if code in _DENIED:
             return StoreAccessDenied(f"{problem}; check the URL's user, password and rights")

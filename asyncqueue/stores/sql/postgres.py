@@ -274,7 +274,7 @@ class PostgresBackend(ServerBackend):
             return ConfigurationError(problem)
         if not isinstance(error, asyncpg.PostgresError):
             lost = isinstance(error, asyncpg.InterfaceError | asyncpg.InternalClientError)
-            return self.unreachable(error) if lost else None
+            return self.unreachable(error) if lost and not isinstance(error, ValueError) else None
         code = getattr(error, "sqlstate", None) or ""
         if code in ("40001", "40P01"):
             return Conflict()

@@ -18,7 +18,7 @@ from contextlib import suppress
 from contextvars import Context
 from typing import Any
 
-from asyncqueue.errors import AsyncQueueError, ConfigurationError, StoreUnavailable
+from asyncqueue.errors import AsyncQueueError, ConfigurationError, StoreError, StoreUnavailable
 from asyncqueue.stores.base import StoreOptions
 from asyncqueue.stores.sql import notices
 from asyncqueue.stores.sql.dialect import Connection, Dialect, T, Work
@@ -77,7 +77,7 @@ class ServerBackend(SqlBackend):
     def classify(self, error: Exception) -> AsyncQueueError | Conflict | None:
         """What a driver's error means; None if it isn't the driver's."""
 
-    def explain(self, error: Exception) -> Exception:
+    def explain(self, error: Exception) -> AsyncQueueError | Conflict:
         if isinstance(error, AsyncQueueError):
             return error
         if isinstance(error, TimeoutError):
@@ -85,7 +85,9 @@ class ServerBackend(SqlBackend):
         known = self.classify(error)
         if known is None and isinstance(error, OSError | EOFError):
             return self.unreachable(error)
-        return known or error
+        return known or StoreError(
+            f"{self.description}: {type(error).__name__}: {self.url.one_line(error)}"
+        )
 
     def unreachable(self, error: Exception) -> StoreUnavailable:
         return StoreUnavailable(
