@@ -7,7 +7,7 @@ import re
 import sys
 import tomllib
 import traceback
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -50,13 +50,10 @@ class Target:
 
     def aim(self, app: App) -> App:
         """Apply the URL and the prefix in place, so that handles made on import follow too."""
-        client = app._client
-        url = self.url or client._target
-        prefix = self.prefix or client.options.prefix
-        if url != client._target or prefix != client.options.prefix:
-            App(prefix=prefix)  # for its check of the prefix
-            client.options = replace(client.options, prefix=prefix)
-            client._target, client._loaded, client._sessions = url, [], {}
+        if self.prefix:
+            App(prefix=self.prefix)  # for its check of the prefix
+        if self.url or self.prefix:
+            app._client.retarget(self.url, prefix=self.prefix)
         return app
 
 
