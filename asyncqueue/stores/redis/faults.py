@@ -36,7 +36,8 @@ def translate(error: Exception, address: Address) -> AsyncQueueError:
     # Redis quotes the arguments of a command that it doesn't know, and those may be secret.
     said = str(error).partition(", with args beginning with")[0]
     text = " ".join(said.split())[:300] or type(error).__name__
-    if isinstance(error, exceptions.AuthenticationError):
+    # A long command from a stranger gets a protocol error rather than NOAUTH.
+    if isinstance(error, exceptions.AuthenticationError) or "error: unauthenticated" in text:
         return StoreAccessDenied(
             f"{server} refused the credentials; check the user and password in the URL"
         )

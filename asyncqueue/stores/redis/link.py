@@ -19,7 +19,7 @@ Command = tuple[Argument, ...]
 pack_command = cast(Callable[[Command], bytes], hiredis.pack_command)
 
 _SLOWEST = 1 << 20
-"""Bytes a second: a large request or reply gets this much more time."""
+"""Bytes a second: a large request gets this much more time."""
 _WRITE_BUFFER = 48 << 10
 """A write this small to an idle connection never has to wait."""
 _CATCH_UP = 0.25
@@ -41,14 +41,14 @@ class Link:
         self._timer: asyncio.TimerHandle | None = None
         self.task = asyncio.create_task(self._run(), name="asyncqueue-redis", context=Context())
 
-    async def call(self, command: Command, reply_size: int = 0) -> Any:
+    async def call(self, command: Command) -> Any:
         """Send a command and return its reply. Raises redis-py's errors."""
         if self.error is not None:
             raise self.error.with_traceback(None)
         packed = pack_command(command)
         reply: asyncio.Future[Any] = self._loop.create_future()
         idle = not self._waiters
-        self._waiters.append((reply, self._timeout + (len(packed) + reply_size) / _SLOWEST))
+        self._waiters.append((reply, self._timeout + len(packed) / _SLOWEST))
         if idle:
             self._heard_at = self._loop.time()
         if self._timer is None:
@@ -80,6 +80,7 @@ class Link:
         try:
             await self._connection.connect()  # type: ignore[no-untyped-call]
             self._open = True
+            self._count_any_byte_as_an_answer()
             reader = asyncio.create_task(self._read(), name="asyncqueue-redis")
             while self.error is None:
                 await self._posted.wait()
@@ -94,6 +95,19 @@ class Link:
             if reader is not None:
                 reader.cancel()
             await hang_up(self._connection, reader)
+
+    def _count_any_byte_as_an_answer(self) -> None:
+        """A large reply on a slow line isn't silence, and redis-py tells only of whole replies."""
+        stream: Any = getattr(self._connection, "_reader", None)
+        if stream is None:
+            return
+        feed = stream.feed_data
+
+        def feed_data(data: bytes) -> None:
+            self._heard_at = self._loop.time()
+            feed(data)
+
+        stream.feed_data = feed_data
 
     async def _write(self, commands: list[bytes]) -> None:
         try:

@@ -37,8 +37,8 @@ class Router:
         # Classic pub/sub reaches every node of a cluster, so one subscriber serves all queues.
         self.listener = Listener(self._dial_listener, endpoint.timeout, self._listener_cut_off)
 
-    async def call(self, key: bytes, command: Command, reply_size: int = 0) -> Any:
-        return await self.use(key, "main", lambda link: link.call(command, reply_size))
+    async def call(self, key: bytes, command: Command) -> Any:
+        return await self.use(key, "main", lambda link: link.call(command))
 
     async def attempt(self, key: bytes, command: Command) -> bool:
         """`call`, for a command that must not hold up a cluster's other nodes. True if it ran."""

@@ -53,7 +53,6 @@ _ENROL_AGAIN = 300.0
 _ENROL_RETRY = 20.0
 _REPLICA_WAIT = 1000
 _SAMPLE = struct.Struct(">5d")
-_BODY_ALLOWANCE = 16 << 20
 
 
 class RedisStore(Store):
@@ -276,14 +275,13 @@ class RedisStore(Store):
     ) -> Any:
         stem = self._stem(queue)
         command = (*scripts.invocation(verb, stem), *arguments)
-        reply_size = _BODY_ALLOWANCE if verb == "find" and arguments[0] else 0
 
         async def talk(link: Link) -> Any:
             try:
-                reply = await link.call(command, reply_size)
+                reply = await link.call(command)
             except NoScriptError:
                 source = scripts.script(verb).source
-                reply = await link.call(("EVAL", source, *command[2:]), reply_size)
+                reply = await link.call(("EVAL", source, *command[2:]))
             if purpose == "replicated":
                 await self._await_replicas(link)
             return reply
@@ -337,9 +335,7 @@ class RedisStore(Store):
                 count += 1
             batch, jobs = jobs[:count], jobs[count:]
             command: Command = ("HMGET", stem + b"payloads", *(job.id for job in batch))
-            for job, payload in zip(
-                batch, await self._router.call(stem, command, size), strict=True
-            ):
+            for job, payload in zip(batch, await self._router.call(stem, command), strict=True):
                 job.payload = payload or b""
 
     async def _index(

@@ -23,9 +23,9 @@ end
 
 -- Wakes one idle worker, which wakes the next if it leaves work behind. A second stands by, in
 -- case the first is frozen. A channel that nobody hears may be a dead worker's (or, on a cluster,
--- be heard on another node), so a few are tried.
+-- be heard on another node), so the next is tried.
 local function wake_one()
-  for _ = 1, 3 do
+  for _ = 1, 32 do
     local worker = redis.call('ZPOPMAX', K.idle)[1]
     if not worker then return end
     if tell(worker, 'added') then break end
