@@ -12,7 +12,7 @@ from pathlib import Path
 import click
 
 from scripts.chaos_kit import audit, recovery
-from scripts.chaos_kit.plan import Settings
+from scripts.chaos_kit.plan import KINDS, Settings
 from scripts.chaos_kit.storm import DEFAULT_LEASE, Storm
 from tests.support import Ledger
 
@@ -27,6 +27,7 @@ POSITIVE = click.FloatRange(0, min_open=True)
 @click.option(
     "--lease", default=DEFAULT_LEASE, type=click.FloatRange(1), help="The workers' lease."
 )
+@click.option("--only", multiple=True, type=click.Choice(KINDS), help="Use only these faults.")
 @click.option("--break-token-check", is_flag=True, help="Run a broken copy, to see the audit fail.")
 @click.option("--recovery", "timing", is_flag=True, help="Measure two recovery times instead.")
 @click.option("--verbose", is_flag=True, help="Print each fault.")

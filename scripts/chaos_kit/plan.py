@@ -33,6 +33,8 @@ class Settings:
     interval: float
     """Seconds between faults, on average."""
     lease: float
+    only: tuple[str, ...] = ()
+    """The kinds of fault to use, if not all."""
 
     @property
     def duration(self):
@@ -51,11 +53,12 @@ def faults_of(settings):
     """Kinds are dealt from a shuffled deck, so that even a short run meets nearly all of them."""
     rng = random.Random(settings.seed)
     faults, deck, busy_until = [], [], {}
+    turn = 0
     while len(faults) < settings.faults:
         if not deck:
-            deck = [kind for kind, (weight, _, _) in KINDS.items() for _ in range(weight)]
+            deck = [kind for kind in settings.only or KINDS for _ in range(KINDS[kind][0])]
             rng.shuffle(deck)
-        kind, at = deck.pop(), (len(faults) + rng.random()) * settings.interval
+        kind, at = deck.pop(), (turn + rng.random()) * settings.interval
         _, targets, leases = KINDS[kind]
         busy = {target for target, until in busy_until.items() if until >= at}
         free = [target for target in targets if target not in busy]
@@ -65,4 +68,5 @@ def faults_of(settings):
             faults.append(Fault(at, kind, rng.choice(free), length))
             if length:
                 busy_until[faults[-1].target] = at + length
+        turn += bool(free and not crowded) or not deck  # let time pass, if no kind can strike now
     return faults

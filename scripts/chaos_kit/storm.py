@@ -12,7 +12,7 @@ from pathlib import Path
 
 import asyncqueue
 from scripts.chaos_kit.plan import PRODUCERS, REDIS, WORKERS, faults_of
-from scripts.chaos_kit.workload import QUEUES
+from scripts.chaos_kit.workload import GUN, QUEUES
 from tests.support import Process, Proxy, RedisServer, WorkerProcess, eventually_sync
 from tests.support.ledger import VARIABLE
 from tests.support.programs import ROOT
@@ -38,7 +38,6 @@ class Storm(ExitStack):
         self._current = {}
         self._ended = set()
         self._all = []
-        self._began = 0.0
 
     def gather(self, *, break_token_check=False):
         # The processes import this copy, so that breaking it never touches the real one.
@@ -52,22 +51,22 @@ class Storm(ExitStack):
         self._proxies = {
             name: self.enter_context(Proxy(self.redis)) for name in WORKERS + PRODUCERS
         }
-        for name in WORKERS:
+        for name in WORKERS + PRODUCERS:
             self._spawn(name)
-        for name in WORKERS:
-            eventually_sync(lambda name=name: self._current[name].logs("worker started"))
+        eventually_sync(
+            lambda: all(process.logs("started") for _, process in self._all), timeout=120
+        )
 
     def rage(self, report):
         """Strike each fault at its time, and undo it once it has lasted."""
-        self._began = time.time()
-        for name in PRODUCERS:
-            self._spawn(name)
+        began = time.time()
+        (self.folder / GUN).touch()
         steps = []
         for fault in faults_of(self.settings):
             course = self._course(fault)
             steps += [(fault.at, fault, course), (fault.at + fault.length, None, course)]
         for at, fault, course in sorted(steps, key=lambda step: step[0]):
-            time.sleep(max(0, self._began + at - time.time()))
+            time.sleep(max(0, began + at - time.time()))
             next(course, None)
             if fault:
                 self.struck[fault.kind] += 1
@@ -150,7 +149,7 @@ class Storm(ExitStack):
             flags = ["--queues", *QUEUES, *([] if lease == DEFAULT_LEASE else ["--lease", lease])]
             process = WorkerProcess(f"{WORKLOAD}:app", *flags, env=env, cwd=self.folder)
         else:
-            arguments = map(json.dumps, [asdict(self.settings), self._next_job(name), self._began])
+            arguments = map(json.dumps, [asdict(self.settings), self._next_job(name)])
             command = [sys.executable, "-m", WORKLOAD, *arguments]
             process = Process(command, env=env, cwd=self.folder)
         self._current[name] = self.enter_context(process)

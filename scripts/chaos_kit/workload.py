@@ -5,12 +5,15 @@ import json
 import random
 import sys
 import time
+from pathlib import Path
 
 from asyncqueue import Fail, StoreUnavailable, current_job
 from scripts.chaos_kit.plan import PRODUCERS, Settings
-from tests.support import Ledger, app_from_env
+from tests.support import Ledger, app_from_env, eventually
 
 QUEUES = ["a", "b"]
+GUN = Path("began")
+"""This file appears in the run's folder when the faults begin."""
 _SLOW_JOBS = 25
 """About this many long jobs run at any time, so that every fault finds some in mid-flight."""
 
@@ -58,8 +61,10 @@ def call_of(number, settings):
     ).call(seconds, fails=int(rng.random() < 0.03), doomed=rng.random() < 0.005)
 
 
-async def produce(settings, first, began):
+async def produce(settings, first):
     """Enqueue this producer's share from `first` on, at a pace that lasts as long as the faults."""
+    print(json.dumps({"event": "producer started"}), flush=True)
+    began = (await eventually(GUN.stat, timeout=600, ignore=[FileNotFoundError])).st_mtime
     numbers = range(first, settings.jobs, len(PRODUCERS))
     while numbers:
         due = (time.time() - began) / settings.duration * settings.jobs
@@ -76,5 +81,5 @@ async def produce(settings, first, began):
 
 
 if __name__ == "__main__":
-    settings, first, began = map(json.loads, sys.argv[1:])
-    asyncio.run(produce(Settings(**settings), first, began))
+    settings, first = map(json.loads, sys.argv[1:])
+    asyncio.run(produce(Settings(**settings), first))
