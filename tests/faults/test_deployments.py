@@ -20,7 +20,7 @@ from asyncqueue import (
 from asyncqueue.stores.redis import scripts
 from tests.conformance.helpers import Gate, counts, drain, reaches
 from tests.faults.helpers import TARGET, echo, wakes_promptly
-from tests.support import Port, Proxy, RedisServer, eventually
+from tests.support import Port, Proxy, RedisCluster, RedisSentinel, RedisServer, eventually
 from tests.support.programs import ROOT
 
 PASSWORD = "p@ss:w/o?r#d %41&é"
@@ -79,6 +79,12 @@ def documented_rights():
     return re.search(r"^ACL SETUSER (.*?)^```", page, re.MULTILINE | re.DOTALL)[1].split()
 
 
+def documented_extra(purpose):
+    page = (ROOT / "docs" / "redis.md").read_text()
+    row = re.search(rf"^\| `(\+.*)` \| {purpose}", page, re.MULTILINE)
+    return row[1].replace("\\|", "|").split()
+
+
 async def use_everything(app):
     gate, queue = Gate(app), app.queue(limit=Limit(rate="1000/s"), group_limit=Limit(concurrency=1))
 
@@ -125,6 +131,37 @@ async def test_the_documented_rights_are_enough_and_each_is_used(redis, connect,
     scripted = {command.lower() for command in scripts.key_commands()}
     granted = {rule[1:] for rule in rules if rule.startswith("+")}
     assert granted - used - scripted <= {"ping"}  # sent only after two quiet seconds
+
+
+@pytest.mark.slow
+async def test_the_documented_rights_for_sentinel_are_enough(connect, logs):
+    _, *rules = documented_rights()
+    for purpose in ["A database", "`replicas", "`client_name"]:
+        rules += documented_extra(purpose)
+    with RedisSentinel(sentinels=1) as group:
+        (sentinel,) = group.sentinels
+        watching = documented_extra("The user on the sentinels")
+        sentinel.command("ACL", "SETUSER", "watcher", "on", ">other", *watching)
+        group.primary.command("ACL", "SETUSER", "app", *rules)
+        url = (
+            f"redis+sentinel://app:change-me@{sentinel.address}/{group.service}/3"
+            "?client_name=billing&sentinel_username=watcher&sentinel_password=other"
+        )
+
+        await works(connect(url, prefix="asyncqueue", replicas=1))
+
+        assert set(group.primary.info("keyspace")) == {"db3"}
+    assert logs("rights") == []
+
+
+@pytest.mark.slow
+async def test_the_documented_rights_for_a_cluster_are_enough(connect, logs):
+    _, *rules = documented_rights()
+    with RedisCluster() as cluster:
+        for node in cluster.nodes:
+            node.command("ACL", "SETUSER", "app", *rules, *documented_extra("Cluster"))
+        await works(connect(cluster.url.replace("//", "//app:change-me@"), prefix="asyncqueue"))
+    assert logs("rights") == []
 
 
 async def test_a_missing_right_is_named_before_anything_is_written(redis, connect):
