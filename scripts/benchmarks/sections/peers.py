@@ -1,0 +1,104 @@
+"""Drain, enqueue, wake-up and cost to Redis, beside other job queues."""
+
+from statistics import median
+
+from scripts.benchmarks import driving
+from scripts.benchmarks.environments import NODE, ON_REDIS, OURS, TASKIQ
+from scripts.benchmarks.report import Target, grid, ratio, table
+from tests.support import RedisServer
+
+WORKING = {
+    "drain100": "Drain at 100, jobs/s",
+    "drain10": "Drain at 10, jobs/s",
+    "wake": "Wake-up, ms",
+    "cpu": "Redis µs/job",
+    "jobs": "Jobs drained",
+}
+ENQUEUEING = {
+    "one": "Enqueue one at a time, jobs/s",
+    "together": "100 at once, jobs/s",
+    "bulk": "In bulk, jobs/s",
+    "bytes": "Bytes/waiting job",
+}
+
+
+def measure(run):
+    contenders = run.enter(ON_REDIS)
+    for _ in range(run.rounds):
+        for contender in contenders:
+            with run.attempt(contender.title), RedisServer() as redis:
+                run.note_server("Redis", redis.info("server")["redis_version"])
+                for step in (_enqueue, _drain, _wake):
+                    step(run, contender, redis)
+                    redis.command("FLUSHALL", "SYNC")
+
+
+def _enqueue(run, contender, redis):
+    # Only ours is held to a target for concurrent calls; several peers' pools refuse that many.
+    together = [("together", run.scaled(10_000, 100))] * (contender is OURS)
+    steps = [("one", run.scaled(200)), ("one", run.scaled(2_000)), *together]
+    _warming, one, *rest = driving.produce(contender, redis.url, *steps)
+    run.record(contender.title, one=one, **({"together": rest[0]} if rest else {}))
+
+
+def _drain(run, contender, redis):
+    jobs = run.scaled(contender.jobs, 200)
+    empty = driving.memory_used(redis)
+    _warming, bulk = driving.produce(contender, redis.url, ("one", 1), ("bulk", jobs - 1))
+    size = (driving.memory_used(redis) - empty) / jobs
+    before = driving.cpu_used(redis)
+    rate = driving.drain(contender, redis.url, jobs, concurrency=100)
+    cpu = (driving.cpu_used(redis) - before) / jobs
+    run.record(contender.title, jobs=jobs, bulk=bulk, bytes=size, drain100=rate, cpu=cpu)
+
+    redis.command("FLUSHALL", "SYNC")
+    driving.fill(contender, redis.url, jobs)
+    run.record(contender.title, drain10=driving.drain(contender, redis.url, jobs, concurrency=10))
+
+
+def _wake(run, contender, redis):
+    jobs = run.scaled(100)
+    # This job's start shows that the worker is up.
+    driving.produce(contender, redis.url, ("one", 1))
+    with driving.Crew(contender, redis.url, concurrency=10) as crew:
+        crew.wait_for(1)
+        before = driving.cpu_used(redis)
+        lags = driving.lags(contender, redis.url, crew, jobs)
+        cpu = (driving.cpu_used(redis) - before) / jobs
+    run.record(contender.title, wake=median(lags), lone_cpu=cpu)
+
+
+def tables(run):
+    return [grid(run, WORKING), grid(run, ENQUEUEING)]
+
+
+def targets(run):
+    def against(peer, metric, theirs=None):
+        return ratio(run.value(OURS.title, metric), run.value(peer.title, theirs or metric))
+
+    timed = [peer for peer in ON_REDIS if peer is not OURS and run.value(peer.title, "wake")]
+    best = min(timed, key=lambda peer: run.value(peer.title, "wake"), default=TASKIQ)
+    return [
+        Target("Drain at 100 / taskiq's", against(TASKIQ, "drain100"), "at least", 8),
+        Target("Drain at 100 / BullMQ's on Node", against(NODE, "drain100"), "at least", 2),
+        Target("Drain at 10 / taskiq's", against(TASKIQ, "drain10"), "at least", 5),
+        Target("Enqueue one at a time / taskiq's", against(TASKIQ, "one"), "at least", 1),
+        Target("`enqueue_many` / one at a time", against(OURS, "bulk", "one"), "at least", 8),
+        Target("100 at once / one at a time", against(OURS, "together", "one"), "at least", 4),
+        Target(f"Wake-up / the best peer's ({best.title})", against(best, "wake"), "at most", 1.1),
+        Target("Redis CPU per job / BullMQ's on Node", against(NODE, "cpu"), "at most", 0.5),
+        Target("Bytes per waiting job / BullMQ's on Node", against(NODE, "bytes"), "at most", 1.25),
+    ]
+
+
+def estimate(run):
+    """How many workers would use up one Redis core."""
+    rows = []
+    for case, metric, rate in [
+        ("No-op jobs from a backlog, in full batches", "cpu", run.value(OURS.title, "drain100")),
+        ("1 s jobs in 50 slots, each enqueued, claimed and settled alone", "lone_cpu", 50),
+    ]:
+        capacity = ratio(1e6, run.value(OURS.title, metric))
+        workers = ratio(capacity, rate)
+        rows.append([case, capacity, workers and round(workers)])
+    return table(["Workload", "Jobs/s per node, estimated", "Workers, estimated"], rows)
