@@ -7,7 +7,8 @@ from asyncqueue.limits import Limits
 from asyncqueue.stores.sql import migrations
 from asyncqueue.stores.sql.store import SqlStore
 from tests.conformance.contract.driver import HOUR, LIVE, Claimer, add, job, listed
-from tests.sql.helpers import DATABASES
+from tests.sql.helpers import DATABASES, opened
+from tests.support import Postgres
 
 pytestmark = pytest.mark.stores(*DATABASES)
 
@@ -177,3 +178,13 @@ async def test_large_payloads_are_claimed_a_few_at_a_time(store):
     first, second = await claimer.exchange(count=10), await claimer.exchange(count=10)
     assert (len(first.jobs), first.more) == (3, True)
     assert {each.id: each.payload for each in (*first.jobs, *second.jobs)} == payloads
+
+
+@pytest.mark.slow
+async def test_admitted_jobs_leave_no_trail_in_postgresqls_inbox():
+    # A server of its own: another test's open transaction would keep the dead entries.
+    with Postgres(autovacuum="off") as server:
+        async with opened(server.url) as store:
+            await add(store, *range(10_000))
+        [(pages,)] = server.sql("SELECT pg_relation_size('asyncqueue_inbox') / 8192")
+    assert pages <= 5

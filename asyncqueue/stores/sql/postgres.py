@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import copy
+import dataclasses
 import re
 import ssl
 from collections.abc import Iterator, Mapping, Sequence
@@ -45,7 +46,7 @@ from asyncqueue.stores.sql.server import (
     ServerEngine,
 )
 from asyncqueue.stores.sql.store import Engine, MissingSchema, Mode
-from asyncqueue.stores.sql.tables import Table, Type, key_of
+from asyncqueue.stores.sql.tables import Index, Table, Type, key_of
 from asyncqueue.stores.sql.urls import Url
 
 # A queue's tables swing between empty and huge faster than statistics follow, so the planner is
@@ -67,6 +68,9 @@ _BEGIN_MIGRATION = (
     f"{_START}; SET LOCAL statement_timeout = 0; SET LOCAL lock_timeout = 0; "
     f"SET LOCAL idle_in_transaction_session_timeout = {ABANDONED * 1000}"
 )
+# Equal keys share an index entry, so a batch fits in one page, which the next batch reuses. Keyed
+# by `seq` itself, the inbox left a dead page for every 500 jobs, which each verb then walked over.
+_INBOX_KEY = "(seq / 128)"
 _ARRAYS = {"serial": "int8[]", "int": "int8[]", "name": "text[]", "word": "text[]"}
 # Options meant for other clients. asyncpg would pass them to the server, which would refuse them.
 _FOREIGN_OPTIONS = re.compile(
@@ -105,6 +109,14 @@ class Postgres(RowValues):
 
     def table(self, word: str, index: str | None = None) -> str:
         return self._schema + self.name(word)
+
+    def translate(self, sql: str) -> str:
+        return sql.replace("ORDER BY seq", f"ORDER BY {_INBOX_KEY}, seq")
+
+    def create_index(self, table: Table, index: Index) -> str:
+        if index.name == "inbox":
+            index = dataclasses.replace(index, columns=f"queue_key, {_INBOX_KEY}")
+        return super().create_index(table, index)
 
     def value(self, value: Any, args: list[Any]) -> str:
         args.append(value)
