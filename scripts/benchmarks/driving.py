@@ -27,7 +27,8 @@ class Crew(ExitStack):
 
     def __init__(self, contender, url, *, size=1, ending=signal.SIGKILL, **orders):
         super().__init__()
-        self._path = Path(self.enter_context(tempfile.NamedTemporaryFile()).name)
+        self._path = Path(self.enter_context(tempfile.TemporaryDirectory())) / "report"
+        self._path.touch()
         orders = {**_DEFAULTS, "url": url, "report": str(self._path), **orders}
         env = {**contender.variables, "BENCH": json.dumps(orders)}
         self.processes = [

@@ -1,0 +1,77 @@
+"""The benchmarks still run, and report what they measured. Nothing here judges speed."""
+
+import shutil
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+import pytest
+
+from scripts.benchmarks import report, unlimited
+from scripts.benchmarks.__main__ import write_page
+from scripts.benchmarks.environments import ROOT
+from scripts.benchmarks.results import Run
+from scripts.benchmarks.sections import SECTIONS, peers
+
+
+def bench(*arguments):
+    command = [sys.executable, "-m", "scripts.benchmarks", *map(str, arguments)]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("section", ["peers", "limits"])
+def test_a_small_run_saves_its_figures(section, tmp_path):
+    done = bench(section, "--only=asyncqueue", "--scale=0.001", "--rounds=1", "--results", tmp_path)
+
+    assert done.returncode == 0, done.stderr
+    run = Run.load(tmp_path, section)
+    assert report.render(SECTIONS[section], run) in done.stdout
+    if section == "peers":
+        assert all(run.value("asyncqueue", m) > 0 for m in (*peers.WORKING, *peers.ENQUEUEING))
+    else:
+        assert all(target.value is not None for target in SECTIONS[section].targets(run))
+
+
+def test_targets_compare_the_medians_of_the_rounds():
+    run = Run("peers")
+    for ours in (100.0, 900.0, 5000.0):
+        run.record("asyncqueue", drain100=ours, drain10=ours)
+    run.record("taskiq", drain100=100.0, drain10=200.0)
+
+    first = [(target.value, target.verdict) for target in peers.targets(run)[:3]]
+    assert first == [(9, "met"), (None, "not measured"), (4.5, "missed")]
+
+
+def test_a_failure_is_reported_and_costs_no_other_figure():
+    run = Run("peers")
+    with run.attempt("arq"):
+        raise RuntimeError("no such release")
+    run.record("asyncqueue", drain100=12_345.0)
+
+    text = report.render(peers, run)
+    assert "Failed: arq" in text
+    assert "12,300" in text
+
+
+def test_the_page_and_its_chart_are_rewritten_from_saved_results(tmp_path):
+    page = tmp_path / "performance.md"
+    shutil.copy(ROOT / "docs" / page.name, page)
+    for name in SECTIONS:
+        Run(name).save(tmp_path)
+    for rate in (111_000_000.0, 222_000_000.0):
+        run = Run("peers")
+        run.record("asyncqueue", drain100=rate, cpu=10.0)
+        run.save(tmp_path)
+        write_page(tmp_path, page)
+
+    text = page.read_text()
+    assert "222,000,000" in text
+    assert "111,000,000" not in text
+    assert "## Method" in text
+    assert "222,000,000" in ElementTree.parse(page.with_suffix(".svg")).getroot().itertext()
+
+
+def test_a_cut_that_no_longer_applies_is_refused():
+    with pytest.raises(unlimited.StaleCut, match=r"exchange\.lua"):
+        unlimited.cut("exchange.lua", "return 1")
