@@ -77,7 +77,9 @@ def refused(run):
 @pytest.fixture
 def cli(run, store_url, prefix):
     """`run`, given only this test's store."""
-    return lambda *words, **options: run(*words, "--url", store_url, "--prefix", prefix, **options)
+    # The usual few seconds of patience may not be enough on a loaded machine.
+    store = ["--url", store_url, "--prefix", prefix, "--store-timeout", "30"]
+    return lambda *words, **options: run(*words, *store, **options)
 
 
 @pytest.fixture

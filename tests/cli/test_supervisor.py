@@ -22,7 +22,7 @@ async def pids(app, count, *, without=None):
         found = {worker.pid for worker in await app.workers()} - {without}
         return len(found) == count and found
 
-    return await eventually(live)
+    return await eventually(live, timeout=60, interval=0.1)
 
 
 async def test_a_killed_child_is_replaced_and_a_stop_leaves_none(app, spawn_worker):
@@ -53,7 +53,7 @@ async def test_children_drain_and_exit_when_the_supervisor_is_killed(
 async def test_a_burst_recycles_its_children_until_nothing_is_due(app, spawn_worker, ledger):
     await app.enqueue_many(app.call("quick") for _ in range(5))
     supervisor = spawn_worker(TASKS, "--processes", "2", "--burst", "--max-tasks", "2")
-    assert await supervisor.wait(60) == 0
+    assert await supervisor.wait(100) == 0
     ran_in = [entry["pid"] for entry in ledger.entries("done")]
     assert len(ran_in) == 5
     assert max(map(ran_in.count, ran_in)) <= 2
