@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 
 from asyncqueue import App, JobNotFound
-from scripts.chaos_kit.workload import QUEUES, queue_of
+from scripts.chaos_kit.workload import QUEUES, queue_of, work
 
 FINAL = ("completed", "failed")
 LOST, STUCK, TWICE, UNEXPLAINED, WRONG = PROBLEMS = (
@@ -99,6 +99,8 @@ class Audit:
             yield STUCK
         elif info.state == "failed" and info.errors[-1].type == "LockExpired":
             verdict.out_of_attempts += 1
+            if info.attempts != work.retry.attempts:
+                yield WRONG
         elif not runs:
             yield LOST
         elif runs[-1].outcome not in (info.state, None) or info.result not in (

@@ -10,10 +10,10 @@ from tests.conformance.helpers import WAIT, counts, reaches
 from tests.faults.helpers import (
     Stopwatch,
     Stream,
+    calls,
     echo,
     idle_workers,
     impatient,
-    key,
     request,
     subscribers,
     wakes_promptly,
@@ -37,6 +37,23 @@ async def test_by_default_a_job_starts_within_15_s_of_a_silent_loss(redis, proxy
 
         await eventually(lambda: runs, timeout=15)
         await wakes_promptly(producer)
+
+
+@pytest.mark.slow
+async def test_wake_ups_return_when_only_the_subscription_went_silent(
+    redis, proxy, connect, prefix
+):
+    app = connect(proxy.url)
+    echo(app)
+    async with Worker(app):
+        await idle_workers(redis, prefix, 1)
+        rule = proxy.drop_reply(b"PING", cut=False)
+        await eventually(lambda: rule.hits)
+        before = calls(redis, "subscribe")
+
+        await eventually(lambda: calls(redis, "subscribe") > before, timeout=15)
+
+        await wakes_promptly(connect(redis.url))
 
 
 @pytest.mark.slow
@@ -117,20 +134,14 @@ async def test_an_add_whose_reply_is_lost_makes_one_job(proxy, connect, cut, id)
 
 
 @cut_or_silent
-async def test_a_claim_whose_reply_is_lost_counts_one_attempt(redis, proxy, connect, prefix, cut):
+async def test_a_claim_whose_reply_is_lost_counts_one_attempt(proxy, connect, cut):
     app = connect(impatient(proxy.url, 0.5))
-    _, runs = echo(app)
-    async with Worker(app, lease=3600):
-        await idle_workers(redis, prefix, 1)
-        rule = proxy.drop_reply(
-            lambda data: (
-                request("exchange") in data and redis.command("EXISTS", key(prefix, "waiting"))
-            ),
-            cut=cut,
-        )
+    task, runs = echo(app)
+    job = await task.enqueue()
+    rule = proxy.drop_reply(b"$2\r\n37\r\n$7\r\n3600000\r\n", cut=cut)  # a claim's count and lease
 
-        job = await connect(redis.url).enqueue("echo")
-
+    async with Worker(app, concurrency=37, lease=3600):
+        await eventually(lambda: rule.hits)
         await reaches(job, "completed", attempts=1, errors=())
     assert (rule.hits, runs) == (1, [(0, 1)])
 
@@ -246,14 +257,14 @@ async def test_closing_does_not_wait_for_a_server_that_reads_nothing(redis, conn
             return [int(c["qbuf"]) for c in client.client_list() if c["flags"] != "U"]
 
     async with connect(redis.url, store_timeout=0.5) as app:
-        await app.queue().pause()
+        await app.enqueue("echo")
         redis.freeze()
         with pytest.raises(StoreUnavailable):
             await app.enqueue("echo", {"value": "x" * 15_000_000})
     redis.thaw()
 
     await eventually(backlogs, [])
-    assert await connect(redis.url).queue().counts() == counts()
+    assert await connect(redis.url).queue().counts() == counts(waiting=1)
 
 
 @pytest.mark.slow

@@ -76,9 +76,9 @@ class Link:
 
     async def _run(self) -> None:
         """Connect, and then write whatever callers could not write themselves."""
-        reader = None
+        reader = transport = None
         try:
-            await self._connection.connect()  # type: ignore[no-untyped-call]
+            transport = await connect(self._connection)
             self._open = True
             self._count_any_byte_as_an_answer()
             reader = asyncio.create_task(self._read(), name="asyncqueue-redis")
@@ -94,7 +94,7 @@ class Link:
         finally:
             if reader is not None:
                 reader.cancel()
-            await hang_up(self._connection, reader)
+            await hang_up(self._connection, transport, reader)
 
     def _count_any_byte_as_an_answer(self) -> None:
         """A large reply on a slow line isn't silence, and redis-py tells only of whole replies."""
@@ -156,12 +156,24 @@ class Link:
             self.break_off(exceptions.TimeoutError(f"no answer in {self._timeout:g} s"))
 
 
-async def hang_up(connection: AbstractConnection, *tasks: asyncio.Task[Any] | None) -> None:
-    """Close without waiting for the peer, and see the connection's cancelled tasks end."""
+async def connect(connection: AbstractConnection) -> asyncio.WriteTransport | None:
+    """Connect, and return the transport for `hang_up`: redis-py lets go of it on any error."""
+    await connection.connect()  # type: ignore[no-untyped-call]
+    writer: asyncio.StreamWriter | None = getattr(connection, "_writer", None)
+    return None if writer is None else writer.transport
+
+
+async def hang_up(
+    connection: AbstractConnection,
+    transport: asyncio.WriteTransport | None,
+    reader: asyncio.Task[None] | None,
+) -> None:
+    """Close without waiting for the peer, and see the connection's cancelled reader end."""
     with suppress(Exception):
         # A polite close waits to flush, and for TLS's farewell, which a silent peer never allows.
-        if writer := getattr(connection, "_writer", None):
-            writer.transport.abort()
+        if transport is not None:
+            transport.abort()
     with suppress(Exception):
         await connection.disconnect(nowait=True)
-    await asyncio.gather(*filter(None, tasks), return_exceptions=True)
+    if reader is not None:
+        await asyncio.gather(reader, return_exceptions=True)

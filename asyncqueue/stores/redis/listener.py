@@ -10,7 +10,7 @@ from redis import exceptions
 from redis.asyncio.connection import AbstractConnection
 
 from asyncqueue.logs import log
-from asyncqueue.stores.redis.link import hang_up, pack_command
+from asyncqueue.stores.redis.link import connect, hang_up, pack_command
 
 Callback = Callable[[bytes | None], None]
 """Gets each message, and None whenever the subscription has just become live."""
@@ -93,11 +93,11 @@ class Listener:
     async def _converse(self) -> None:
         """Keep the subscriptions as wanted, and PING, until the connection fails."""
         self._restart, self._unanswered = False, 0
-        connection, reader, timer = await self._dial(), None, None
+        connection, transport, reader, timer = await self._dial(), None, None, None
         loop, asked = asyncio.get_running_loop(), set[bytes]()
         try:
             async with asyncio.timeout(self._timeout):
-                await connection.connect()  # type: ignore[no-untyped-call]
+                transport = await connect(connection)
             reader = asyncio.create_task(self._read(connection), name="asyncqueue-redis")
             reader.add_done_callback(lambda _: self._changed.set())
             ping_at = loop.time() + _PING_INTERVAL
@@ -128,7 +128,7 @@ class Listener:
                 timer.cancel()
             if reader is not None:
                 reader.cancel()
-            await hang_up(connection, reader)
+            await hang_up(connection, transport, reader)
 
     async def _read(self, connection: AbstractConnection) -> None:
         while True:
