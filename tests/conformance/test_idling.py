@@ -6,7 +6,7 @@ import pytest
 
 from asyncqueue import Limit, Requeue, Worker
 from tests.conformance.contract.driver import LIVE, Claimer
-from tests.conformance.helpers import HOUR, Gate, reaches
+from tests.conformance.helpers import HOUR, Gate, drain, reaches, recorder
 
 
 async def delayed(app, gate):
@@ -71,3 +71,21 @@ async def test_a_worker_sleeps_while_it_leaves_its_own_job_to_a_peer(app, monkey
         await Claimer(app._client.session().store, "peer", "default").exchange(presence=LIVE)
         await reaches(await flaky.enqueue(), "waiting", attempts=1)
         assert await exchanges_at_rest(app, monkeypatch) <= 10
+
+
+@pytest.mark.slow
+@pytest.mark.stores("memory")
+async def test_a_burst_over_many_queues_ends_though_the_store_is_slow(app, monkeypatch):
+    store, turn = app._client.session().store, asyncio.Lock()
+    exchange = store.exchange
+
+    async def slow(queue, request):
+        async with turn:
+            await asyncio.sleep(0.02)
+            return await exchange(queue, request)
+
+    monkeypatch.setattr(store, "exchange", slow)
+    record, ran = recorder(app, queue="q0")
+    await record.enqueue("job")
+    await drain(app, queues=[f"q{number}" for number in range(20)], concurrency=50)
+    assert ran == ["job"]
