@@ -43,17 +43,19 @@ def _enqueue(run, contender, redis):
 
 def _drain(run, contender, redis):
     jobs = run.scaled(contender.jobs, 200)
-    empty = driving.memory_used(redis)
     _warming, bulk = driving.produce(contender, redis.url, ("one", 1), ("bulk", jobs - 1))
-    size = (driving.memory_used(redis) - empty) / jobs
     before = driving.cpu_used(redis)
     rate = driving.drain(contender, redis.url, jobs, concurrency=100)
     cpu = (driving.cpu_used(redis) - before) / jobs
-    run.record(contender.title, jobs=jobs, bulk=bulk, bytes=size, drain100=rate, cpu=cpu)
+    run.record(contender.title, jobs=jobs, bulk=bulk, drain100=rate, cpu=cpu)
 
+    # Sized on the second fill, because Redis allocates statistics for a command on its first use.
     redis.command("FLUSHALL", "SYNC")
+    empty = driving.memory_used(redis)
     driving.fill(contender, redis.url, jobs)
-    run.record(contender.title, drain10=driving.drain(contender, redis.url, jobs, concurrency=10))
+    size = (driving.memory_used(redis) - empty) / jobs
+    rate = driving.drain(contender, redis.url, jobs, concurrency=10)
+    run.record(contender.title, bytes=size, drain10=rate)
 
 
 def _wake(run, contender, redis):

@@ -39,7 +39,8 @@ def measure(run):
                 redis.command("FLUSHALL", "SYNC")
             with run.attempt(DELAYED):
                 _lateness(run, redis)
-    with run.attempt(SIZED), RedisServer() as redis:
+    # Without the latency statistics, which would be counted as the jobs' memory.
+    with run.attempt(SIZED), RedisServer(latency_tracking="no") as redis:
         _sizes(run, redis)
 
 
