@@ -52,6 +52,13 @@ async def idle_workers(redis, prefix, number, queue="default"):
     return await eventually(probe, timeout=2 * WAIT)
 
 
+async def quiet(redis):
+    """Wait until a worker's chores of joining are over. A proxy's answer would jump their line."""
+    seen = None
+    while seen != (seen := calls(redis, "evalsha")):
+        await asyncio.sleep(0.4)
+
+
 def echo(app, **options):
     """A task that returns its argument, and a list of the (argument, attempt) of each run."""
     runs = []

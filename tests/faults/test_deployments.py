@@ -260,8 +260,9 @@ async def test_no_fault_puts_a_password_or_a_payload_in_the_logs(connect, spawn_
         await worker.logged(task="unheard of")
 
         echoed = b"-ERR unknown command 'AUTH', with args beginning with: 'hunter2'\r\n"
-        proxy.answer(b"AUTH", echoed, times=1000)
+        rule = proxy.answer(b"AUTH", echoed, times=1000)
         proxy.cut()
+        await eventually(lambda: rule.hits >= 6)  # by now each kind of connection has met it
         await worker.logged("store unavailable")
         assert await worker.stop() == 0
 

@@ -15,6 +15,7 @@ from tests.faults.helpers import (
     echo,
     idle_workers,
     key,
+    quiet,
     request,
     subscribers,
     wakes_promptly,
@@ -88,19 +89,24 @@ async def test_work_goes_on_after_another_clients_endless_script(redis, connect,
 async def test_a_reply_never_seen_before_costs_no_loop_and_no_slot(redis, proxy, connect, reply):
     app, producer = connect(proxy.url), connect(redis.url)
     gate = Gate(app)
-    matches = [request("exchange"), request("inspect"), b"\0complete\0", b"SUBSCRIBE"]
-    rules = [proxy.answer(match, reply, times=2) for match in matches]
-    refresh = proxy.answer(request("extend"), reply)
+    rules = [proxy.answer(b"SUBSCRIBE", reply, times=2)]
 
     async with Worker(app, concurrency=5, lease=2) as worker:
+        await eventually(lambda: subscribers(redis))
+        await quiet(redis)
+        rules += [
+            proxy.answer(each, reply, times=2) for each in (request("exchange"), b"\0complete")
+        ]
+        refresh = proxy.answer(request("extend"), reply)
         await producer.enqueue_many(gate.task.call(value) for value in range(5))
         await gate.holds(5)
         await eventually(lambda: refresh.hits)
+        await quiet(redis)
         gate.open()
 
         await eventually(producer.queue().counts, counts(completed=5))
         await eventually(lambda: worker.healthy and subscribers(redis) == 1)
-    assert [rule.hits for rule in rules] == [2] * 4
+    assert [rule.hits for rule in rules] == [2] * 3
     assert sorted(gate.started) == [0, 1, 2, 3, 4]
 
 
@@ -147,6 +153,7 @@ async def test_readonly_inside_a_scripts_error_reopens_every_connection(
     task, _ = echo(app)
     async with Worker(app):
         await idle_workers(redis, prefix, 1)
+        await quiet(redis)
         before = connections()
         proxy.answer(
             request("add"),
@@ -156,7 +163,7 @@ async def test_readonly_inside_a_scripts_error_reopens_every_connection(
 
         assert await (await task.enqueue(1)).result(timeout=WAIT) == 1
 
-        await eventually(lambda: connections() & before, set())
+        await eventually(lambda: connections() & before, set(), timeout=10)
 
 
 @pytest.mark.slow

@@ -31,11 +31,14 @@ def is_demoted(error: Exception) -> bool:
     )
 
 
-def translate(error: Exception, address: Address) -> AsyncQueueError:
-    server = f"Redis at {show(address)}"
-    # Redis quotes the arguments of a command that it doesn't know, and those may be secret.
+def text_of(error: Exception) -> str:
+    """One line, without the arguments that Redis quotes from a command that it doesn't know."""
     said = str(error).partition(", with args beginning with")[0]
-    text = " ".join(said.split())[:300] or type(error).__name__
+    return " ".join(said.split())[:300] or type(error).__name__
+
+
+def translate(error: Exception, address: Address) -> AsyncQueueError:
+    server, text = f"Redis at {show(address)}", text_of(error)
     # A long command from a stranger gets a protocol error rather than NOAUTH.
     if isinstance(error, exceptions.AuthenticationError) or "error: unauthenticated" in text:
         return StoreAccessDenied(

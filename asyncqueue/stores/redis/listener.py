@@ -10,6 +10,7 @@ from redis import exceptions
 from redis.asyncio.connection import AbstractConnection
 
 from asyncqueue.logs import log
+from asyncqueue.stores.redis.faults import text_of
 from asyncqueue.stores.redis.link import connect, hang_up, pack_command
 
 Callback = Callable[[bytes | None], None]
@@ -80,9 +81,8 @@ class Listener:
             except TimeoutError:
                 self._on_silence()
             except exceptions.ResponseError as error:
-                if isinstance(error, exceptions.NoPermissionError) or "unknown command" in str(
-                    error
-                ):
+                absent = "unknown command 'subscribe'" in str(error).lower()
+                if absent or isinstance(error, exceptions.NoPermissionError):
                     await self._poll_instead(error)
             except Exception:
                 pass  # commands meet the same trouble, and their callers report it
@@ -148,7 +148,7 @@ class Listener:
             log.warning(
                 "Redis refused to subscribe, so wake-ups are replaced by polling; "
                 "give the user channel rights, such as &asyncqueue:*",
-                error=str(error),
+                error=text_of(error),
             )
         self._live.clear()
         for _ in range(_DEAF_POLLS):
