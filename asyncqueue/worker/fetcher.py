@@ -50,7 +50,7 @@ class Fetcher:
             supervisor=crew.supervisor,
             on_end=self._attempt_ended,
         )
-        self._poll = _BURST_POLL if crew.burst else min(_SAFETY_POLL, max(crew.leases.lease, 0.5))
+        self._poll = min(_SAFETY_POLL, max(crew.leases.lease, 0.5))
         self._loop = asyncio.get_running_loop()
         self._wake = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
@@ -248,7 +248,9 @@ class Fetcher:
         self._grant -= slots
 
     def _plan_next_look(self, claim: Claim) -> None:
-        wait = self._poll if claim.wait is None else min(claim.wait / 1000, self._poll)
+        # Hurrying empty queues too would keep one of many always busy, and the burst from ending.
+        poll = _BURST_POLL if self._crew.burst and claim.backlog else self._poll
+        wait = poll if claim.wait is None else min(claim.wait / 1000, poll)
         if self._timer is not None:
             self._timer.cancel()
             self._timer = None
