@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from contextvars import Context
 from typing import Any, cast
@@ -25,6 +25,18 @@ _WRITE_BUFFER = 48 << 10
 _CATCH_UP = 0.25
 
 
+_running: set[asyncio.Task[None]] = set()
+
+
+def spawn(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    """A connection's task. It is held here, so that when an app is dropped without being closed,
+    the task lives until the app's session has closed it."""
+    task = asyncio.create_task(work, name="asyncqueue-redis", context=Context())
+    _running.add(task)
+    task.add_done_callback(_running.discard)
+    return task
+
+
 class Link:
     """Once broken it stays broken, and nothing is ever resent: callers decide that."""
 
@@ -39,7 +51,7 @@ class Link:
         self._posted = asyncio.Event()
         self._heard_at = 0.0
         self._timer: asyncio.TimerHandle | None = None
-        self.task = asyncio.create_task(self._run(), name="asyncqueue-redis", context=Context())
+        self.task = spawn(self._run())
 
     async def call(self, command: Command) -> Any:
         """Send a command and return its reply. Raises redis-py's errors."""

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from contextvars import Context
 
 from redis import exceptions
 from redis.asyncio.connection import AbstractConnection
 
 from asyncqueue.logs import log
 from asyncqueue.stores.redis.faults import text_of
-from asyncqueue.stores.redis.link import connect, hang_up, pack_command
+from asyncqueue.stores.redis.link import connect, hang_up, pack_command, spawn
 
 Callback = Callable[[bytes | None], None]
 """Gets each message, and None whenever the subscription has just become live."""
@@ -50,9 +49,7 @@ class Listener:
             asyncio.get_running_loop().call_soon(callback, None)
         self._changed.set()
         if not self._closed and (self._task is None or self._task.done()):
-            self._task = asyncio.create_task(
-                self._run(), name="asyncqueue-redis", context=Context()
-            )
+            self._task = spawn(self._run())
 
         def stop() -> None:
             if callback in (callbacks := self._callbacks.get(channel, [])):
