@@ -1,6 +1,7 @@
 """What the tests run in other processes: `python -m tests.sql.programs NAME ARGUMENTS...`."""
 
 import asyncio
+import multiprocessing
 import os
 import signal
 import sys
@@ -18,10 +19,25 @@ async def on_signal(path):
         await asyncio.sleep(0.005)
 
 
-async def enqueue(store, id, go=None):
-    if go:
-        await on_signal(go)
+async def enqueue(store, id):
     await add(store, id)
+
+
+def _enqueue_together(barrier, id):
+    barrier.wait()
+    asyncio.run(main(enqueue, [id]))
+
+
+def start_together(count):
+    # Forked, which spares each of them the imports.
+    context = multiprocessing.get_context("fork")
+    barrier = context.Barrier(count)
+    children = [context.Process(target=_enqueue_together, args=[barrier, n]) for n in range(count)]
+    for child in children:
+        child.start()
+    for child in children:
+        child.join()
+    assert [child.exitcode for child in children] == [0] * count
 
 
 async def cancel(store, id):
@@ -86,4 +102,7 @@ async def main(function, arguments):
 if __name__ == "__main__":
     _, name, url, prefix, *arguments = sys.argv
     backend = load_backend(url, StoreOptions(prefix=prefix))
-    asyncio.run(main(globals()[name], arguments))
+    if name == "start_together":
+        start_together(int(*arguments))
+    else:
+        asyncio.run(main(globals()[name], arguments))

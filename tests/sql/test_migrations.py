@@ -1,5 +1,3 @@
-import contextlib
-
 import pytest
 
 from asyncqueue import IncompatibleStore, StoreError
@@ -7,7 +5,6 @@ from asyncqueue.stores import StoreOptions, load_backend
 from asyncqueue.stores.sql import migrations
 from tests.conformance.contract.driver import Claimer, add, listed
 from tests.sql.helpers import DATABASES, opened, program, succeed
-from tests.support import eventually
 
 pytestmark = pytest.mark.stores(*DATABASES)
 
@@ -22,16 +19,9 @@ def next_release(patch, migration=add_a_column):
 
 
 @pytest.mark.slow
-async def test_ten_processes_start_on_an_empty_database(store, admin, prefix, tmp_path):
-    go = tmp_path / "go"
-    with contextlib.ExitStack() as stack:
-        processes = [
-            stack.enter_context(program("enqueue", admin.url, prefix, number, go))
-            for number in range(10)
-        ]
-        await eventually(lambda: all("ready" in each.output for each in processes), timeout=90)
-        go.touch()
-        await succeed(processes)
+async def test_ten_processes_start_on_an_empty_database(store, admin, prefix):
+    with program("start_together", admin.url, prefix, 10) as parent:
+        await succeed([parent])
     assert admin.sql(f"SELECT version FROM {prefix}_format") == [(1,)]
     assert sorted(await listed(store)) == list("0123456789")
 
