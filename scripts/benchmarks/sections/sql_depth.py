@@ -64,15 +64,16 @@ async def _compare(run, title, shallow_url, deep_url, sql, join):
         await deep.expect(waiting=waiting, completed=500 * copies)
         await shallow.add(run.scaled(10_000, 1_000))
 
+        hands = {"shallow": shallow, "deep": deep}
         for _ in range(run.rounds):
-            for side, hand in [("shallow", shallow), ("deep", deep)]:
-                held, times = [], []
-                for _ in range(CLAIMS):
-                    began = time.perf_counter()
-                    held = await hand.exchange(BATCH, held)
-                    times.append((time.perf_counter() - began) * 1000)
-                run.record(title, **{side: median(times)})
-                await hand.exchange(0, held)
+            held, times = dict.fromkeys(hands, ()), {side: [] for side in hands}
+            for side in [*hands] * CLAIMS:
+                began = time.perf_counter()
+                held[side] = await hands[side].exchange(BATCH, held[side])
+                times[side].append((time.perf_counter() - began) * 1000)
+            for side, hand in hands.items():
+                run.record(title, **{side: median(times[side])})
+                await hand.exchange(0, held[side])
                 await hand.add(BATCH * CLAIMS)
 
 
