@@ -28,7 +28,7 @@ def measure(run):
         for contender in contenders:
             with run.attempt(contender.title), RedisServer() as redis:
                 run.note_server("Redis", redis.info("server")["redis_version"])
-                for step in (_enqueue, _drain, _wake):
+                for step in [_enqueue, _drain, _wake] + [_unbatched] * (contender is OURS):
                     step(run, contender, redis)
                     redis.command("FLUSHALL", "SYNC")
 
@@ -64,10 +64,15 @@ def _wake(run, contender, redis):
     driving.produce(contender, redis.url, ("one", 1))
     with driving.Crew(contender, redis.url, concurrency=10) as crew:
         crew.wait_for(1)
-        before = driving.cpu_used(redis)
-        lags = driving.lags(contender, redis.url, crew, jobs)
-        cpu = (driving.cpu_used(redis) - before) / jobs
-    run.record(contender.title, wake=median(lags), lone_cpu=cpu)
+        run.record(contender.title, wake=median(driving.lags(contender, redis.url, crew, jobs)))
+
+
+def _unbatched(run, contender, redis):
+    """What a job costs Redis when it shares no round trip, for the estimate."""
+    jobs, before = run.scaled(2_000, 200), driving.cpu_used(redis)
+    driving.produce(contender, redis.url, ("one", jobs))
+    driving.drain(contender, redis.url, jobs, concurrency=1)
+    run.record(contender.title, lone_cpu=(driving.cpu_used(redis) - before) / jobs)
 
 
 def tables(run):
@@ -98,7 +103,7 @@ def estimate(run):
     rows = []
     for case, metric, rate in [
         ("No-op jobs from a backlog, in full batches", "cpu", run.value(OURS.title, "drain100")),
-        ("1 s jobs in 50 slots, each enqueued, claimed and settled alone", "lone_cpu", 50),
+        ("1 s jobs in 50 slots, enqueued and claimed one by one", "lone_cpu", 50),
     ]:
         capacity = ratio(1e6, run.value(OURS.title, metric))
         workers = ratio(capacity, rate)
