@@ -5,6 +5,7 @@ import gc
 import sqlite3
 from collections import deque
 from contextlib import closing
+from functools import partial
 
 import pytest
 
@@ -72,7 +73,8 @@ def raw(request, store_kind, store_url, prefix):
     """A way into the store that goes round the library."""
     if store_kind == "sqlite":
         path = store_url.removeprefix("sqlite:///")
-        return RawSql(lambda: sqlite3.connect(path, WAIT, isolation_level=None), prefix, "?")
+        connect = partial(sqlite3.connect, path, timeout=WAIT, isolation_level=None)
+        return RawSql(connect, prefix, "?")
     server = request.getfixturevalue(SERVER_FIXTURES[store_kind])
     if store_kind in ("redis", "cluster"):
         return RawRedis(server, prefix)
