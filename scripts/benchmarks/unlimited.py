@@ -20,7 +20,7 @@ CUTS = {
     "exchange.lua": [
         (r"math\.min\(earliest\(K\.expiry\), earliest\(K\.window_ends\)\)", "earliest(K.expiry)"),
         _line("reopen_groups()"),
-        r" earliest\(K\.throttled\),",
+        _line("K.throttled"),
         _line("rescan"),
     ],
     "lib/queue.lua": [r"declared, override, rescan, ", r"'declared', 'override', 'rescan', "],

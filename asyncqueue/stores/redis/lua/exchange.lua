@@ -46,13 +46,15 @@ if tonumber(sequence) > last_sequence then
   settled, rejected = settle(FIRST_OUTCOME, worker)
   announce(take_over_expired_locks(lock_expired))
   announce(promote_due_jobs())
-  reopen_groups()
+  if override or declared or rescan then reopen_groups() end
   claimed, records, more, wake, look_at = claim(count, worker, token, text(now + lease))
   announce(settled)
   announce(claimed)
 
-  redis.call('ZREM', K.idle, worker)
-  if wake or leaving then wake_one() end
+  if wake or leaving then
+    redis.call('ZREM', K.idle, worker)
+    wake_one()
+  end
   if leaving then
     forget({worker})
   else
@@ -72,7 +74,8 @@ end -- otherwise it is a straggler from a dropped connection, and nobody awaits 
 
 local tick = earliest(K.ticks)
 look_at = math.min(
-  look_at or math.huge, earliest(K.scheduled), earliest(K.active), earliest(K.throttled),
+  look_at or math.huge, earliest(K.scheduled), earliest(K.active),
+  (override or declared) and earliest(K.throttled) or math.huge,
   tick > now and tick or math.huge,
   rescan and now or math.huge,
   muted_at and now - muted_at < MUTED_FOR and now + MUTED_POLL or math.huge)
