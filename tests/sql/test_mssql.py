@@ -112,7 +112,8 @@ async def test_every_statement_of_the_verbs_parses_as_t_sql(recorded):
 
     # No piece of SQL in the verbs' source may have escaped the scenario.
     used = "\n".join(portable)
-    for module in ("ledger", "claim", "gates", "exchange", "writing", "reading", "polling"):
+    verbs = ("rows", "ledger", "claim", "gates", "exchange", "writing", "reading", "polling")
+    for module in verbs:
         source = ast.parse(Path(package.__file__).with_name(f"{module}.py").read_text())
         for node in ast.walk(source):
             text = node.value if isinstance(node, ast.Constant) else None

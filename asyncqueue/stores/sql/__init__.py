@@ -1,6 +1,7 @@
 """The SQL store: one set of verbs, with a thin dialect for each database.
 
 ledger, claim, gates, exchange, writing, reading   the verbs, in portable SQL
+rows, pending, packing                             what they read, and how they write it
 tables, migrations                                 the schema
 store, dialect                                     what a database must supply
 notices, polling                                   signals

@@ -10,8 +10,9 @@ from asyncqueue.stores.base import BATCH, BATCH_BYTES, PASS_OVER_COUNT, PASS_OVE
 from asyncqueue.stores.records import Claim, ClaimedJob, Exchange
 from asyncqueue.stores.sql.dialect import Row
 from asyncqueue.stores.sql.gates import Gate, Gates
-from asyncqueue.stores.sql.ledger import LANE, Job, Lane, Ledger
+from asyncqueue.stores.sql.ledger import Ledger
 from asyncqueue.stores.sql.packing import blob
+from asyncqueue.stores.sql.rows import LANE, Job, Lane
 from asyncqueue.stores.sql.tables import NEVER
 
 READ_AHEAD = 32 << 10
@@ -204,7 +205,7 @@ class Claimer:
         if row[12] is not None:
             if self._pass_over(job, row):
                 return False
-            ledger.write(job.seq, {"requeued_by": None, "passed_at": None})
+            ledger.pending.update(job.seq, {"requeued_by": None, "passed_at": None})
         columns = {
             "state_at": now,
             "started_at": now,
@@ -235,6 +236,6 @@ class Claimer:
         self.look_again_at = min(self.look_again_at, until)
         # Without a position it isn't counted among the jobs that others are put back behind.
         ledger.withdraw(job)
-        ledger.write(job.seq, {"pos": None, "passed_at": since})
+        ledger.pending.update(job.seq, {"pos": None, "passed_at": since})
         self._passed.append((job, offset))
         return True

@@ -11,8 +11,9 @@ from asyncqueue.stores.base import BATCH, HISTORY_MINUTES, LOCK_EXPIRED
 from asyncqueue.stores.records import Claim, Exchange, Failure, Outcome
 from asyncqueue.stores.sql.claim import BODY, LOCKED_ROW_RETRY, Claimer, claimed
 from asyncqueue.stores.sql.dialect import Connection
-from asyncqueue.stores.sql.ledger import JOB, OPENING, Job, Ledger
+from asyncqueue.stores.sql.ledger import OPENING, Ledger
 from asyncqueue.stores.sql.packing import Tally, pack
+from asyncqueue.stores.sql.rows import JOB, Job
 from asyncqueue.stores.sql.tables import HISTORY, NEVER, WORKERS, key_of
 
 RECEIPT_TIME = 3_600_000
@@ -95,13 +96,15 @@ async def exchange(db: Connection, queue: str, request: Exchange) -> Claim:
         record["live_until"] = 0
         ledger.wake = True
     if record:
-        ledger.put(WORKERS, [{"id": request.worker, "keep_until": now + RECEIPT_TIME, **record}])
+        ledger.pending.put(
+            WORKERS, [{"id": request.worker, "keep_until": now + RECEIPT_TIME, **record}]
+        )
     await ledger.close(request.worker)
     return answer
 
 
 def forget_workers(ledger: Ledger, but: str = "") -> None:
-    ledger.later(
+    ledger.pending.execute(
         "DELETE FROM {workers} WHERE queue_key = :key AND id <> :but AND keep_until <= :now "
         "AND COALESCE(live_until, 0) <= :now",
         but=but,
@@ -164,9 +167,11 @@ def _count_in_history(ledger: Ledger, outcomes: Sequence[Outcome]) -> None:
     tally, minute = Tally.unpack(ledger.row.tally), ledger.now // 60_000
     if minute > tally.minute:
         oldest = minute - HISTORY_MINUTES
-        ledger.later("DELETE FROM {history} WHERE queue_key = :key AND at_minute < :at", at=oldest)
+        ledger.pending.execute(
+            "DELETE FROM {history} WHERE queue_key = :key AND at_minute < :at", at=oldest
+        )
         if tally.minute >= oldest:
-            ledger.put(HISTORY, [{"at_minute": tally.minute, "tally": tally.pack()}])
+            ledger.pending.put(HISTORY, [{"at_minute": tally.minute, "tally": tally.pack()}])
         tally = Tally(minute)
     verdicts = [outcome.verdict for outcome in ended]
     tally.completed += verdicts.count("complete")
@@ -190,7 +195,7 @@ async def _replay(ledger: Ledger, request: Exchange, answer: Claim) -> None:
 
 
 def _renew(ledger: Ledger, seq: int, lease: int) -> None:
-    ledger.write(seq, {"locked_until": ledger.now + lease})
+    ledger.pending.update(seq, {"locked_until": ledger.now + lease})
     ledger.row.next_expiry = min(ledger.row.next_expiry, ledger.now + lease)
 
 

@@ -93,7 +93,7 @@ class Gates:
     def save(self) -> None:
         if self.queue.has_rate and self.queue.started:
             self._ledger.row.starts = self.queue.starts()
-        self._ledger.put(
+        self._ledger.pending.put(
             RATES,
             [
                 {"grp": group, "spent_at": gate.spent_at, "starts": gate.starts()}

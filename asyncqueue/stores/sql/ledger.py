@@ -1,7 +1,7 @@
 """A queue under its lock: the one place where jobs change state.
 
 Whoever moves jobs first locks the queue's row, so lanes, counts and limits are exact. Changes
-gather here and go out as a few batched statements, however many jobs there are.
+wait in `pending` until a flush.
 
 Producers stay out of this. They insert jobs as 'new', into the queue's inbox, and the next holder
 of the lock admits them. So a caller's open transaction holds nothing that a worker needs, and a
@@ -12,7 +12,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from operator import attrgetter
 from typing import Any
 
@@ -20,84 +20,25 @@ from asyncqueue.limits import Limits
 from asyncqueue.stores.base import BATCH
 from asyncqueue.stores.records import Failure, Signal
 from asyncqueue.stores.sql import migrations, packing
-from asyncqueue.stores.sql.dialect import Connection, Row, Statement
+from asyncqueue.stores.sql.dialect import Connection, Row
 from asyncqueue.stores.sql.notices import Notice
-from asyncqueue.stores.sql.tables import JOBS, LANES, NEVER, QUEUES, Table, key_of
+from asyncqueue.stores.sql.pending import Pending
+from asyncqueue.stores.sql.rows import INBOX, JOB, LANE, QUEUE_ROW, Job, Lane, QueueRow
+from asyncqueue.stores.sql.tables import LANES, NEVER, QUEUES, key_of
 
 STRIDE = 1024
 """The gap between neighbours in a lane, which leaves room to requeue a job between them."""
 ADMIT = 2 * BATCH
 """More than a producer can leave in the inbox, unless it used the caller's transaction."""
 
-INBOX = "{jobs@inbox} WHERE state = 'new' AND queue_key = :key"
-LANE = (
-    "{jobs@waiting} WHERE queue_key = :key AND state = 'waiting' AND tier = :tier AND grp = :grp "
-    "AND pos >= :head"
-)
-JOB = "seq, id, state, tier, grp, attempts, token"
 _NO_LIMITS = Limits()
-
-
-@dataclass(slots=True)
-class QueueRow:
-    paused: int = 0
-    tick: int = 0
-    """The last position or turn handed out."""
-    # Nothing falls due, expires or reopens before these times. Searches start from them, which
-    # spares PostgreSQL a walk over the index entries that await vacuuming.
-    next_due: int = NEVER
-    next_expiry: int = NEVER
-    next_reopening: int = NEVER
-    # How many jobs are in each state, apart from the inbox.
-    scheduled: int = 0
-    waiting: int = 0
-    active: int = 0
-    completed: int = 0
-    failed: int = 0
-    cancelled: int = 0
-    # How often each signal was given, for listeners that poll.
-    added: int = 0
-    revoked: int = 0
-    changed: int = 0
-    tally: bytes | None = None
-    """The latest minute of history."""
-    starts: bytes | None = None
-    """The window of the queue's own rate."""
-    declared_limits: bytes | None = None
-    override_limits: bytes | None = None
 
 
 _FIELDS = [field.name for field in fields(QueueRow)]
 _values = attrgetter(*_FIELDS)
-QUEUE_ROW = ", ".join(_FIELDS)
 _LOCK = f"SELECT {QUEUE_ROW} FROM {{queues}} WHERE queue_key = :key FOR UPDATE"
 _SAVE = f"UPDATE {{queues}} SET {', '.join(f'{f} = :{f}' for f in _FIELDS)} WHERE queue_key = :key"
 OPENING = f"{{now}}, {migrations.VERSION}, (SELECT seq FROM {INBOX} ORDER BY seq LIMIT 1)"
-
-
-@dataclass(slots=True)
-class Job:
-    """What it takes to move a job: the columns in `JOB`."""
-
-    seq: int
-    id: str
-    state: str
-    tier: int
-    grp: str
-    attempts: int
-    token: str | None
-
-
-@dataclass(slots=True, eq=False)
-class Lane:
-    tier: int
-    grp: str
-    size: int = 0
-    head: int = 0
-    """No job of the lane has a lower position."""
-    turn: int = 0
-    blocked_until: int | None = None
-    """Set while its group is at a limit; `NEVER` if only a freed slot can reopen it."""
 
 
 class Ledger:
@@ -105,6 +46,7 @@ class Ledger:
         self.db = db
         self.queue = queue
         self.key = key_of(queue)
+        self.pending = Pending(db, self.key)
         self.row = QueueRow()
         self.now = 0
         self.inbox_pending = False
@@ -115,8 +57,6 @@ class Ledger:
         self._stored: tuple[Any, ...] = ()
         self._lanes: dict[str, dict[int, Lane]] = {}
         self._touched: dict[Lane, None] = {}
-        self._writes: dict[int, dict[str, Any]] = {}
-        self._statements: list[Statement] = []
         self._changed: dict[str, None] = {}
         self._revoked: set[str] = set()
 
@@ -254,12 +194,12 @@ class Ledger:
 
     def to_back(self, job: Job, **columns: Any) -> None:
         self._enter(job, columns)
-        self._writes[job.seq]["pos"] = self.tick()
+        self.pending.update(job.seq, {"pos": self.tick()})
 
     def to_front(self, job: Job, **columns: Any) -> None:
         lane = self._enter(job, columns)
         lane.head -= STRIDE
-        self._writes[job.seq]["pos"] = lane.head
+        self.pending.update(job.seq, {"pos": lane.head})
 
     async def requeue(self, job: Job, offset: int, **columns: Any) -> None:
         """Put a job behind the first `offset + 1` of its lane, or else at the back."""
@@ -267,7 +207,7 @@ class Ledger:
         where = {"tier": lane.tier, "grp": lane.grp, "head": lane.head}
         pair: Sequence[Row] = ()
         if 0 < offset < lane.size - 1:
-            await self.flush_jobs()
+            await self.pending.flush()
             sql = f"SELECT pos FROM {LANE} ORDER BY pos LIMIT 2 OFFSET :skip"
             pair = await self.fetch(sql, skip=offset, **where)
         if len(pair) < 2:
@@ -288,9 +228,6 @@ class Ledger:
 
     # Jobs
 
-    def write(self, seq: int, columns: dict[str, Any]) -> None:
-        self._writes.setdefault(seq, {}).update(columns)
-
     def withdraw(self, job: Job) -> dict[str, Any]:
         """Take a job out of its state, and return the columns that this clears."""
         state, job.state = job.state, "new"
@@ -303,7 +240,7 @@ class Ledger:
         return {"state_at": None}
 
     def move(self, job: Job, state: str, columns: dict[str, Any]) -> None:
-        self.write(job.seq, {**self.withdraw(job), "state": state, **columns})
+        self.pending.update(job.seq, {**self.withdraw(job), "state": state, **columns})
         job.state = state
         self.count(state, 1)
         self._changed[job.id] = None
@@ -324,8 +261,7 @@ class Ledger:
         for job in jobs:
             self.withdraw(job)
             self._changed[job.id] = None
-        if jobs:
-            self._statements += self.db.dialect.delete(JOBS, [job.seq for job in jobs])
+        self.pending.delete([job.seq for job in jobs])
 
     def revoke(self, job: Job) -> None:
         """Tell a job's worker, if it has one, that the lock is going."""
@@ -333,7 +269,7 @@ class Ledger:
             self._revoked.add(job.token.partition(":")[0])
 
     def report(self, job: Job, progress: bytes) -> None:
-        self.write(job.seq, {"progress": progress})
+        self.pending.update(job.seq, {"progress": progress})
         self._changed[job.id] = None
 
     async def add_errors(self, failures: Sequence[tuple[Job, Failure]]) -> None:
@@ -344,48 +280,26 @@ class Ledger:
         earlier = {row[0]: row[1] for row in rows}
         for job, failure in failures:
             errors = packing.append_error(earlier.get(job.seq), failure, job.attempts, self.now)
-            self.write(job.seq, {"errors": errors})
+            self.pending.update(job.seq, {"errors": errors})
 
     # Writing
-
-    def later(self, sql: str, **params: Any) -> None:
-        """Add a statement to the next flush. No two of them may touch the same row."""
-        self._statements.append(self.db.dialect.bind(sql, {"key": self.key, **params}))
-
-    def put(self, table: Table, rows: Sequence[dict[str, Any]]) -> None:
-        """Insert or update rows of this queue at the next flush."""
-        if rows:
-            values = [(self.key, *row.values()) for row in rows]
-            self._statements += self.db.dialect.insert(
-                table, ["queue_key", *rows[0]], values, replace=True
-            )
-
-    async def flush_jobs(self) -> None:
-        alike: defaultdict[tuple[str, ...], list[tuple[Any, ...]]] = defaultdict(list)
-        for seq, columns in self._writes.items():
-            alike[tuple(columns)].append((*columns.values(), seq))
-        statements, self._statements, self._writes = self._statements, [], {}
-        for names, rows in alike.items():
-            statements += self.db.dialect.update(JOBS, names, rows)
-        if statements:
-            await self.db.run_all(statements)
 
     async def flush(self) -> None:
         touched, self._touched = self._touched, {}
         columns = [field.name for field in fields(Lane)]
         kept = [lane for lane in touched if lane.size > 0]
-        self.put(LANES, [{name: getattr(lane, name) for name in columns} for lane in kept])
+        self.pending.put(LANES, [{name: getattr(lane, name) for name in columns} for lane in kept])
         emptied = defaultdict(list)
         for lane in touched:
             if lane.size <= 0:
                 emptied[lane.tier].append(lane.grp)
         for tier, groups in emptied.items():
-            self.later(
+            self.pending.execute(
                 "DELETE FROM {lanes} WHERE grp IN :groups AND queue_key = :key AND tier = :tier",
                 groups=groups,
                 tier=tier,
             )
-        await self.flush_jobs()
+        await self.pending.flush()
 
     async def hand_on_slots(self) -> None:
         """Let jobs that a concurrency limit held back have the slots that were freed."""
@@ -409,5 +323,5 @@ class Ledger:
             row.changed += 1
             notices.append(Notice(self.key, Signal.CHANGED, tuple(self._changed)))
         if (values := _values(row)) != self._stored:
-            self.later(_SAVE, **dict(zip(_FIELDS, values, strict=True)))
+            self.pending.execute(_SAVE, **dict(zip(_FIELDS, values, strict=True)))
         await self.flush()

@@ -13,8 +13,8 @@ from asyncqueue.model import FINISHED, STATES, Sample, State
 from asyncqueue.stores.base import BATCH
 from asyncqueue.stores.records import QueueState, StoredJob, StoredSchedule, StoredWorker
 from asyncqueue.stores.sql.dialect import Connection, Row
-from asyncqueue.stores.sql.ledger import INBOX, LANE, QUEUE_ROW, QueueRow
 from asyncqueue.stores.sql.packing import Tally, blob, pack, unpack_errors, unpack_limits
+from asyncqueue.stores.sql.rows import INBOX, LANE, QUEUE_ROW, QueueRow
 from asyncqueue.stores.sql.tables import JOBS, NEVER, key_of
 
 LANES_INSPECTED = 100

@@ -93,7 +93,7 @@ JOBS = Table(
     ),
 )
 
-# The columns are explained at `ledger.QueueRow`.
+# The columns are explained at `rows.QueueRow`.
 QUEUES = Table(
     "queues",
     {

@@ -12,8 +12,9 @@ from asyncqueue.stores.records import NewJob, ScheduleWrite, Signal, StoredSched
 from asyncqueue.stores.sql import migrations, packing
 from asyncqueue.stores.sql.dialect import Connection
 from asyncqueue.stores.sql.exchange import EXPIRED, SPENT, forget_workers
-from asyncqueue.stores.sql.ledger import INBOX, JOB, Job, Ledger
+from asyncqueue.stores.sql.ledger import Ledger
 from asyncqueue.stores.sql.notices import Notice
+from asyncqueue.stores.sql.rows import INBOX, JOB, Job
 from asyncqueue.stores.sql.tables import JOBS, NEVER, SCHEDULES, key_of
 
 CROWD = 100
@@ -118,7 +119,7 @@ async def change(
         elif action == "retry":
             if job.state != "scheduled":
                 cleared = dict.fromkeys(["progress", "note", "expires_at", "started_at"])
-                ledger.write(job.seq, {"attempts": 0, **cleared})
+                ledger.pending.update(job.seq, {"attempts": 0, **cleared})
             ledger.to_back(job, ready_at=ledger.now)
     if action == "delete":
         ledger.delete(jobs)
@@ -135,7 +136,7 @@ async def prune(db: Connection, queue: str, limit: int) -> int:
     ledger.delete([Job(*row) for row in rows])
     if spent := await ledger.fetch(f"SELECT grp FROM {SPENT} LIMIT {BATCH}", now=now):
         sql = "DELETE FROM {rates} WHERE grp IN :groups AND queue_key = :key"
-        ledger.later(sql, groups=[row[0] for row in spent])
+        ledger.pending.execute(sql, groups=[row[0] for row in spent])
     forget_workers(ledger)
     await ledger.close()
     return len(rows)
@@ -174,7 +175,7 @@ async def write_schedules(
             revisions[write.id], final[write.id] = wanted, write.schedule
             jobs += write.jobs
         answers.append(revisions.get(write.id) == wanted)
-    ledger.put(
+    ledger.pending.put(
         SCHEDULES,
         [
             {"id": name, "revision": kept.revision, "due_at": kept.due_at, "data": kept.data}
@@ -183,7 +184,9 @@ async def write_schedules(
         ],
     )
     if removed := [name for name, kept in final.items() if kept is None]:
-        ledger.later("DELETE FROM {schedules} WHERE queue_key = :key AND id IN :ids", ids=removed)
+        ledger.pending.execute(
+            "DELETE FROM {schedules} WHERE queue_key = :key AND id IN :ids", ids=removed
+        )
     for start in range(0, len(jobs), BATCH):
         await _insert(db, queue, jobs[start : start + BATCH], ledger.now, {})
     ledger.wake |= bool(final)
