@@ -11,19 +11,16 @@ from typing import Any, cast
 
 import hiredis
 from redis import exceptions
-from redis.asyncio.connection import AbstractConnection
+from redis.asyncio.connection import AbstractConnection, DefaultParser
 
 Argument = bytes | str | int
 Command = tuple[Argument, ...]
 
-pack_command = cast(Callable[[Command], bytes], hiredis.pack_command)
+_pack = cast(Callable[[Command], bytes], hiredis.pack_command)
 
 _SLOWEST = 1 << 20
 """Bytes a second: a large request gets this much more time."""
-_WRITE_BUFFER = 48 << 10
-"""A write this small to an idle connection never has to wait."""
 _CATCH_UP = 0.25
-
 
 _running: set[asyncio.Task[None]] = set()
 
@@ -37,40 +34,53 @@ def spawn(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
     return task
 
 
-class Link:
-    """Once broken it stays broken, and nothing is ever resent: callers decide that."""
+class Link(asyncio.Protocol):
+    """Once broken it stays broken, and nothing is ever resent: callers decide that.
 
-    def __init__(self, connection: AbstractConnection, timeout: float) -> None:
+    redis-py connects and logs in. The link then takes over the transport, and feeds hiredis
+    itself, because redis-py's streams can't tell a slow reply from silence.
+
+    A subscribed link gives `on_message` each channel and message.
+    """
+
+    def __init__(
+        self,
+        connection: AbstractConnection,
+        timeout: float,
+        on_message: Callable[[bytes, bytes], None] | None = None,
+    ) -> None:
         self.error: Exception | None = None
-        self._connection = connection
         self._timeout = timeout
+        self._on_message = on_message
         self._loop = asyncio.get_running_loop()
-        self._open = False
+        self._replies = hiredis.Reader(
+            protocolError=exceptions.InvalidResponse, replyError=DefaultParser.parse_error
+        )
+        self._transport: asyncio.WriteTransport | None = None
+        self._unsent: list[bytes] = []
         self._waiters: deque[tuple[asyncio.Future[Any], float]] = deque()
-        self._outbox: list[bytes] = []
-        self._posted = asyncio.Event()
         self._heard_at = 0.0
         self._timer: asyncio.TimerHandle | None = None
-        self.task = spawn(self._run())
+        self.task = spawn(self._hold(connection))
 
-    async def call(self, command: Command) -> Any:
-        """Send a command and return its reply. Raises redis-py's errors."""
+    def call(self, command: Command) -> asyncio.Future[Any]:
+        """Send a command. The future has its reply, or one of redis-py's errors."""
+        if self._transport is not None and self._transport.is_closing():
+            self.connection_lost(None)
         if self.error is not None:
             raise self.error.with_traceback(None)
-        packed = pack_command(command)
-        reply: asyncio.Future[Any] = self._loop.create_future()
-        idle = not self._waiters
-        self._waiters.append((reply, self._timeout + len(packed) / _SLOWEST))
-        if idle:
+        packed = _pack(command)
+        if self._transport is None:
+            self._unsent.append(packed)
+        else:
+            self._transport.write(packed)
+        if not self._waiters:
             self._heard_at = self._loop.time()
         if self._timer is None:
             self._arm(self._timeout)
-        if idle and self._open and len(packed) < _WRITE_BUFFER:
-            await self._write([packed])  # a turn of the loop sooner than the writer would
-        else:
-            self._outbox.append(packed)
-            self._posted.set()
-        return await reply
+        reply = self._loop.create_future()
+        self._waiters.append((reply, self._timeout + len(packed) / _SLOWEST))
+        return reply
 
     def break_off(self, error: Exception) -> None:
         if self.error is not None:
@@ -83,72 +93,59 @@ class Link:
                 reply.set_exception(error)
                 reply.exception()  # its caller may be gone, and needn't be told
         self._waiters.clear()
-        if self.task is not asyncio.current_task():
+        # A polite close waits to flush, and for TLS's farewell, which a silent peer never allows.
+        if self._transport is not None:
+            with suppress(Exception):
+                self._transport.abort()
+        if self.task is not asyncio.current_task(self._loop):
             self.task.cancel()
 
-    async def _run(self) -> None:
-        """Connect, and then write whatever callers could not write themselves."""
-        reader = transport = None
+    async def close(self) -> None:
+        self.connection_lost(None)
+        await asyncio.wait([self.task])
+
+    def data_received(self, data: bytes) -> None:
+        self._heard_at = self._loop.time()
         try:
-            transport = await connect(self._connection)
-            self._open = True
-            self._count_any_byte_as_an_answer()
-            reader = asyncio.create_task(self._read(), name="asyncqueue-redis")
-            while self.error is None:
-                await self._posted.wait()
-                self._posted.clear()
-                batch, self._outbox = self._outbox, []
-                await self._write(batch)
+            self._replies.feed(data)
+            while self.error is None and (value := self._replies.gets()) is not False:
+                self._deliver(value)
+        except Exception as error:
+            self.break_off(error)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.break_off(exceptions.ConnectionError(str(exc or "the connection was closed")))
+
+    def _deliver(self, value: Any) -> None:
+        if self._on_message and isinstance(value, list) and value[0] == b"message":
+            self._on_message(value[1], value[2])
+        elif isinstance(value, exceptions.ConnectionError):  # such as LOADING or NOAUTH
+            raise value
+        elif not self._waiters:
+            raise exceptions.InvalidResponse("a reply that nobody asked for")
+        elif not (reply := self._waiters.popleft()[0]).done():
+            if isinstance(value, Exception):
+                reply.set_exception(value)
+            else:
+                reply.set_result(value)
+
+    async def _hold(self, connection: AbstractConnection) -> None:
+        """Connect, and keep the connection until the link breaks."""
+        try:
+            await connection.connect()  # type: ignore[no-untyped-call]
+            if self.error is None:  # redis-py can swallow a cancellation
+                self._transport = cast(asyncio.StreamWriter, connection._writer).transport
+                self._transport.set_protocol(self)
+                self._transport.write(b"".join(self._unsent))
+                self._unsent.clear()
+                await self._loop.create_future()
         except Exception as error:
             self.break_off(error)
         except asyncio.CancelledError:
-            self.break_off(exceptions.ConnectionError("the connection was closed"))
+            self.connection_lost(None)
         finally:
-            if reader is not None:
-                reader.cancel()
-            await hang_up(self._connection, transport, reader)
-
-    def _count_any_byte_as_an_answer(self) -> None:
-        """A large reply on a slow line isn't silence, and redis-py tells only of whole replies."""
-        stream: Any = getattr(self._connection, "_reader", None)
-        if stream is None:
-            return
-        feed = stream.feed_data
-
-        def feed_data(data: bytes) -> None:
-            self._heard_at = self._loop.time()
-            feed(data)
-
-        stream.feed_data = feed_data
-
-    async def _write(self, commands: list[bytes]) -> None:
-        try:
-            if not self._connection.is_connected:  # redis-py would quietly open a new one
-                raise exceptions.ConnectionError("the connection was closed")
-            await self._connection.send_packed_command(commands, check_health=False)
-        except Exception as error:
-            self.break_off(error)
-
-    async def _read(self) -> None:
-        try:
-            while True:
-                try:
-                    value = await self._connection.read_response()
-                except exceptions.ResponseError as refusal:
-                    value = refusal
-                if not self._waiters:
-                    raise exceptions.InvalidResponse("a reply that nobody asked for")
-                reply, _ = self._waiters.popleft()
-                self._heard_at = self._loop.time()
-                if reply.done():
-                    continue
-                if isinstance(value, Exception):
-                    reply.set_exception(value)
-                else:
-                    reply.set_result(value)
-                del value, reply  # a large reply needn't live until the next
-        except Exception as error:
-            self.break_off(error)
+            with suppress(Exception):
+                await connection.disconnect(nowait=True)
 
     def _arm(self, delay: float) -> None:
         self._timer = self._loop.call_later(delay, self._check, self._loop.time() + delay)
@@ -166,26 +163,3 @@ class Link:
             self._arm(_CATCH_UP)
         else:
             self.break_off(exceptions.TimeoutError(f"no answer in {self._timeout:g} s"))
-
-
-async def connect(connection: AbstractConnection) -> asyncio.WriteTransport | None:
-    """Connect, and return the transport for `hang_up`: redis-py lets go of it on any error."""
-    await connection.connect()  # type: ignore[no-untyped-call]
-    writer: asyncio.StreamWriter | None = getattr(connection, "_writer", None)
-    return None if writer is None else writer.transport
-
-
-async def hang_up(
-    connection: AbstractConnection,
-    transport: asyncio.WriteTransport | None,
-    reader: asyncio.Task[None] | None,
-) -> None:
-    """Close without waiting for the peer, and see the connection's cancelled reader end."""
-    with suppress(Exception):
-        # A polite close waits to flush, and for TLS's farewell, which a silent peer never allows.
-        if transport is not None:
-            transport.abort()
-    with suppress(Exception):
-        await connection.disconnect(nowait=True)
-    if reader is not None:
-        await asyncio.gather(reader, return_exceptions=True)

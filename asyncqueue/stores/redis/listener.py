@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 
 from redis import exceptions
 from redis.asyncio.connection import AbstractConnection
 
 from asyncqueue.logs import log
 from asyncqueue.stores.redis.faults import text_of
-from asyncqueue.stores.redis.link import connect, hang_up, pack_command, spawn
+from asyncqueue.stores.redis.link import Command, Link, spawn
 
 Callback = Callable[[bytes | None], None]
 """Gets each message, and None whenever the subscription has just become live."""
 
 _PING_INTERVAL = 2.0
-_MISSED_PINGS = 2
 _DEAF_POLL = 0.25
 _DEAF_POLLS = 120
 _LONGEST_PAUSE = 1.0
@@ -37,8 +37,7 @@ class Listener:
         self._callbacks: dict[bytes, list[Callback]] = {}
         self._live: set[bytes] = set()
         self._changed = asyncio.Event()
-        self._unanswered = 0
-        self._restart = False
+        self._link: Link | None = None
         self._warned = False
         self._closed = False
         self._task: asyncio.Task[None] | None = None
@@ -61,8 +60,8 @@ class Listener:
         return stop
 
     def reconnect(self) -> None:
-        self._restart = True
-        self._changed.set()
+        if self._link is not None:
+            self._link.break_off(exceptions.ConnectionError("connection replaced"))
 
     async def close(self) -> None:
         self._closed = True
@@ -75,7 +74,7 @@ class Listener:
         while self._callbacks and not self._closed:
             try:
                 await self._converse()
-            except TimeoutError:
+            except exceptions.TimeoutError:
                 self._on_silence()
             except exceptions.ResponseError as error:
                 absent = "unknown command 'subscribe'" in str(error).lower()
@@ -89,55 +88,29 @@ class Listener:
 
     async def _converse(self) -> None:
         """Keep the subscriptions as wanted, and PING, until the connection fails."""
-        self._restart, self._unanswered = False, 0
-        connection, transport, reader, timer = await self._dial(), None, None, None
-        loop, asked = asyncio.get_running_loop(), set[bytes]()
+        link = self._link = Link(await self._dial(), self._timeout, self._tell)
+        link.task.add_done_callback(lambda _: self._changed.set())
         try:
-            async with asyncio.timeout(self._timeout):
-                transport = await connect(connection)
-            reader = asyncio.create_task(self._read(connection), name="asyncqueue-redis")
-            reader.add_done_callback(lambda _: self._changed.set())
-            ping_at = loop.time() + _PING_INTERVAL
-            while not (reader.done() or self._restart or self._closed):
+            while True:
                 self._changed.clear()
                 wanted = set(self._callbacks)
-                commands = [pack_command((b"SUBSCRIBE", name)) for name in wanted - asked]
-                commands += [pack_command((b"UNSUBSCRIBE", name)) for name in asked - wanted]
-                self._live &= wanted
-                asked = wanted
-                if loop.time() >= ping_at:
-                    # Counted rather than timed, so that a blocked event loop isn't silence.
-                    if self._unanswered >= _MISSED_PINGS:
-                        raise TimeoutError
-                    self._unanswered += 1
-                    ping_at = loop.time() + _PING_INTERVAL
-                    commands.append(pack_command((b"PING",)))
-                if commands and connection.is_connected:
-                    async with asyncio.timeout(self._timeout):
-                        await connection.send_packed_command(commands, check_health=False)
-                timer = loop.call_at(ping_at + 0.002, self._changed.set)
-                await self._changed.wait()
-                timer.cancel()
-            if reader.done():
-                reader.result()
+                new, old = wanted - self._live, self._live - wanted
+                self._live -= old
+                commands: list[Command] = [(b"SUBSCRIBE", channel) for channel in new]
+                commands += [(b"UNSUBSCRIBE", channel) for channel in old]
+                await asyncio.gather(*map(link.call, commands or [(b"PING",)]))
+                self._live |= new
+                for channel in new:
+                    self._tell(channel, None)
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(_PING_INTERVAL):
+                        await self._changed.wait()
         finally:
-            if timer is not None:
-                timer.cancel()
-            if reader is not None:
-                reader.cancel()
-            await hang_up(connection, transport, reader)
+            await link.close()
 
-    async def _read(self, connection: AbstractConnection) -> None:
-        while True:
-            reply = await connection.read_response()
-            self._unanswered = 0
-            if not isinstance(reply, list) or reply[0] not in (b"message", b"subscribe"):
-                continue
-            kind, channel, message = reply
-            if kind == b"subscribe" and channel in self._callbacks:
-                self._live.add(channel)
-            for callback in tuple(self._callbacks.get(channel, ())):
-                callback(message if kind == b"message" else None)
+    def _tell(self, channel: bytes, message: bytes | None) -> None:
+        for callback in tuple(self._callbacks.get(channel, ())):
+            callback(message)
 
     async def _poll_instead(self, error: Exception) -> None:
         if not self._warned:
@@ -149,7 +122,6 @@ class Listener:
             )
         self._live.clear()
         for _ in range(_DEAF_POLLS):
-            for callbacks in tuple(self._callbacks.values()):
-                for callback in tuple(callbacks):
-                    callback(None)
+            for channel in tuple(self._callbacks):
+                self._tell(channel, None)
             await asyncio.sleep(_DEAF_POLL)

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
-from redis import exceptions
 from redis.asyncio.connection import AbstractConnection
 
 from asyncqueue.errors import StoreUnavailable
@@ -58,8 +57,7 @@ class Topology:
             except Exception as error:
                 raise translate(error, address) from None
             finally:
-                link.break_off(exceptions.ConnectionError("closed"))
-                await asyncio.wait([link.task])
+                await link.close()
 
         asks = [asyncio.create_task(ask(address)) for address in addresses]
         try:
