@@ -52,8 +52,12 @@ class Dealer:
         self.granted -= slots
         self.stir()
 
-    def admit(self, jobs: int) -> int:
-        """Seat as many of these jobs as there is room for, and return how many."""
+    def admit(self, jobs: int, slots: int) -> int:
+        """Trade granted slots for as many of these jobs as there is room for; return how many.
+
+        The caller stirs once it has started them, so that the deal doesn't hold them up.
+        """
+        self.granted -= slots
         seated = min(jobs, self._free())
         if seated:
             self.running += seated

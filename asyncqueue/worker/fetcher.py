@@ -177,9 +177,7 @@ class Fetcher:
         self._record(claim)
         self._ready = claim.more or self._told or request.replay
         self._backlog = claim.backlog
-        # Slots that were dealt during the round trip are this queue's turns, and stay with it.
-        self._return_grant(request.count if self._ready and self._dealer.allowance else None)
-        self._start(claim, request.token)
+        self._start(claim, request)
         self.upkeep.notice(claim)
         self._plan_next_look(claim)
         self._dealer.stir()
@@ -215,9 +213,13 @@ class Fetcher:
                     self._observe(attempt, "lost" if lost else outcomes.name_of(outcome))
         self._settling = []
 
-    def _start(self, claim: Claim, token: str) -> None:
-        seated = self._dealer.admit(len(claim.jobs))
-        site, now = self._site, claim.now
+    def _start(self, claim: Claim, request: Exchange) -> None:
+        # Slots that were dealt during the round trip are this queue's turns, and stay with it.
+        going_on = self._ready and self._dealer.allowance
+        slots = min(request.count, self._grant) if going_on else self._grant
+        self._grant -= slots
+        seated = self._dealer.admit(len(claim.jobs), slots)
+        site, token, now = self._site, request.token, claim.now
         for job in claim.jobs[:seated]:
             self._held[Attempt(site, job, token, now)] = None
         # The rest came with a replay that found the slots taken, or after the order to stop.
@@ -242,10 +244,9 @@ class Fetcher:
             except Exception as error:
                 log.warning("telemetry failed", error=checks.brief(error, 200))
 
-    def _return_grant(self, most: int | None = None) -> None:
-        slots = self._grant if most is None else min(most, self._grant)
-        self._dealer.take_back(slots)
-        self._grant -= slots
+    def _return_grant(self) -> None:
+        self._dealer.take_back(self._grant)
+        self._grant = 0
 
     def _plan_next_look(self, claim: Claim) -> None:
         # Hurrying empty queues too would keep one of many always busy, and the burst from ending.
