@@ -30,8 +30,11 @@ _META = TypeAdapter(Meta)
 
 
 def new_id() -> str:
-    """Sixteen letters and digits. Random, so that forks and threads need no coordination."""
-    return b2a_base64(os.urandom(12), newline=False).translate(_ALPHANUMERIC).decode()
+    """Letters and digits with 83 random bits, so that forks and threads need no coordination.
+
+    Fourteen is the most that Redis fits in a 16-byte allocation; the next size is twice that.
+    """
+    return b2a_base64(os.urandom(12))[:14].translate(_ALPHANUMERIC).decode()
 
 
 def dump(meta: Meta) -> bytes:
