@@ -4,6 +4,7 @@ import pytest
 
 from asyncqueue.stores.base import PASS_OVER_COUNT, PASS_OVER_TIME
 from asyncqueue.stores.records import Presence
+from asyncqueue.stores.redis import scripts
 from tests.conformance.contract.driver import LIVE, QUEUE, Claimer, add, find, let_pass, listed
 from tests.conformance.contract.model import requeued
 from tests.support import eventually
@@ -73,6 +74,54 @@ async def test_a_requeued_job_lands_behind_the_next_offset_plus_one(store):
 @pytest.mark.parametrize("own_count", [1, 2, 4])
 async def test_own_jobs_are_put_back_by_the_same_rule(store, own_count):
     await check_pass_over(store, BOUNDARIES, own_count)
+
+
+# Peeking further, or sending the job last from one entry fewer, gives the same order.
+OFF_BY_ONE = [
+    ("requeue", "offset > 0", "offset >= 0"),
+    ("requeue", "offset > 0", "offset > 1"),
+    ("requeue", "peek(job.lane, offset + 2)", "peek(job.lane, offset + 1)"),
+    ("requeue", "entries[offset + 2]", "entries[offset + 3]"),
+    ("requeue", "entries, offset + 1)", "entries, offset)"),
+    ("requeue", "entries, offset + 1)", "entries, offset + 2)"),
+    ("requeue", "jobs[#jobs + 1] = job", "jobs[#jobs] = job"),
+    ("requeue", "'[' .. entries[1]", "'(' .. entries[1]"),
+    ("requeue", "'[' .. entries[count]", "'(' .. entries[count]"),
+    ("requeue", "entries[count])", "(entries[count + 1] or entries[count]))"),
+    ("requeue", "for i = 1, count", "for i = 1, math.max(1, count - 1)"),
+    ("settle", "tonumber(amount)", "amount + 1"),
+    ("settle", "tonumber(amount)", "amount - 1"),
+    ("claim", "tonumber(offset),", "offset + 1,"),
+    ("claim", "tonumber(offset),", "offset - 1,"),
+]
+
+
+@pytest.fixture
+def edit_lua(monkeypatch):
+    def forget():
+        scripts.script.cache_clear()
+        scripts.invocation.cache_clear()
+
+    def edit(name, old, new):
+        path, read = f"lib/{name}.lua", scripts._read
+        assert read(path).count(old) == 1
+        code = read(path).replace(old, new)
+        monkeypatch.setattr(scripts, "_read", lambda file: code if file == path else read(file))
+        forget()
+
+    yield edit
+    forget()
+
+
+@pytest.mark.stores("redis")
+@pytest.mark.parametrize(("name", "old", "new"), OFF_BY_ONE)
+async def test_each_off_by_one_in_the_lua_is_caught(store, edit_lua, name, old, new):
+    edit_lua(name, old, new)
+    with pytest.raises(AssertionError):
+        if name == "claim":
+            await check_pass_over(store, BOUNDARIES, 1)
+        else:
+            await check_requeue(store, BOUNDARIES)
 
 
 @pytest.mark.slow

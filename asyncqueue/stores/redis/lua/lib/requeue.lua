@@ -17,9 +17,7 @@ end
 -- with it, so the cost follows the offset and not the lane's length.
 local function put_behind(job, offset)
   local entries = offset > 0 and peek(job.lane, offset + 2) or {}
-  if offset <= 0 or #entries <= offset + 1 then
-    return line_up({job})
-  end
+  if not entries[offset + 2] then return line_up({job}) end
   local jobs = pop(job.lane, entries, offset + 1)
   jobs[#jobs + 1] = job
   line_up(jobs, true)
