@@ -15,6 +15,10 @@ from tests.support.waiting import DEADLINE, eventually, eventually_sync
 
 PREFIX_VARIABLE = "ASYNCQUEUE_TEST_PREFIX"
 
+# A shell's background job ignores Ctrl-C, and its children would inherit that.
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    signal.signal(signal.SIGINT, lambda *_: None)
+
 
 class Process:
     """A command, started at once in a process group of its own.
