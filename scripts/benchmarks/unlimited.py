@@ -2,6 +2,7 @@
 
 import re
 from contextlib import contextmanager
+from functools import cache
 from unittest.mock import patch
 
 from asyncqueue.stores.redis import scripts
@@ -62,21 +63,27 @@ def cut(name, code):
     return code
 
 
-def _forget_scripts():
-    scripts.script.cache_clear()
-    scripts.invocation.cache_clear()
+@cache
+def _cut_exchange():
+    read = scripts._read
+    with patch.object(scripts, "_read", lambda name: cut(name, read(name))):
+        built = scripts.script.__wrapped__("exchange")
+    if left := _LEFT_OVER.search(" ".join([built.source.decode(), *built.keys])):
+        raise StaleCut(f"the cut script still mentions {left[0]!r}")
+    return built
 
 
 @contextmanager
-def without_limits():
-    """Meanwhile, this process's Redis stores send the cut script."""
-    read = scripts._read
-    _forget_scripts()
+def exchange_script(*, limits):
+    """Meanwhile, this process's Redis stores send the shipped script, or the cut one.
+
+    Both take the same time to switch to, since a Redis that has sat idle is slower.
+    """
+    shipped = scripts.script
+    chosen = shipped("exchange") if limits else _cut_exchange()
+    scripts.invocation.cache_clear()
     try:
-        with patch.object(scripts, "_read", lambda name: cut(name, read(name))):
-            built = scripts.script("exchange")
-            if left := _LEFT_OVER.search(" ".join([built.source.decode(), *built.keys])):
-                raise StaleCut(f"the cut script still mentions {left[0]!r}")
+        with patch.object(scripts, "script", lambda v: chosen if v == "exchange" else shipped(v)):
             yield
     finally:
-        _forget_scripts()
+        scripts.invocation.cache_clear()

@@ -1,12 +1,11 @@
 """A claim beside 100,000 blocked jobs, and what limits cost a queue that has none."""
 
 import asyncio
-from contextlib import nullcontext
 from statistics import median
 
 from asyncqueue.limits import Limit, Limits
 from scripts.benchmarks.report import Target, grid, ratio
-from scripts.benchmarks.unlimited import without_limits
+from scripts.benchmarks.unlimited import exchange_script
 from scripts.benchmarks.verbs import QUEUE, cost, hand_on
 from tests.support import RedisServer
 
@@ -50,7 +49,7 @@ async def _blocked(run, clear, crowded):
 async def _feature(run, redis):
     """The difference is small, so the two scripts take many short turns on the same queue."""
     turns = run.scaled(60, 4)
-    sides = [(WHOLE, nullcontext), (CUT, without_limits)]
+    sides = [WHOLE, CUT]
     async with hand_on(redis.url) as hand:
         held = []
 
@@ -62,8 +61,8 @@ async def _feature(run, redis):
             costs = {WHOLE: [], CUT: []}
             for _ in range(turns):
                 sides.reverse()
-                for row, script in sides:
-                    with script():
+                for row in sides:
+                    with exchange_script(limits=row == WHOLE):
                         await step(batch)  # loads the script
                         microseconds, _ = await cost(redis, (step(batch) for _ in range(CALLS)))
                     costs[row].append(microseconds)
