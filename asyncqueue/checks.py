@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 import math
+import sys
+from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
+from typing import Any
 
 from asyncqueue.errors import ConfigurationError
 
@@ -74,6 +78,15 @@ def instant(what: str, value: object) -> int:
 
 def to_datetime(ms: int) -> datetime:
     return _EPOCH + timedelta(milliseconds=ms)
+
+
+def signature(function: Callable[..., Any]) -> inspect.Signature:
+    """A signature, though its annotations name something that doesn't exist yet."""
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        return inspect.signature(function, annotation_format=Format.FORWARDREF)
+    return inspect.signature(function)
 
 
 def brief(value: object, limit: int = 60) -> str:

@@ -7,18 +7,19 @@ reach the other side changed is refused while someone is still there to hear of 
 from __future__ import annotations
 
 import dataclasses
-import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections import deque
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from datetime import datetime
 from functools import cached_property
-from inspect import Parameter
-from typing import Any, NotRequired, get_type_hints
+from inspect import Parameter, iscoroutinefunction
+from typing import Any, Never, NoReturn, NotRequired, Required, get_args, get_origin, get_type_hints
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 from pydantic_core import from_json, to_json
-from typing_extensions import TypeAliasType, TypedDict
+from typing_extensions import TypeAliasType, TypedDict, is_typeddict
 
-from asyncqueue.checks import brief
+from asyncqueue.checks import brief, signature
 from asyncqueue.errors import ConfigurationError, InvalidArguments, InvalidResult
 
 _CONFIG = ConfigDict(
@@ -37,7 +38,12 @@ class Codec:
     def __init__(self, name: str, function: Callable[..., Any]) -> None:
         self._name = name
         self._function = function
-        self._signature = inspect.signature(function)
+        try:
+            self._signature = signature(function)
+        except ValueError:
+            raise ConfigurationError(
+                f"{name}(): cannot read its signature; wrap it in a function of your own"
+            ) from None
         self._parameters = list(self._signature.parameters.values())
         self._positional = [p.name for p in self._parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
         self._plain = all(
@@ -53,18 +59,21 @@ class Codec:
         try:
             payload, back = shape.round_trip(values)
         except ValidationError as error:
+            if error.errors()[0]["type"] == "json_invalid" and not error.errors()[0]["loc"]:
+                raise self._unreadable(values, error) from None
             raise self._misfit(error, show_value=True) from None
         except (ValueError, TypeError, RecursionError) as error:
             raise _unencodable(self._name, values, shape.dump, error) from None
         if not _same(values, back):
             for name in values.keys() - back.keys():  # encoding drops what the signature lacks
                 raise InvalidArguments(f"{self._name}(): argument '{name}' is not expected")
-            name = next(name for name in values if not _same(values[name], back[name]))
-            raise InvalidArguments(
-                f"{self._name}(): argument '{name}' would not reach the handler unchanged "
-                f"({brief(values[name])} would arrive as {brief(back[name])}); pass a value of "
-                "the annotated type, or annotate the parameter with this one"
-            )
+            # `back` may have more: the defaults that annotations supply.
+            for name in (name for name in values if not _same(values[name], back[name])):
+                raise InvalidArguments(
+                    f"{self._name}(): argument '{name}' would not reach the handler unchanged "
+                    f"({brief(values[name])} would arrive as {brief(back[name])}); pass a value "
+                    "of the annotated type, or annotate the parameter with exactly this one"
+                )
         return payload
 
     def validate(self, payload: bytes) -> None:
@@ -134,8 +143,11 @@ class Codec:
 
     @cached_property
     def _hints(self) -> dict[str, Any]:
+        return self._hints_of(self._function)
+
+    def _hints_of(self, annotated: Any) -> dict[str, Any]:
         try:
-            return get_type_hints(self._function, include_extras=True)
+            return get_type_hints(annotated, include_extras=True)
         except Exception as error:
             raise ConfigurationError(
                 f"{self._name}(): cannot read its annotations ({_first_line(error)}); "
@@ -149,17 +161,31 @@ class Codec:
         for parameter in self._parameters:
             hint = self._hints.get(parameter.name, Any)
             if parameter.kind is Parameter.VAR_KEYWORD:
-                rest = {"extra_items": hint}
+                if is_typeddict(keywords := _unpacked(hint)):
+                    fields.update(self._keys_of(keywords))
+                else:
+                    rest = {"extra_items": hint}
                 continue
             if parameter.kind is Parameter.VAR_POSITIONAL:
-                hint = tuple[hint, ...]  # type: ignore[valid-type]
+                hint = _unpacked(hint) or tuple[hint, ...]  # type: ignore[valid-type]
             required = parameter.default is Parameter.empty and parameter.kind not in _VARIADIC
             fields[parameter.name] = hint if required else NotRequired[hint]
         return self._shape(TypedDict("Arguments", fields, **rest))  # type: ignore[operator]
 
+    def _keys_of(self, keywords: Any) -> dict[str, Any]:
+        """The fields of the TypedDict in `**kwargs: Unpack[...]`."""
+        fields = self._hints_of(keywords)
+        for key in keywords.__optional_keys__:
+            if get_origin(fields[key]) not in (Required, NotRequired):
+                fields[key] = NotRequired[fields[key]]
+        return fields
+
     @cached_property
     def _result(self) -> _Shape:
-        return self._shape(self._hints.get("return", Any))
+        hint = self._hints.get("return", Any)
+        if get_origin(hint) in (Awaitable, Coroutine) and not iscoroutinefunction(self._function):
+            hint = (Any, *get_args(hint))[-1]  # a worker awaits what a plain function returns
+        return self._shape(None if hint in (Never, NoReturn) else hint)
 
     @cached_property
     def _none_fits(self) -> bool:
@@ -172,11 +198,25 @@ class Codec:
         try:
             return _Shape(hint)
         except Exception as error:
+            if getattr(error, "code", None) == "typed-dict-version":
+                raise ConfigurationError(
+                    f"{self._name}(): on Python 3.11 pydantic can't read a typing.TypedDict; "
+                    "import TypedDict from typing_extensions instead"
+                ) from None
             reason = _first_line(error).split(". ")[0]
             raise ConfigurationError(
                 f"{self._name}(): its signature has a type that can't travel as JSON ({reason}); "
                 "pass an id or plain data instead"
             ) from None
+
+    def _unreadable(self, values: dict[str, Any], error: ValidationError) -> InvalidArguments:
+        """The reader has limits that the writer lacks, on nesting and on a number's digits."""
+        reason = ValueError(
+            error.errors()[0]["msg"].removeprefix("Invalid JSON: ").split(" at ")[0]
+        )
+        return _unencodable(
+            self._name, values, lambda some: from_json(self._arguments.dump(some)), reason
+        )
 
     def _misfit(self, error: ValidationError, *, show_value: bool) -> InvalidArguments:
         detail = error.errors(include_url=False)[0]
@@ -238,7 +278,7 @@ def decode_data(data: bytes) -> Any:
 
 
 def _unencodable(
-    name: str, values: Mapping[str, Any], dump: Callable[[Any], bytes], error: Exception
+    name: str, values: Mapping[str, Any], dump: Callable[[Any], object], error: Exception
 ) -> InvalidArguments:
     culprit = "an argument"
     for key, value in values.items():
@@ -250,20 +290,34 @@ def _unencodable(
     return InvalidArguments(f"{name}(): {culprit} can't be encoded as JSON ({_first_line(error)})")
 
 
+def _unpacked(hint: Any) -> Any:
+    """The X of `Unpack[X]` or `*X`; None for any other annotation."""
+    # By name, since typing_extensions has an Unpack of its own on Python 3.11.
+    return get_args(hint)[0] if getattr(get_origin(hint), "_name", None) == "Unpack" else None
+
+
 def _same(sent: Any, back: Any) -> bool:
-    """Equality, except that NaN equals NaN, and models and dataclasses compare by their fields."""
+    """Equality, except that NaN equals NaN, a time equals itself in any zone with its offset, and
+    models and dataclasses compare by their fields."""
     try:
         if sent == back:
             return True
     except Exception:
         return False
+    if isinstance(sent, datetime) and isinstance(back, datetime):
+        # Around a change of the clocks, Python calls a time unequal to all those of other zones.
+        return datetime.isoformat(sent) == datetime.isoformat(back)
+    if isinstance(sent, dict) and isinstance(back, dict):
+        if sent.keys() != back.keys():
+            return _same(list(sent.items()), list(back.items()))
+        return all(_same(sent[key], back[key]) for key in sent)
     if type(sent) is not type(back):
         return False
     if isinstance(sent, float):
         return math.isnan(sent) and math.isnan(back)
-    if isinstance(sent, dict):
-        return sent.keys() == back.keys() and all(_same(sent[key], back[key]) for key in sent)
-    if isinstance(sent, list | tuple):
+    if isinstance(sent, set | frozenset):
+        return _same(sorted(sent - back, key=str), sorted(back - sent, key=str))
+    if isinstance(sent, list | tuple | deque):
         return len(sent) == len(back) and all(map(_same, sent, back))
     if isinstance(sent, BaseModel):
         return _same(dict(sent), dict(back)) and _same(

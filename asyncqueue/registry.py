@@ -80,8 +80,12 @@ class TaskSet:
         def declare(function: Callable[..., Any]) -> Task[..., Any]:
             if isinstance(function, Task) and options:
                 raise ConfigurationError(f"give the options of {function.name!r} to @app.task")
+            if not inspect.isroutine(function) and not isinstance(function, Task):
+                raise ConfigurationError(
+                    f"a cron task is made from a function, got {checks.brief(function)}"
+                )
             try:
-                inspect.signature(function).bind()
+                checks.signature(function).bind()
             except TypeError as error:
                 raise ConfigurationError(
                     f"a cron task is called without arguments, and {function.__name__}() is "
