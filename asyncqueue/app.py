@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from redis.asyncio import Redis, RedisCluster
 
 R = TypeVar("R")
+T = TypeVar("T")
 
 Lifespan = (
     Callable[["App"], AbstractAsyncContextManager[Any]]
@@ -83,7 +84,12 @@ class App(TaskSet):
             Client(url, options, timeout), checks.integer("max_payload", max_payload, 2, 256 << 20)
         )
         self._lifespan = lifespan
-        self._middleware = list(middleware)
+        self._middleware = _listed("middleware= takes a list of functions", middleware)
+        for layer in self._middleware:
+            if not callable(layer):
+                raise ConfigurationError(
+                    f"middleware= takes a list of functions, got {checks.brief(layer)} in it"
+                )
         self._observers: list[Observer] = []
         self._limits: dict[str, Limits] = {}
 
@@ -120,11 +126,11 @@ class App(TaskSet):
 
     async def enqueue_many(self, calls: Iterable[Call[R]]) -> list[Job[R]]:
         """Add many jobs, in order. All are checked first; they are then sent in batches."""
-        return await self._producer.send(list(calls))
+        return await self._producer.send(_listed("expected a list of calls", calls))
 
     def enqueue_many_sync(self, calls: Iterable[Call[R]]) -> list[Job[R]]:
         """`enqueue_many`, for synchronous code in any thread."""
-        return self._producer.send_sync(list(calls))
+        return self._producer.send_sync(_listed("expected a list of calls", calls))
 
     def queue(
         self, name: str = "default", *, limit: Limit | None = None, group_limit: Limit | None = None
@@ -216,3 +222,11 @@ class App(TaskSet):
     async def _unschedule(self, id: str, spare: str | None = None) -> bool:
         others = [queue.name for queue in await self.queues() if queue.name != spare]
         return any([await Schedules(self._client, name).remove(id) for name in others])
+
+
+def _listed(expectation: str, items: Iterable[T]) -> list[T]:
+    try:
+        iterator = iter(items)
+    except TypeError:
+        raise ConfigurationError(f"{expectation}, got {checks.brief(items)}") from None
+    return list(iterator)

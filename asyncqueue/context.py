@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import concurrent.futures
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from contextvars import ContextVar
 from datetime import datetime
 from typing import Any
@@ -72,10 +74,11 @@ class JobContext:
 
         Returns whether it was recorded: not if the store is away, or the job's lock is lost.
         """
-        if not isinstance(fraction, int | float) or not 0 <= fraction <= 1:
-            raise ConfigurationError(f"progress runs from 0 to 1, got {checks.brief(fraction)}")
-        report = {"fraction": float(fraction), "message": checks.clean(str(message), _MAX_MESSAGE)}
-        return await self._report(to_json(report))
+        report = _encode_progress(fraction, message)
+        if asyncio.get_running_loop() is self._loop:
+            return await self._report(report)
+        # A plain handler may run a loop of its own, which can't use the worker's connections.
+        return await asyncio.to_thread(self._report_from_thread, report)
 
     def progress_sync(self, fraction: float, message: str = "") -> bool:
         """`progress`, for a plain `def` handler or another thread."""
@@ -85,11 +88,30 @@ class JobContext:
             on_loop = False
         if on_loop:
             raise ConfigurationError("in an async handler, use `await job.progress(...)`")
-        report = self.progress(fraction, message)
-        return asyncio.run_coroutine_threadsafe(report, self._loop).result()
+        return self._report_from_thread(_encode_progress(fraction, message))
+
+    def _report_from_thread(self, progress: bytes) -> bool:
+        """A thread may outlive its attempt, its worker and the worker's loop."""
+        report = self._report(progress)
+        try:
+            answer = asyncio.run_coroutine_threadsafe(report, self._loop)
+        except RuntimeError:
+            report.close()
+            return False
+        while not self._loop.is_closed() and not answer.done():
+            with suppress(TimeoutError, concurrent.futures.CancelledError):
+                answer.exception(timeout=1)
+        return answer.done() and not answer.cancelled() and answer.result()
 
     async def _report(self, progress: bytes) -> bool:
         raise NotImplementedError
+
+
+def _encode_progress(fraction: float, message: str) -> bytes:
+    if not isinstance(fraction, int | float) or not 0 <= fraction <= 1:
+        raise ConfigurationError(f"progress runs from 0 to 1, got {checks.brief(fraction)}")
+    text = checks.clean(str(message), _MAX_MESSAGE)
+    return to_json({"fraction": float(fraction), "message": text})
 
 
 Middleware = Callable[[JobContext, Callable[[], Awaitable[Any]]], Awaitable[Any]]

@@ -101,7 +101,11 @@ class Queue:
         and still have a cursor.
         """
         checks.integer("limit", limit, 1, BATCH)
-        jobs, cursor = await self._scan(state, task, cursor, limit, reverse)
+        if not isinstance(cursor, str | None):
+            raise ConfigurationError(
+                f"{checks.brief(cursor)} is not a cursor; pass one from an earlier page"
+            )
+        jobs, cursor = await self._scan(state, task, cursor or None, limit, reverse)
         return JobPage(jobs=tuple(describe(self.name, job) for job in jobs), cursor=cursor)
 
     async def pause(self) -> None:

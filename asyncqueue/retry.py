@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import random
 from collections.abc import Callable
 
@@ -28,7 +29,12 @@ class _Policy:
 
     def _allows(self, attempt: int, error: BaseException) -> bool:
         # The default means any failure, so it covers SystemExit and its kind too.
-        return attempt < self.attempts and (self.on is Exception or isinstance(error, self.on))
+        return attempt < self.attempts and (self.on is Exception or self._covers(error))
+
+    def _covers(self, error: BaseException) -> bool:
+        if isinstance(error, self.on):
+            return True
+        return isinstance(error, BaseExceptionGroup) and all(map(self._covers, error.exceptions))
 
 
 class Retry(_Policy):
@@ -53,11 +59,8 @@ class Retry(_Policy):
         super().__init__(attempts, on)
         if not isinstance(factor, int | float) or not 1 <= factor < 1e9:
             raise ConfigurationError(f"factor must be 1 or more, got {checks.brief(factor)}")
-        if delay is not None and not callable(delay):
-            raise ConfigurationError(
-                "delay= takes a function of (attempt, error); for a fixed delay, "
-                "use Retry(base=seconds, factor=1)"
-            )
+        if delay is not None:
+            _check_delay(delay)
         self.base = checks.seconds("base", base)
         self.factor = float(factor)
         self.cap = _DEFAULT_CAP if cap is None else checks.seconds("cap", cap)
@@ -79,6 +82,20 @@ class Retry(_Policy):
         except OverflowError:
             wait = self.cap if self.base else 0
         return wait * random.uniform(0.5, 1) if self.jitter else wait
+
+
+def _check_delay(delay: Callable[..., object]) -> None:
+    if inspect.iscoroutinefunction(delay):
+        raise ConfigurationError("delay= takes a plain function, not an async one")
+    try:
+        checks.signature(delay).bind(1, Exception())
+    except ValueError:
+        pass  # a built-in that doesn't tell its signature
+    except TypeError:
+        raise ConfigurationError(
+            "delay= takes a function of (attempt, error); for a fixed delay, "
+            "use Retry(base=seconds, factor=1)"
+        ) from None
 
 
 class Requeue(_Policy):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack
 
@@ -70,9 +70,13 @@ class Enqueuer(Generic[P, R]):
 class Task(Enqueuer[P, R]):
     """An async function that can be enqueued. Calling it runs the function, here and now."""
 
+    __name__: str
+
     def __init__(self, function: Callable[..., Any], options: TaskOptions) -> None:
         _check_declaration(function, options)
         functools.update_wrapper(self, function, updated=())
+        if sys.version_info >= (3, 12) and inspect.iscoroutinefunction(function):
+            inspect.markcoroutinefunction(self)
         name, retry = options.get("name"), options.get("retry")
         self.name = checks.name("a task's name", _name_of(function) if name is None else name)
         self.retry = Retry() if retry is None else retry
@@ -86,12 +90,18 @@ class Task(Enqueuer[P, R]):
         self.queue = defaults.queue
         self._function = function
         self._codec = Codec(self.name, function)
+        _refuse_method(function)
         self._decode = self._codec.decode_result
         self._bound: Producer | None = None
 
-    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, R]:
-        running: Coroutine[Any, Any, R] = self._function(*args, **kwargs)
-        return running
+    # `async def`, because that is how frameworks such as Starlette tell what they must await.
+    async def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        result: R = await self._function(*args, **kwargs)
+        return result
+
+    def __reduce__(self) -> str:
+        """Pickled by name, as a function is."""
+        return self._function.__qualname__
 
     def __repr__(self) -> str:
         return f"<Task {self.name!r}>"
@@ -113,7 +123,11 @@ class SyncTask(Task[P, R]):
 
 
 def _check_declaration(function: Callable[..., Any], options: TaskOptions) -> None:
-    if not inspect.isroutine(function):
+    if isinstance(function, Task):
+        raise ConfigurationError(
+            f"{function.name!r} is a task already; @app.cron goes above @app.task, or replaces it"
+        )
+    if not inspect.isroutine(function) or not callable(function):
         raise ConfigurationError(
             f"a task is made from a function, got {checks.brief(function)}; "
             "options go by keyword, as in @app.task(name='send')"
@@ -127,6 +141,17 @@ def _check_declaration(function: Callable[..., Any], options: TaskOptions) -> No
         raise ConfigurationError(
             "retry= takes a policy, such as Retry(attempts=3), "
             f"got {checks.brief(options['retry'])}"
+        )
+
+
+def _refuse_method(function: Callable[..., Any]) -> None:
+    in_class = not function.__qualname__.endswith(f"<locals>.{function.__name__}")
+    first = next(iter(checks.signature(function).parameters.values()), None)
+    unbound = first and first.name in ("self", "cls") and first.annotation is first.empty
+    if unbound and in_class and "." in function.__qualname__:
+        raise ConfigurationError(
+            f"{function.__qualname__}() is a method, and a job can't carry its instance; "
+            f"use a function, or register a bound method: app.task(instance.{function.__name__})"
         )
 
 

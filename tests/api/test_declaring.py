@@ -1,10 +1,13 @@
 """Declaring apps and tasks, and the mistakes that are refused on the spot."""
 
+import inspect
+import pickle
 import subprocess
 import sys
 from datetime import UTC, datetime
 
 import pytest
+from starlette.background import BackgroundTask
 
 from asyncqueue import (
     App,
@@ -44,6 +47,40 @@ async def test_a_task_is_still_its_function(app):
     task, plain = app.task(add), app.task(name="plain")(lambda a: a * 2)
     assert (await task(2, b=3), plain(4)) == (5, 8)
     assert (task.name, task.__name__, task.__doc__) == (f"{__name__}.add", "add", "Adds.")
+
+
+async def test_a_framework_that_is_handed_a_task_awaits_it(app):
+    ran = []
+
+    @app.task
+    async def note(value: int) -> None:
+        ran.append(value)
+
+    await BackgroundTask(note, 1)()
+    assert ran == [1]
+    if sys.version_info >= (3, 12):
+        assert inspect.iscoroutinefunction(note)
+        assert not inspect.iscoroutinefunction(square)
+
+
+@TaskSet().task
+def square(n: int) -> int:
+    return n * n
+
+
+def test_a_task_is_pickled_by_name_as_a_process_pool_needs():
+    assert pickle.loads(pickle.dumps(square)) is square
+
+
+class Mailer:
+    async def send(self, to: str) -> str:
+        return to
+
+
+async def test_a_bound_method_may_be_a_task(app):
+    job = await app.task(Mailer().send).enqueue("ann")
+    await Worker(app).run(burst=True)
+    assert await job.result(0) == "ann"
 
 
 @pytest.mark.slow
@@ -114,6 +151,16 @@ async def test_with_no_url_jobs_go_to_a_file_that_is_named_once(tmp_path, monkey
         (lambda app: app.task(retry=3)(add), r"Retry\(attempts=3\)"),
         (lambda app: app.task(timeout=0)(add), "timeout must be more than 0"),
         (lambda app: app.task(lambda: (yield)), "yields"),
+        (lambda app: app.task(Mailer.send), "is a method"),
+        (lambda app: app.task(classmethod(add)), "made from a function"),
+        (lambda app: app.task(max), "cannot read its signature"),
+        (lambda app: app.task(app.cron("@daily")(lambda: None)), "@app.cron goes above"),
+        (lambda app: app.cron("@daily")(5), "made from a function"),
+        (lambda app: App(middleware=add), "middleware= takes a list"),
+        (lambda app: App(middleware=[5]), "middleware= takes a list"),
+        (lambda app: app.enqueue_many_sync(app.task(add).call(1)), "a list of calls"),
+        (lambda app: Retry(delay=lambda attempt: 1), r"\(attempt, error\)"),
+        (lambda app: Retry(delay=add), "not an async one"),
         (lambda app: app.task(add).options(dealy=1), "unknown option 'dealy'"),
         (lambda app: app.task(add).options(delay=-1), "delay must be 0 or more"),
         (lambda app: app.task(add).options(delay=float("nan")), "delay must be"),

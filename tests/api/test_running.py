@@ -168,3 +168,24 @@ async def test_without_job_logs_only_failures_are_told(lines):
     await app.enqueue_many([task.call(1), task.call(0)])
     await Worker(app, log_jobs=False).run(burst=True)
     assert [line["event"] for line in lines if "job_id" in line] == ["job failed"]
+
+
+def test_a_thread_that_outlives_the_workers_loop_is_told_that_its_progress_went_nowhere():
+    app, jobs = App("memory://"), []
+    app.task(name="t")(lambda: jobs.append(current_job())).enqueue_sync()
+    asyncio.run(Worker(app).run(burst=True))
+    assert jobs[0].progress_sync(0.5) is False
+    assert asyncio.run(jobs[0].progress(0.5)) is False
+
+
+@pytest.mark.parametrize(("other", "attempts"), [(KeyError(), 2), (ValueError(), 1)])
+async def test_a_group_of_errors_is_retried_if_each_of_them_would_be(other, attempts):
+    app = App("memory://")
+
+    @app.task(retry=Retry(attempts=2, base=0, on=KeyError))
+    async def fan_out() -> None:
+        raise ExceptionGroup("outer", [KeyError(), ExceptionGroup("inner", [other])])
+
+    job = await fan_out.enqueue()
+    await Worker(app).run(burst=True)
+    assert (await job.info()).attempts == attempts

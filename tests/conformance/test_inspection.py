@@ -174,3 +174,10 @@ async def test_live_workers_are_listed_with_what_they_run(make_app):
     assert [(info.id, info.worker) for info in busy.running] == [(job.id, busy.id)]
     assert (idle.queues, idle.running) == (("a",), ())
     assert await observer.workers() == []
+
+
+async def test_an_empty_cursor_starts_a_listing_and_one_that_is_not_text_is_refused(app):
+    job = await app.enqueue("any")
+    assert [info.id for info in (await app.queue().page("waiting", cursor="")).jobs] == [job.id]
+    with pytest.raises(ConfigurationError, match="cursor"):
+        await app.queue().page("waiting", cursor=5)

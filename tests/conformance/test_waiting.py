@@ -204,3 +204,16 @@ async def test_synchronous_code_enqueues_runs_reports_and_waits(app):
 
     async with Worker(app):
         assert await asyncio.to_thread(lambda: double.enqueue_sync(21).result_sync(WAIT)) == 42
+
+
+async def test_a_plain_handler_reports_from_an_event_loop_of_its_own(app):
+    async def report():
+        return await asyncio.gather(*(current_job().progress(n / 4) for n in range(5)))
+
+    @app.task
+    def convert() -> list[bool]:
+        return asyncio.run(report())
+
+    job = await convert.enqueue()
+    await drain(app)
+    assert await job.result(0) == [True] * 5
