@@ -69,11 +69,12 @@ class Cron:
             raise ConfigurationError(f"every must be at least {_SHORTEST_INTERVAL} seconds")
 
     def __str__(self) -> str:
-        return f"{self.expression} ({self.tz})" if self.expression else f"every {self.every:g}s"
+        return f"{self.expression} ({self.tz})" if self.expression else f"every {self.every:.15g}s"
 
     def next_after(self, moment: datetime) -> datetime:
         """The first tick after `moment`, in this schedule's time zone."""
-        tick = self._after(checks.instant("moment", moment))
+        rounded_up = checks.instant("moment", moment)
+        tick = self._after(rounded_up - 1 if moment.microsecond % 1000 else rounded_up)
         return checks.to_datetime(tick).astimezone(ZoneInfo(str(self.tz)))
 
     def _check_expression(self) -> None:

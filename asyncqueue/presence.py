@@ -18,7 +18,8 @@ class Badge(BaseModel, frozen=True, defer_build=True):
     limited: bool = False
     """Its code declares limits for this queue."""
     crons: str = ""
-    """A digest of the schedules that its code declares for this queue."""
+    """Digests, with spaces between: of all the schedules that its code declares for this queue,
+    and of each one's id."""
 
     @classmethod
     def of(cls, worker: StoredWorker) -> Badge:

@@ -2,7 +2,8 @@
 
 A declared schedule carries the digest of the code that wrote it. Any worker fires it while a live
 worker has that digest. After that, a worker whose code has the schedule adopts it, and any other
-removes it. So old and new code can run side by side without doubling or dropping a tick.
+removes it, unless a live worker's code has it. So several versions of the code can run side by
+side without doubling or dropping a tick.
 """
 
 from __future__ import annotations
@@ -41,6 +42,10 @@ def due_ticks(plan: Plan, now: int, up_since: int, most: int) -> tuple[list[int]
     return ticks, cursor
 
 
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
 class Ticker:
     def __init__(self, crew: Crew, queue: str) -> None:
         self._crew = crew
@@ -52,8 +57,10 @@ class Ticker:
             if task.queue == queue
         }
         text = repr([(id, plan.model_dump_json()) for id, plan in plans.items()])
-        self.digest = hashlib.sha256(text.encode()).hexdigest()[:16] if plans else ""
-        self._plans = {id: p.model_copy(update={"owner": self.digest}) for id, p in plans.items()}
+        self._owner = _digest(text) if plans else ""
+        self.digest = " ".join([self._owner, *map(_digest, plans)])
+        """What this worker's badge says of its schedules."""
+        self._plans = {id: p.model_copy(update={"owner": self._owner}) for id, p in plans.items()}
         self._up_since: int | None = None
         self._declare = False
         self._review = False
@@ -88,13 +95,18 @@ class Ticker:
     async def _drop_orphans(self, schedules: list[StoredSchedule]) -> list[StoredSchedule]:
         """Adopt or remove those that no live worker's code declared, and return the others."""
         owners = {s.id: plan.owner for s in schedules if (plan := Plan.read(s))}
-        foreign = set(owners.values()) - {"", self.digest}
+        foreign = set(owners.values()) - {"", self._owner}
         if not foreign:
             return schedules
         self._saw_others = True
         state = await self._crew.client.ask(lambda store: store.inspect(self._queue))
-        foreign -= {Badge.of(worker).crons for worker in state.workers}
-        orphans = {s.id: s for s in schedules if owners.get(s.id) in foreign}
+        live = {digest for worker in state.workers for digest in Badge.of(worker).crons.split()}
+        foreign -= live
+        orphans = {
+            s.id: s
+            for s in schedules
+            if owners.get(s.id) in foreign and (s.id in self._plans or _digest(s.id) not in live)
+        }
         await self._schedules.put({id: self._plans[id] for id in orphans.keys() & self._plans})
         for id in orphans.keys() - self._plans.keys():
             if not await self._schedules.write([ScheduleWrite(id, orphans[id].revision, None)]):

@@ -1,7 +1,7 @@
 """The pure rules, as properties."""
 
 from collections import Counter
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from zoneinfo import ZoneInfo
 
 import pytest
@@ -76,6 +76,16 @@ def test_the_last_missed_tick_is_the_one_that_stepping_would_reach(expression, o
         assert following > last
         last = following
     assert cron._last_before(first + gap, first) == last
+
+
+def test_the_next_tick_may_be_a_microsecond_away():
+    nine = datetime(2026, 1, 1, 9, tzinfo=UTC)
+    assert Cron("0 9 * * *").next_after(nine - timedelta(microseconds=1)) == nine
+    assert Cron("0 9 * * *").next_after(nine) == nine + timedelta(days=1)
+
+
+def test_a_long_interval_is_shown_in_full():
+    assert str(Cron(every=timedelta(days=30))) == "every 2592000s"
 
 
 def test_a_zone_may_be_given_as_an_object():

@@ -256,6 +256,23 @@ async def test_a_rolling_deploy_neither_doubles_nor_drops_a_tick(make_app):
         await unbroken(added)
 
 
+@shared_stores
+async def test_a_schedule_outlives_the_code_that_wrote_it_while_other_code_declares_it(make_app):
+    first, second, third = make_app(), make_app(), make_app()
+    for app in (first, second):
+        declare(app, [], name="shared", every=MONTH)
+    declare(second, [], name="extra", every=MONTH)
+    recorder(third)
+
+    async with Worker(first):
+        await eventually(lambda: schedule_ids(first), ["shared"])
+        await drain(second)
+        await drain(third)
+        assert await schedule_ids(third) == ["shared"]
+    await drain(third)
+    assert await schedule_ids(third) == []
+
+
 def ticks_on(day, expression):
     cron = Cron(expression, tz="America/New_York")
     moment = datetime.fromisoformat(day).replace(tzinfo=NEW_YORK) - timedelta(seconds=1)
