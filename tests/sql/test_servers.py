@@ -17,7 +17,7 @@ from asyncqueue import (
     Worker,
     current_job,
 )
-from asyncqueue.stores.records import Signal
+from asyncqueue.stores.records import Exchange, Signal
 from asyncqueue.stores.sql import channels, server
 from asyncqueue.stores.sql.ledger import Ledger
 from tests.conformance.contract.driver import HOUR, Claimer, add, find, job, let_pass, listed
@@ -207,6 +207,12 @@ async def test_a_silent_server_costs_a_bounded_time(admin, prefix, monkeypatch):
             await stuck
 
 
+async def test_an_exchange_that_its_own_replay_has_overtaken_claims_nothing(store):
+    await add(store, "a")
+    await store.exchange("q", Exchange("w", 1, replay=True))
+    assert (await store.exchange("q", Exchange("w", 1, count=1))).jobs == []
+
+
 async def test_connections_cut_while_idle_cost_no_error(admin, prefix):
     with Proxy(admin.server) as proxy:
         async with opened(proxy.url, prefix=prefix) as store:
@@ -324,6 +330,14 @@ async def test_mysql_refuses_clearly_what_exceeds_its_packet_size():
             assert [await each.result(30) for each in jobs] == large
             with pytest.raises(JobFailed, match="max_allowed_packet"):
                 await too_much.result(30)
+
+
+async def test_the_driver_logs_nothing_in_ordinary_work(store, caplog):
+    await add(store, "a")
+    await add(store, "a")
+    claimer = Claimer(store)
+    await claimer.settle(await claimer.take())
+    assert [each.message for each in caplog.records if each.name != "asyncio"] == []
 
 
 async def test_ids_compare_exactly_whatever_the_collation(store):

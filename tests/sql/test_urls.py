@@ -25,6 +25,7 @@ async def test_the_urls_that_people_already_have_work(admin, prefix):
             f"postgresql+asyncpg://{place}?ssl=disable&prepared_statement_cache_size=0",
             f"postgresql+psycopg://{place}?sslmode=prefer&connect_timeout=10&keepalives=1",
             f"postgresql://{place}?options=-c%20search_path%3Dpublic&application_name=mine",
+            f"postgresql://{place}?sslsni=1&load_balance_hosts=random&fallback_application_name=x",
             f"postgresql://postgres@/postgres?host={server.folder}&port={server.port}",
             f"postgresql://postgres@{server.address},{server.address}/postgres",
         ],
@@ -38,6 +39,24 @@ async def test_the_urls_that_people_already_have_work(admin, prefix):
     for url in urls[admin.kind]:
         async with opened(url, prefix=prefix) as store:
             assert await store.queues() == []
+
+
+async def test_postgresqls_database_may_be_named_outside_the_path(postgres_server, monkeypatch):
+    base, _, name = postgres_server.create_database().rpartition("/")
+
+    async def database(url):
+        async with opened(url) as store:
+            return (await store.run(lambda db: db.fetch(db.dialect.whereabouts)))[0][0]
+
+    assert await database(f"{base}?dbname={name}") == name
+    monkeypatch.setenv("PGDATABASE", name)
+    assert await database(base) == name
+
+
+async def test_a_missing_tls_file_is_named(postgres_server):
+    async with opened(f"{postgres_server.url}?sslmode=verify-full&sslrootcert=gone.pem") as store:
+        with pytest.raises(ConfigurationError, match=r"gone\.pem"):
+            await store.queues()
 
 
 @pytest.mark.parametrize(
@@ -66,6 +85,7 @@ def test_a_description_holds_no_password(url, description):
         ("mysql://me:s3cret@a,b/shop", "several hosts"),
         ("mysql://me:s3cret@db/shop?ssl-mode=sometimes", "ssl-mode must be"),
         ("mysql://me:s3cret@db/shop?ssl_ca=missing.pem", "TLS files"),
+        ("postgresql://me:s3cret@db/shop?sslrootcert=system&sslmode=require", "verify-full"),
         ("sqlite://jobs.db", "three slashes"),
         ("sqlite://", "three slashes"),
         ("memory://name", "takes no name"),
@@ -102,7 +122,7 @@ for scheme in ("postgresql", "mysql", "mssql"):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("launch", [Postgres, MariaDB])
-async def test_tls_is_used_and_verified_as_the_url_says(launch, tmp_path):
+async def test_tls_is_used_and_verified_as_the_url_says(launch, tmp_path, monkeypatch):
     authority = trustme.CA()
     authority.cert_pem.write_to_path(tmp_path / "ours.pem")
     trustme.CA().cert_pem.write_to_path(tmp_path / "foreign.pem")
@@ -115,16 +135,26 @@ async def test_tls_is_used_and_verified_as_the_url_says(launch, tmp_path):
     if launch is Postgres:
         server.settings |= {"ssl": "on", "ssl_cert_file": pem, "ssl_key_file": pem}
         require, verify = "sslmode=require", "sslmode=verify-full&sslrootcert="
+        system, others = "sslmode=verify-full&sslrootcert=system", ["ssl=require"]
         encrypted = "SELECT ssl FROM pg_stat_ssl WHERE pid = pg_backend_pid()"
     else:
         server.options |= {"ssl_cert": pem, "ssl_key": pem}
         require, verify = "ssl-mode=REQUIRED", "ssl_ca="
+        system, others = 'ssl={"rejectUnauthorized":true}', ["ssl=require", "sslaccept=strict"]
         encrypted = "SHOW SESSION STATUS LIKE 'Ssl_cipher'"
     with server:
-        for query in (require, f"{verify}{tmp_path}/ours.pem"):
+        for query in (system, f"{verify}{tmp_path}/foreign.pem"):
             async with opened(f"{server.url}?{query}") as store:
+                with pytest.raises(ConfigurationError, match="certificate verify failed"):
+                    await store.queues()
+        monkeypatch.setenv("SSL_CERT_FILE", f"{tmp_path}/ours.pem")
+        queries = (require, f"{verify}{tmp_path}/ours.pem", system, *others)
+        urls = [f"{server.url}?{query}" for query in queries]
+        if launch is MariaDB:
+            server.sql("CREATE USER secure@localhost REQUIRE SSL")
+            server.sql("GRANT ALL ON jobs.* TO secure@localhost")
+            urls.append(server.url.replace("root@", "secure@"))
+        for url in urls:
+            async with opened(url) as store:
                 [row] = await store.run(lambda db: db.fetch(encrypted))
-                assert row[-1]
-        async with opened(f"{server.url}?{verify}{tmp_path}/foreign.pem") as store:
-            with pytest.raises(ConfigurationError, match="certificate verify failed"):
-                await store.queues()
+                assert row[-1], url

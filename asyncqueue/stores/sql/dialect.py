@@ -18,6 +18,7 @@ from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from hashlib import blake2b
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
+from asyncqueue.errors import StoreUnavailable
 from asyncqueue.model import Finding
 from asyncqueue.stores.sql.notices import Notice
 from asyncqueue.stores.sql.tables import Index, Table, Type
@@ -31,6 +32,17 @@ Work = Callable[["Connection"], Coroutine[Any, Any, T]]
 
 _PLACE = re.compile(r"\{(\w+)(?:@(\w+))?\}")
 _PARAMETER = re.compile(r"(\bIN )?(?<![:\w]):([a-z_]+)")
+
+
+class Held(StoreUnavailable):
+    """Another transaction has locked a row, and this one didn't wait for it to the end."""
+
+    @classmethod
+    def at(cls, place: str) -> Held:
+        return cls(
+            f"{place}: an open transaction holds a row that this needs, as one does that has "
+            "enqueued the same id with tx="
+        )
 
 
 class Statement(NamedTuple):
@@ -182,6 +194,18 @@ class Dialect(ABC):
         """Statements by which the server tells other processes, once the transaction commits."""
         return []
 
+    async def refuse_held(self, db: Connection, key: int, ids: Sequence[str]) -> None:
+        """Fail at once where inserting these ids would wait, if a `hasty` insert doesn't."""
+        return
+
+    async def undeletable(self, db: Connection, key: int, ids: Sequence[str]) -> set[str]:
+        """Those of these jobs that a caller's open transaction may keep from being deleted."""
+        return set()
+
+    def is_too_new(self, error: Exception) -> bool:
+        """Whether a read failed, harmlessly, because the table is newer than its snapshot."""
+        return False
+
     async def lock_schema(self, db: Connection) -> None:
         """Keep other migrations out until this one is over."""
         return
@@ -240,6 +264,10 @@ class Connection(ABC):
 
     async def execute(self, sql: str, **params: Any) -> int:
         return await self.run(self.dialect.bind(sql, params))
+
+    async def hurry(self, hasty: bool) -> None:
+        """Set whether the rest of the transaction raises `Held` rather than wait for a row."""
+        return
 
     async def may_have_news(self) -> bool:
         """Whether another connection may have committed since this was last asked."""

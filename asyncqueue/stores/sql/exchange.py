@@ -80,8 +80,10 @@ async def exchange(db: Connection, queue: str, request: Exchange) -> Claim:
     answer.more |= not row.paused and (ledger.inbox_pending or deadline <= now)
 
     record: dict[str, Any] = {}
-    # An exchange that changes nothing needs no receipt, and so costs no write.
-    if not repeated and (request.outcomes or seqs or request.presence or request.leaving):
+    # An exchange that changes nothing needs no receipt, and so costs no write. A replay
+    # does, since its original may yet arrive, and claim jobs that nobody would run.
+    changed = request.outcomes or seqs or request.presence or request.leaving
+    if not repeated and (changed or request.replay):
         record |= {"last_exchange": request.sequence, "receipt": pack([answer.rejected, seqs])}
     if presence := request.presence:
         answer.joined = (live_until or 0) <= now or joined_in == request.sequence

@@ -43,12 +43,19 @@ class FileBackend(SqlBackend):
         return self._welcome
 
     async def _welcome(self, db: Connection) -> None:
-        [(path,)] = await db.fetch(self.dialect.whereabouts)
+        path = (await db.fetch(self.dialect.whereabouts))[0][2]
         if not path or os.path.realpath(path) != self.place[0]:
             raise ConfigurationError(
                 f"tx= is a connection to {path or 'a database in memory'}, but the app's store is "
                 f"{self.description}; a job can join only a transaction on the same file"
             )
+        # SQLite waits for the write lock only in a transaction that hasn't read yet. After our
+        # reads, any worker's write would fail the insert with "database is locked".
+        try:
+            await db.execute("DELETE FROM {format} WHERE 0")
+        except Exception as error:
+            if "no such table" not in str(error):
+                raise
         # The caller may hold the write lock, so only its own connection can create the tables.
         if not await migrations.is_current(db, required=not self.options.migrate):
             # A savepoint makes it atomic even where the driver has begun no transaction yet.

@@ -14,14 +14,20 @@ from asyncqueue.errors import (
     StoreAccessDenied,
     StoreError,
     StoreFull,
-    StoreUnavailable,
     missing_extra,
 )
 from asyncqueue.logs import log
 from asyncqueue.model import Finding
 from asyncqueue.stores.base import Store, StoreOptions
-from asyncqueue.stores.sql.dialect import Connection, Dialect, Row, Rows, Statement, finding
-from asyncqueue.stores.sql.server import LOCK_WAIT, PATIENCE, Conflict, Link, ServerBackend
+from asyncqueue.stores.sql.dialect import Connection, Dialect, Held, Row, Rows, Statement, finding
+from asyncqueue.stores.sql.server import (
+    HASTY_WAIT_MS,
+    LOCK_WAIT,
+    PATIENCE,
+    Conflict,
+    Link,
+    ServerBackend,
+)
 from asyncqueue.stores.sql.store import MissingSchema, Mode
 from asyncqueue.stores.sql.tables import Table, Type
 from asyncqueue.stores.sql.urls import Url
@@ -142,10 +148,16 @@ class SqlServerLink(Link):
             )
 
     async def begin(self, mode: Mode) -> None:
-        await self.run(
-            Statement(f"SET LOCK_TIMEOUT {-1 if mode == 'schema' else LOCK_WAIT * 1000}")
-        )
+        wait = {"schema": -1, "hasty": HASTY_WAIT_MS}.get(mode, LOCK_WAIT * 1000)
+        await self.run(Statement(f"SET LOCK_TIMEOUT {wait}"))
         await self.run(Statement("BEGIN TRANSACTION"))
+
+    async def hurry(self, hasty: bool) -> None:
+        wait = HASTY_WAIT_MS if hasty else LOCK_WAIT * 1000
+        await self.run(Statement(f"SET LOCK_TIMEOUT {wait}"))
+
+    async def rollback(self) -> None:
+        await self.run(Statement("IF @@TRANCOUNT > 0 ROLLBACK TRANSACTION"))
 
     async def commit(self) -> None:
         await self.run(Statement("COMMIT TRANSACTION"))
@@ -154,7 +166,7 @@ class SqlServerLink(Link):
         with suppress(Exception):
             async with asyncio.timeout(1):
                 # The driver manager may keep the session, so closing alone needn't roll back.
-                await self.run(Statement("IF @@TRANCOUNT > 0 ROLLBACK TRANSACTION"))
+                await self.rollback()
         with suppress(Exception):
             async with asyncio.timeout(1):
                 await self._raw.close()
@@ -233,7 +245,7 @@ class SqlServerBackend(ServerBackend):
         if state == "42S02":
             return MissingSchema(problem)
         if 1222 in numbers:
-            return StoreUnavailable(f"{problem}; another transaction holds a row that it needs")
+            return Held.at(self.description)
         if state.startswith(("08", "HYT")) or numbers & {3906, 40197, 40501, 40613}:
             return self.unreachable(error)
         return StoreError(problem)

@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import Any, ClassVar
 
 import asyncmy
+from asyncmy.cursors import Cursor
 
 from asyncqueue.errors import (
     AsyncQueueError,
@@ -23,7 +24,16 @@ from asyncqueue.errors import (
 )
 from asyncqueue.model import Finding
 from asyncqueue.stores.base import BATCH, StoreOptions
-from asyncqueue.stores.sql.dialect import Connection, Dialect, Row, Rows, Statement, Work, finding
+from asyncqueue.stores.sql.dialect import (
+    Connection,
+    Dialect,
+    Held,
+    Row,
+    Rows,
+    Statement,
+    Work,
+    finding,
+)
 from asyncqueue.stores.sql.server import (
     ABANDONED,
     LOCK_WAIT,
@@ -47,12 +57,21 @@ _EXACT = (
 )
 _SET_UP = (
     "SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED; "
-    f"SET SESSION sql_mode = 'STRICT_ALL_TABLES', innodb_lock_wait_timeout = {LOCK_WAIT}, "
-    f"lock_wait_timeout = {LOCK_WAIT}, net_write_timeout = {LOCK_WAIT}; "
+    f"SET SESSION sql_mode = 'STRICT_ALL_TABLES', lock_wait_timeout = {LOCK_WAIT}, "
+    f"net_write_timeout = {LOCK_WAIT}; "
     "SELECT VERSION(), @@max_allowed_packet"
 )
 _DENIED = {1044, 1045, 1130, 1142, 1143, 1227, 1698, 1820, 1862, 2059, 3118, 4151}
 _NEEDS_TLS = (2061, 3159)
+_REFUSED = 1045
+"""A wrong password; but also a lack of TLS, to MariaDB and to an account with REQUIRE SSL."""
+# How other clients ask for TLS. A value that isn't listed, such as `true` or JSON, gets the most.
+_TLS_FLAGS = ("sslverifyidentity", "sslverifycert", "sslaccept", "ssl", "tls", "usessl")
+_TLS_WORDS = {
+    **dict.fromkeys(["0", "false", "no", "off", "disable", "disabled", "prefer", "preferred"], ""),
+    **dict.fromkeys(["require", "required", "skipverify", "acceptinvalidcerts"], "required"),
+    "verifyca": "verifyca",
+}
 _FULL = {1021, 1114, 3675}
 _AWAY = {1040, 1047, 1053, 1180, 1203, 1226, 1290, 1317, 1792, 1836, 1927, 3024, 4031}
 
@@ -95,6 +114,8 @@ class MySql(Dialect):
     whereabouts = "SELECT DATABASE()"
     max_packet = 1 << 30
     """The server's `max_allowed_packet`, as of the latest connection."""
+    least_wait = 1
+    """The lowest `innodb_lock_wait_timeout` that the server takes, likewise."""
 
     def table(self, word: str, index: str | None = None) -> str:
         if index is None:
@@ -153,6 +174,24 @@ class MySql(Dialect):
             f"ENGINE = InnoDB ROW_FORMAT = DYNAMIC {_EXACT}"
         ]
 
+    async def refuse_held(self, db: Connection, key: int, ids: Sequence[str]) -> None:
+        if self.least_wait:
+            # One by one: given a list, MySQL may scan a small index, and meet other held ids.
+            sql = "SELECT 1 FROM {jobs@id} WHERE id = :id AND queue_key = :key FOR SHARE NOWAIT"
+            await db.query_all([self.bind(sql, {"id": name, "key": key}) for name in ids])
+
+    async def undeletable(self, db: Connection, key: int, ids: Sequence[str]) -> set[str]:
+        # An insert that meets its id in the index, even deleted, locks entries there to the end.
+        sql = (
+            "SELECT id FROM {jobs@id} WHERE id IN :ids AND queue_key = :key FOR UPDATE SKIP LOCKED"
+        )
+        return (
+            set(ids) - {row[0] for row in await db.fetch(sql, ids=ids, key=key)} if ids else set()
+        )
+
+    def is_too_new(self, error: Exception) -> bool:
+        return getattr(error, "orig", error).args[:1] == (1412,)  # SQLAlchemy wraps the driver's
+
     async def lock_schema(self, db: Connection) -> None:
         [(database,)] = await db.fetch(self.whereabouts)
         name = f"asyncqueue_{key_of(f'{database}.{self.prefix}'):x}"
@@ -181,20 +220,39 @@ class MySql(Dialect):
         ]
 
 
+class _QuietCursor(Cursor):
+    async def _show_warnings(self, conn: object) -> None:
+        """asyncmy would fetch and log one for each duplicate id, and on MySQL for each upsert."""
+
+
 class MySqlLink(Link):
+    dialect: MySql
+
     def __init__(self, dialect: MySql, raw: Any) -> None:
         super().__init__(dialect)
         self._raw = raw
-        self._cursor = raw.cursor()
+        self._cursor = raw.cursor(_QuietCursor)
         self._ending = ""
 
     async def begin(self, mode: Mode) -> None:
         # MySQL can limit how long a connection idles, but not how long a transaction does.
-        await self.query(Statement(f"SET SESSION wait_timeout = {ABANDONED}; START TRANSACTION"))
+        wait = self.dialect.least_wait if mode == "hasty" else LOCK_WAIT
+        limits = f"wait_timeout = {ABANDONED}, innodb_lock_wait_timeout = {wait}"
+        await self.query(Statement(f"SET SESSION {limits}; START TRANSACTION"))
         self._ending = "; DO RELEASE_ALL_LOCKS()" if mode == "schema" else ""
 
+    async def hurry(self, hasty: bool) -> None:
+        wait = self.dialect.least_wait if hasty else LOCK_WAIT
+        await self.query(Statement(f"SET SESSION innodb_lock_wait_timeout = {wait}"))
+
     async def commit(self) -> None:
-        await self.query(Statement(f"COMMIT; SET SESSION wait_timeout = 28800{self._ending}"))
+        await self._end("COMMIT")
+
+    async def rollback(self) -> None:
+        await self._end("ROLLBACK")
+
+    async def _end(self, how: str) -> None:
+        await self.query(Statement(f"{how}; SET SESSION wait_timeout = 28800{self._ending}"))
 
     async def close(self) -> None:
         transport = getattr(self._raw, "_transport", None)
@@ -240,7 +298,7 @@ class MySqlBackend(ServerBackend):
         if not url.database:
             raise ConfigurationError(f"{self.description} names no database; add one after the /")
         # ssl-mode, ssl_mode and sslMode are all in use.
-        given = {re.sub("[-_]", "", name).lower(): value for name, value in url.options.items()}
+        given = {_word(name): value for name, value in url.options.items()}
         host, port = url.address(3306)
         self._arguments: dict[str, Any] = {
             "host": host,
@@ -262,16 +320,25 @@ class MySqlBackend(ServerBackend):
         try:
             return await asyncmy.connect(**self._arguments)
         except asyncmy.errors.MySQLError as error:
-            if not (plain and self._may_start_tls and error.args[0] in _NEEDS_TLS):
+            if not (plain and self._may_start_tls and error.args[0] in (*_NEEDS_TLS, _REFUSED)):
                 raise
+            refusal = error
         # MySQL takes a password only over TLS by default, and its own client obliges unasked.
-        self._arguments["ssl"] = _tls({"sslmode": "required"})
-        return await asyncmy.connect(**self._arguments)
+        secure = {**self._arguments, "ssl": _tls({"sslmode": "required"})}
+        try:
+            raw = await asyncmy.connect(**secure)
+        except asyncmy.errors.MySQLError:
+            if refusal.args[0] == _REFUSED:
+                raise refusal from None
+            raise
+        self._arguments = secure
+        return raw
 
     async def connect(self) -> MySqlLink:
         link = MySqlLink(self.dialect, await self._log_in())
         try:
             [(version, self.dialect.max_packet)] = await link.query(Statement(_SET_UP))
+            self.dialect.least_wait = 0 if "MariaDB" in version else 1
             number = tuple(map(int, re.findall(r"\d+", version)[:3]))
             if number < ((10, 6) if "MariaDB" in version else (8, 0, 17)):
                 raise IncompatibleStore(
@@ -316,8 +383,8 @@ class MySqlBackend(ServerBackend):
             return ConfigurationError(problem)
         if code == 1146:
             return MissingSchema(problem)
-        if code == 1205:
-            return StoreUnavailable(f"{problem}; another transaction holds a row that it needs")
+        if code in (1205, 3572):
+            return Held.at(self.description)
         if code in _AWAY or code == 0 or 2000 <= code < 3000:
             return self.unreachable(error)
         return StoreError(problem)
@@ -327,13 +394,18 @@ def _is_true(value: str | None) -> bool:
     return (value or "").lower() in ("1", "true", "yes", "on")
 
 
+def _word(text: str) -> str:
+    return re.sub("[-_]", "", text).lower()
+
+
 def _tls(given: dict[str, str]) -> ssl.SSLContext | None:
     """The modes mean what they do to MySQL's own client."""
     authority, certificate = given.get("sslca"), given.get("sslcert")
-    flags = ("ssl", "tls", "usessl", "sslverifycert", "sslverifyidentity")
-    wanted = authority or certificate or any(_is_true(given.get(flag)) for flag in flags)
-    mode = given.get("sslmode", "verifyidentity" if wanted else "disabled")
-    mode = re.sub("[-_]", "", mode).lower()
+    asked = [
+        _TLS_WORDS.get(_word(given[flag]), "verifyidentity") for flag in _TLS_FLAGS if flag in given
+    ]
+    implied = "verifyidentity" if authority or certificate else "disabled"
+    mode = _word(given.get("sslmode", next(filter(None, asked), implied)))
     if mode in ("disabled", "disable", "preferred", "prefer"):
         return None
     if mode not in ("required", "require", "verifyca", "verifyidentity", "verifyfull"):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import copy
 import dataclasses
+import os
 import re
 import ssl
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,13 +21,13 @@ from asyncqueue.errors import (
     StoreAccessDenied,
     StoreError,
     StoreFull,
-    StoreUnavailable,
 )
 from asyncqueue.model import Finding
 from asyncqueue.stores.base import StoreOptions
 from asyncqueue.stores.sql import channels
 from asyncqueue.stores.sql.dialect import (
     Connection,
+    Held,
     Row,
     Rows,
     RowValues,
@@ -39,6 +40,7 @@ from asyncqueue.stores.sql.notices import Audience, Notice
 from asyncqueue.stores.sql.polling import Read
 from asyncqueue.stores.sql.server import (
     ABANDONED,
+    HASTY_WAIT_MS,
     LOCK_WAIT,
     Conflict,
     Link,
@@ -68,6 +70,9 @@ _BEGIN_MIGRATION = (
     f"{_START}; SET LOCAL statement_timeout = 0; SET LOCAL lock_timeout = 0; "
     f"SET LOCAL idle_in_transaction_session_timeout = {ABANDONED * 1000}"
 )
+_HASTY = f"SET LOCAL lock_timeout = {HASTY_WAIT_MS}"
+_PATIENT = f"SET LOCAL lock_timeout = {LOCK_WAIT * 1000}"
+_BEGIN_HASTY = f"{_BEGIN}; {_HASTY}"
 # Equal keys share an index entry, so a batch fits in one page, which the next batch reuses. Keyed
 # by `seq` itself, the inbox left a dead page for every 500 jobs, which each verb then walked over.
 _INBOX_KEY = "(seq / 128)"
@@ -75,8 +80,10 @@ _ARRAYS = {"serial": "int8[]", "int": "int8[]", "name": "text[]", "word": "text[
 # Options meant for other clients. asyncpg would pass them to the server, which would refuse them.
 _FOREIGN_OPTIONS = re.compile(
     "connect_timeout|keepalives.*|tcp_user_timeout|gssencmode|channel_binding|pgbouncer|schema|"
-    "connection_limit|pool_.*|prepared_statement_.*|statement_cache_size|async_fallback|supa"
+    "connection_limit|pool_.*|prepared_statement_.*|statement_cache_size|async_fallback|supa|"
+    "fallback_application_name|load_balance_hosts|sslsni|sslcompression|gssdelegation"
 )
+_TLS_FILES = ("sslrootcert", "sslcert", "sslkey", "sslcrl")
 _POOLED = (
     "a connection pooler such as PgBouncer sits in front of PostgreSQL, and LISTEN doesn't pass "
     "through one; polling instead, so wake-ups take up to a quarter of a second"
@@ -201,13 +208,25 @@ class PostgresLink(Link):
         super().__init__(dialect)
         self.raw = raw
         self.pooled = pooled
+        self._hasty = False
 
     async def begin(self, mode: Mode) -> None:
-        await self.in_time(self.raw.execute(_BEGIN_MIGRATION if mode == "schema" else _BEGIN))
+        self._hasty = mode == "hasty"
+        script = _BEGIN_MIGRATION if mode == "schema" else _BEGIN_HASTY if self._hasty else _BEGIN
+        await self.in_time(self.raw.execute(script))
+
+    async def hurry(self, hasty: bool) -> None:
+        self._hasty = hasty
+        await self.in_time(self.raw.execute(_HASTY if hasty else _PATIENT))
 
     async def commit(self) -> None:
-        script = "; ".join([*self.dialect.announce(self.notices), "COMMIT"])
+        # Commits that notify take turns on a lock.
+        patience = [_PATIENT] if self._hasty else []
+        script = "; ".join([*patience, *self.dialect.announce(self.notices), "COMMIT"])
         await self.in_time(self.raw.execute(script))
+
+    async def rollback(self) -> None:
+        await self.in_time(self.raw.execute("ROLLBACK"))
 
     async def close(self) -> None:
         self.raw.terminate()
@@ -235,6 +254,20 @@ class PostgresLink(Link):
         await self.run(Statement(text, [value for args in arguments for value in args]))
 
 
+def _system_trust(query: dict[str, str]) -> ssl.SSLContext:
+    """What libpq makes of `sslrootcert=system`, which asyncpg would take for a file."""
+    del query["sslrootcert"]
+    if query.pop("sslmode", "verify-full") != "verify-full":
+        raise ConfigurationError("the URL's sslrootcert=system needs sslmode=verify-full")
+    context = ssl.create_default_context()
+    if certificate := query.get("sslcert"):
+        try:
+            context.load_cert_chain(certificate, query.get("sslkey"), query.get("sslpassword", ""))
+        except OSError as error:
+            raise ConfigurationError(f"cannot load the URL's TLS files: {error}") from None
+    return context
+
+
 class PostgresBackend(ServerBackend):
     dialect: Postgres
 
@@ -243,16 +276,28 @@ class PostgresBackend(ServerBackend):
         query = {k: v for k, v in url.options.items() if not _FOREIGN_OPTIONS.fullmatch(k)}
         if mode := query.pop("ssl", None):
             query.setdefault("sslmode", {"true": "require", "false": "disable"}.get(mode, mode))
+        self._tls = _system_trust(query) if query.get("sslrootcert") == "system" else None
         query.setdefault("application_name", "asyncqueue")
         login = quote(url.user, safe="")
         login += f":{quote(url.password, safe='')}" if url.password else ""
+        # To asyncpg a bare slash names a database, which hides `dbname=` and PGDATABASE.
+        path = f"/{quote(url.database, safe='')}" if url.database else ""
         self._dsn = (
-            f"postgresql://{login}{'@' if login else ''}{url.hosts}/"
-            f"{quote(url.database, safe='')}?{urlencode(query)}"
+            f"postgresql://{login}{'@' if login else ''}{url.hosts}{path}?{urlencode(query)}"
         )
+        self._files = [query[name] for name in _TLS_FILES if name in query]
+
+    async def _log_in(self, cache: int) -> asyncpg.Connection[Any]:
+        try:
+            return await asyncpg.connect(self._dsn, ssl=self._tls, statement_cache_size=cache)
+        except (FileNotFoundError, PermissionError):  # which a socket may raise too
+            for path in self._files:
+                if not os.access(path, os.R_OK):
+                    raise ConfigurationError(f"cannot read the URL's TLS file {path}") from None
+            raise
 
     async def connect(self) -> PostgresLink:
-        raw = await asyncpg.connect(self._dsn, statement_cache_size=512)
+        raw = await self._log_in(cache=512)
         try:
             # A pooler makes up the process id that it greets a client with.
             same = await raw.execute(f"SELECT WHERE pg_backend_pid() = {raw.get_server_pid():d}")
@@ -263,7 +308,7 @@ class PostgresBackend(ServerBackend):
             return PostgresLink(self.dialect, raw, pooled=False)
         # Behind a pooler, a prepared statement doesn't outlast its transaction.
         raw.terminate()
-        raw = await asyncpg.connect(self._dsn, statement_cache_size=0)
+        raw = await self._log_in(cache=0)
         return PostgresLink(self.dialect, raw, pooled=True)
 
     def engine(self) -> Engine:
@@ -299,7 +344,7 @@ class PostgresBackend(ServerBackend):
         if code == "42P01":
             return MissingSchema(problem)
         if code == "55P03":
-            return StoreUnavailable(f"{problem}; another transaction holds a row that it needs")
+            return Held.at(self.description)
         if code.startswith(("08", "25", "53", "57", "58")):
             return self.unreachable(error)
         return StoreError(problem)

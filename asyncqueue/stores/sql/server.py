@@ -21,7 +21,7 @@ from typing import Any
 from asyncqueue.errors import AsyncQueueError, ConfigurationError, StoreError, StoreUnavailable
 from asyncqueue.stores.base import StoreOptions
 from asyncqueue.stores.sql import notices
-from asyncqueue.stores.sql.dialect import Connection, Dialect, T, Work
+from asyncqueue.stores.sql.dialect import Connection, Dialect, Held, T, Work
 from asyncqueue.stores.sql.notices import Audience
 from asyncqueue.stores.sql.polling import Read, poll
 from asyncqueue.stores.sql.store import Engine, Mode, SqlBackend, SqlStore
@@ -30,6 +30,7 @@ from asyncqueue.stores.sql.urls import Url
 ABANDONED = 5
 """Seconds after which the server ends a transaction whose client has frozen or been cut off."""
 LOCK_WAIT = ABANDONED + 1
+HASTY_WAIT_MS = 10
 PATIENCE = LOCK_WAIT + 2
 """Seconds that one round trip may take."""
 MIGRATION_PATIENCE = 3600
@@ -54,6 +55,9 @@ class Link(Connection):
 
     @abstractmethod
     async def commit(self) -> None: ...
+
+    @abstractmethod
+    async def rollback(self) -> None: ...
 
     @abstractmethod
     async def close(self) -> None:
@@ -230,20 +234,33 @@ class _Pool:
             result = await work(link)
             await link.commit()
         except BaseException as error:
-            if link is not None:
-                self._discard([link])
-            if not isinstance(error, Exception):
-                raise
-            explained = self._backend.explain(error)
-            if isinstance(explained, StoreUnavailable):
-                self.drop_idle()  # or each of them would cost a timeout of its own
+            explained = self._backend.explain(error) if isinstance(error, Exception) else error
+            if link is not None and isinstance(explained, Held) and mode != "schema":
+                await self._salvage(link)
+            else:
+                self._discard([] if link is None else [link])
+                if isinstance(explained, StoreUnavailable):
+                    self.drop_idle()  # or each of them would cost a timeout of its own
             if explained is error:
                 raise
             raise explained from None
         notices.publish(self._backend.place, link.notices)
+        self._keep(link)
+        return result
+
+    def _keep(self, link: Link) -> None:
         link.idle_since = self._loop.time()
         self._idle.append(link)
-        return result
+
+    async def _salvage(self, link: Link) -> None:
+        try:
+            await link.rollback()
+        except BaseException as error:
+            self._discard([link])
+            if not isinstance(error, Exception):
+                raise
+        else:
+            self._keep(link)
 
     async def _begin(self, mode: Mode) -> Link:
         while True:

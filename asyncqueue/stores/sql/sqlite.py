@@ -44,7 +44,7 @@ class Sqlite(RowValues):
         "bytes": "BLOB",
     }
     has_table = "SELECT 1 FROM main.sqlite_master WHERE name = :name"
-    whereabouts = "SELECT file FROM pragma_database_list WHERE name = 'main'"
+    whereabouts = "PRAGMA database_list"  # unlike a query, it starts no snapshot
 
     def table(self, word: str, index: str | None = None) -> str:
         name = self.name(word)

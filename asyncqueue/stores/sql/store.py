@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import random
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
+from time import monotonic
 from typing import Literal
 
 from asyncqueue.errors import StoreUnavailable
@@ -23,14 +25,20 @@ from asyncqueue.stores.records import (
 )
 from asyncqueue.stores.sql import exchange, migrations, reading, writing
 from asyncqueue.stores.sql.borrowed import Borrowed, borrow
-from asyncqueue.stores.sql.dialect import Connection, Dialect, T, Work, drive
+from asyncqueue.stores.sql.dialect import Connection, Dialect, Held, T, Work, drive
 from asyncqueue.stores.sql.ledger import ADMIT
 from asyncqueue.stores.sql.notices import Audience
 from asyncqueue.stores.sql.polling import Read
 from asyncqueue.stores.sql.tables import key_of
 
-Mode = Literal["read", "write", "urgent", "schema"]
-"""An `urgent` write waits behind no other verb, and a change of `schema` may take long."""
+Mode = Literal["read", "write", "urgent", "hasty", "schema"]
+"""An `urgent` write waits behind no other verb. A `hasty` one raises `Held` rather than wait for
+a locked row. A change of `schema` may take long."""
+
+SHORT_WAIT, LONG_WAIT = 1, 6
+"""Seconds for which a verb that meets `Held` is tried again."""
+WARY_TIME = 3
+"""Longer than callers pause between their tries."""
 
 EXTEND_PAUSES = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.1, 0.2)
 
@@ -82,6 +90,7 @@ class SqlStore(Store):
         """What the backend has prepared for callers' connections."""
         self._ready = False
         self._closed = False
+        self._wary_until = 0.0
         self._audience: Audience | None = None
         self._signalling: asyncio.Task[None] | None = None
 
@@ -107,7 +116,39 @@ class SqlStore(Store):
         return await self.run(work, "read")
 
     async def add(self, queue: str, jobs: Sequence[NewJob]) -> list[bool]:
-        return await self.run(lambda db: writing.add(db, queue, jobs)) if jobs else []
+        if not jobs:
+            return []
+        # A caller's open transaction may hold one of the ids for long, and a process's enqueues
+        # to a queue go out one batch at a time. So once waiting has been in vain, adds fail at
+        # once for a while: their callers try again, each in its own time, and the rest get by.
+        wary = monotonic() < self._wary_until
+        # A large batch may also meet its like, which keeps its ids until it has had the queue.
+        patience = 0 if wary else LONG_WAIT if len(jobs) > writing.CROWD else SHORT_WAIT
+
+        def attempt(again: bool) -> Awaitable[list[bool]]:
+            return self.run(lambda db: writing.add(db, queue, jobs, wary=wary or again), "hasty")
+
+        try:
+            return await self._outwait(attempt, patience)
+        except Held:
+            self._wary_until = monotonic() + WARY_TIME
+            raise
+
+    async def _outwait(self, attempt: Callable[[bool], Awaitable[T]], patience: float) -> T:
+        """Wait for a held row between transactions, where that ties up no lock or connection.
+
+        It also ends a deadlock between producers at once; PostgreSQL takes a second over each.
+        """
+        deadline, pause = None, 0.005
+        while True:
+            try:
+                return await attempt(deadline is not None)
+            except Held:
+                deadline = deadline or monotonic() + patience
+                if monotonic() >= deadline:
+                    raise Held.at(self._backend.description) from None
+            pause = min(2 * pause, 0.25)
+            await asyncio.sleep(random.uniform(0, pause))
 
     async def add_in(self, tx: object, queue: str, jobs: Sequence[NewJob]) -> list[bool]:
         db = borrow(tx, self._backend.dialect, blocking=False)
@@ -181,8 +222,9 @@ class SqlStore(Store):
         only: State | None = None,
         keep: int | None = None,
     ) -> int:
+        work = partial(writing.change, queue=queue, action=action, ids=ids, only=only, keep=keep)
         while True:
-            count = await self.run(lambda db: writing.change(db, queue, action, ids, only, keep))
+            count = await self._outwait(lambda _: self.run(work), LONG_WAIT)
             if count is not None:
                 return count
 
@@ -220,7 +262,8 @@ class SqlStore(Store):
     async def write_schedules(self, queue: str, writes: Sequence[ScheduleWrite]) -> list[bool]:
         if not writes:
             return []
-        return await self.run(lambda db: writing.write_schedules(db, queue, writes))
+        work = partial(writing.write_schedules, queue=queue, writes=writes)
+        return await self._outwait(lambda _: self.run(work), LONG_WAIT)
 
     async def queues(self) -> list[str]:
         return await self._read(reading.queues)

@@ -10,7 +10,7 @@ from asyncqueue.model import STATES, State
 from asyncqueue.stores.base import BATCH, Action
 from asyncqueue.stores.records import NewJob, ScheduleWrite, Signal, StoredSchedule
 from asyncqueue.stores.sql import migrations, packing
-from asyncqueue.stores.sql.dialect import Connection
+from asyncqueue.stores.sql.dialect import Connection, Held
 from asyncqueue.stores.sql.exchange import EXPIRED, SPENT, forget_workers
 from asyncqueue.stores.sql.ledger import Ledger
 from asyncqueue.stores.sql.notices import Notice
@@ -35,21 +35,30 @@ _BEFORE_ADDING = (
 )
 
 
-async def add(db: Connection, queue: str, jobs: Sequence[NewJob]) -> list[bool]:
+async def add(db: Connection, queue: str, jobs: Sequence[NewJob], *, wary: bool) -> list[bool]:
     [(now, version, crowded)] = await db.fetch(_BEFORE_ADDING, key=key_of(queue))
     migrations.refuse_newer(version)
+    if wary:
+        await db.dialect.refuse_held(db, key_of(queue), [job.id for job in jobs])
     answers = await _insert(db, queue, jobs, now, {})
     if crowded is not None or len(jobs) > CROWD:
+        await db.hurry(False)
         await admit(db, queue)
     return answers
 
 
 async def add_in(db: Connection, queue: str, jobs: Sequence[NewJob]) -> list[bool]:
     """Add jobs in a transaction that may stay open for long, so lock only the new rows."""
-    [(now, version)] = await db.fetch(f"SELECT {{now}}, {migrations.VERSION}")
-    migrations.refuse_newer(version)
-    # An insert that meets a duplicate would, on MySQL, lock the job that is there.
-    existing = await _metas(db, queue, [job.id for job in jobs])
+    try:
+        [(now, version)] = await db.fetch(f"SELECT {{now}}, {migrations.VERSION}")
+        migrations.refuse_newer(version)
+        # An insert that meets a duplicate would, on MySQL, lock the job that is there.
+        existing = await _metas(db, queue, [job.id for job in jobs])
+    except Exception as error:
+        if not db.dialect.is_too_new(error):
+            raise
+        # First use has just made the tables. The caller can't read them, but can insert.
+        [(now,)], existing = await db.fetch("SELECT {now}"), {}
     answers = await _insert(db, queue, jobs, now, existing)
     for sql in db.dialect.announce(db.notices):
         await db.execute(sql)
@@ -111,6 +120,8 @@ async def change(
         return None
     jobs = [found[name] for name in dict.fromkeys(ids) if name in found]
     jobs = [job for job in jobs if job.state in _FITS[action] and only in (None, job.state)]
+    if action == "delete" and await db.dialect.undeletable(db, ledger.key, [j.id for j in jobs]):
+        raise Held  # waiting here, with the queue locked, would stop its workers
     await ledger.load_lanes(j.grp for j in jobs if action == "retry" or j.state == "waiting")
     for job in jobs:
         ledger.revoke(job)
@@ -133,13 +144,15 @@ async def prune(db: Connection, queue: str, limit: int) -> int:
         return 0
     now = ledger.now
     rows = await ledger.fetch(f"SELECT {JOB} FROM {EXPIRED} LIMIT :most", now=now, most=limit)
-    ledger.delete([Job(*row) for row in rows])
+    held = await db.dialect.undeletable(db, ledger.key, [row[1] for row in rows])
+    jobs = [Job(*row) for row in rows if row[1] not in held]
+    ledger.delete(jobs)
     if spent := await ledger.fetch(f"SELECT grp FROM {SPENT} LIMIT {BATCH}", now=now):
         sql = "DELETE FROM {rates} WHERE grp IN :groups AND queue_key = :key"
         ledger.pending.execute(sql, groups=[row[0] for row in spent])
     forget_workers(ledger)
     await ledger.close()
-    return len(rows)
+    return len(jobs)
 
 
 async def set_paused(db: Connection, queue: str, paused: bool) -> None:
@@ -187,8 +200,12 @@ async def write_schedules(
         ledger.pending.execute(
             "DELETE FROM {schedules} WHERE queue_key = :key AND id IN :ids", ids=removed
         )
-    for start in range(0, len(jobs), BATCH):
-        await _insert(db, queue, jobs[start : start + BATCH], ledger.now, {})
+    if jobs:
+        await db.hurry(True)  # waiting for an id, with the queue locked, would stop its workers
+        await db.dialect.refuse_held(db, ledger.key, [job.id for job in jobs])
+        for start in range(0, len(jobs), BATCH):
+            await _insert(db, queue, jobs[start : start + BATCH], ledger.now, {})
+        await db.hurry(False)
     ledger.wake |= bool(final)
     await ledger.close()
     return answers
