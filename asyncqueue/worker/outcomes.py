@@ -79,7 +79,7 @@ def raised(job: ClaimedJob, token: str, task: AnyTask, error: BaseException) -> 
         return dead(job, token, task, failure)
     if isinstance(policy, Requeue):
         return Outcome(job.id, token, "requeue", offset=policy.offset, error=failure)
-    delay = checks.millis(policy._wait(job.attempt, error))
+    delay = checks.millis(policy._wait(job.attempt, steer))
     return Outcome(job.id, token, "retry", delay=delay, error=failure)
 
 

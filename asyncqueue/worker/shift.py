@@ -19,7 +19,7 @@ from typing import Any
 
 import anyio
 
-from asyncqueue import meta
+from asyncqueue import checks, meta
 from asyncqueue.app import App
 from asyncqueue.errors import ConfigurationError, StoreError
 from asyncqueue.logs import log
@@ -225,7 +225,9 @@ def _lifespan(app: App) -> AbstractAsyncContextManager[Any]:
     if callable(made) and not isinstance(made, AbstractAsyncContextManager):
         if inspect.isasyncgenfunction(made):
             made = asynccontextmanager(made)
-        made = made(app) if inspect.signature(made).parameters else made()
+        made = made(app) if checks.signature(made).parameters else made()
+    elif hasattr(made, "_recreate_cm"):  # what @asynccontextmanager makes can be entered only once
+        made = made._recreate_cm()
     if not isinstance(made, AbstractAsyncContextManager):
         raise ConfigurationError(
             "lifespan= must be an async context manager, or a function that makes one, "

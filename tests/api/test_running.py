@@ -33,9 +33,22 @@ async def test_the_lifespan_surrounds_all_jobs_and_yields_their_state(form):
     forms = {"takes the app": lambda app: lifespan(), "takes nothing": lifespan}
     app = App("memory://", lifespan=forms.get(form) or lifespan())
     task = app.task(name="t")(lambda: events.append(current_job().state))
-    await app.enqueue_many([task.call(), task.call()])
+    for _ in range(2):
+        await app.enqueue_many([task.call(), task.call()])
+        await Worker(app).run(burst=True)
+    assert events == ["enter", "pool", "pool", "exit"] * 2
+
+
+async def test_a_delay_function_sees_the_error_inside_a_task_groups_wrapper():
+    app, seen = App("memory://"), []
+
+    @app.task(retry=Retry(attempts=2, delay=lambda attempt, error: seen.append(type(error)) or 0))
+    async def wrapped() -> None:
+        raise ExceptionGroup("tasks", [TimeoutError()])
+
+    await wrapped.enqueue()
     await Worker(app).run(burst=True)
-    assert events == ["enter", "pool", "pool", "exit"]
+    assert seen == [TimeoutError]
 
 
 async def test_a_lifespan_that_fails_stops_the_start_and_touches_no_job():
