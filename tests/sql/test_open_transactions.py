@@ -84,15 +84,15 @@ async def test_a_schedule_whose_job_waits_for_an_id_does_not_stall_its_queue(sto
 @pytest.mark.stores("mariadb")
 async def test_a_duplicate_in_an_open_transaction_does_not_stall_pruning(store, tx, prefix):
     add_in = await store.prepare_sync(tx)
-    tx.cursor().execute(f"SELECT * FROM {prefix}_jobs")  # its snapshot has neither job
-    await add(store, "a", "b")
+    tx.cursor().execute(f"SELECT * FROM {prefix}_jobs")  # its snapshot has no jobs
+    await add(store, "a", "b", "c")
     assert add_in("q", [job("a", meta=b"1")]) == [False]
     claimer = Claimer(store)
     await claimer.settle(await claimer.take(2), keep=0)
     assert await store.prune("q") == 1
 
     deleting = asyncio.create_task(store.change("q", "delete", ["a"]))
-    await add(store, "c")
+    await claimer.exchange()
     assert await claimer.take() == ["c"]
     assert not deleting.done()
     tx.commit()
