@@ -292,6 +292,8 @@ def _unencodable(
 
 def _unpacked(hint: Any) -> Any:
     """The X of `Unpack[X]` or `*X`; None for any other annotation."""
+    if getattr(hint, "__unpacked__", False):  # Python 3.15 leaves `*tuple[...]` as it is
+        return get_origin(hint)[get_args(hint)]
     # By name, since typing_extensions has an Unpack of its own on Python 3.11.
     return get_args(hint)[0] if getattr(get_origin(hint), "_name", None) == "Unpack" else None
 
