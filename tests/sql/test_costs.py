@@ -66,6 +66,12 @@ async def fill(store, name, size):
         await add(store, *ids)
 
 
+def purge(admin):
+    """MariaDB counts the index entries of dead rows, so wait until it has removed them."""
+    if admin.kind == "mariadb":
+        admin.sql("/*M! SET GLOBAL innodb_max_purge_lag_wait = 0 */")
+
+
 async def costs(store, meter, name):
     claimer = Claimer(store, name)
     cursors = {}
@@ -130,8 +136,10 @@ async def test_no_verb_costs_more_on_a_backlog_even_with_stale_statistics(
     meter = Meter(admin.kind, monkeypatch)
 
     await fill(store, "few", 200)
+    purge(admin)
     small = await costs(store, meter, "small")
     await fill(store, "many", 2000)
+    purge(admin)
     large = await costs(store, meter, "large")
     assert small["claim"] > 0
     assert {verb: (small[verb], n) for verb, n in large.items() if n > 1.5 * small[verb] + 20} == {}
