@@ -99,7 +99,10 @@ class Audit:
             yield STUCK
         elif info.state == "failed" and info.errors[-1].type == "LockExpired":
             verdict.out_of_attempts += 1
-            if info.attempts != work.retry.attempts:
+            # The count can pass the limit: a fault may also hit the claim that would have failed
+            # the job. Such a claim never calls the handler.
+            charged = sum(run.outcome not in ("released", None) for run in runs)
+            if not charged <= work.retry.attempts <= info.attempts == info.errors[-1].attempt:
                 yield WRONG
         elif not runs:
             yield LOST
