@@ -76,9 +76,13 @@ class Session:
             yield
         finally:
             self._forget()
-            for batcher in (self.adds, self.reads, self.full_reads):
-                await batcher.close()
-            await self.store.close()
+            # In a cancelled anyio scope every await fails, and nothing would close the store later.
+            await asyncio.shield(self._close())
+
+    async def _close(self) -> None:
+        for batcher in (self.adds, self.reads, self.full_reads):
+            await batcher.close()
+        await self.store.close()
 
 
 class _Watch:

@@ -57,6 +57,7 @@ class Fetcher:
         self._timer_at = 0.0
         self._ready = True  # a claim might get a job
         self._told = True  # a signal came after the last exchange was composed
+        self._revoked = False  # a lock may be gone, of a claim that is still on its way here
         self._backlog = False
         self._grant = 0
         self._ended: deque[_Ended] = deque()
@@ -77,6 +78,11 @@ class Fetcher:
     @property
     def in_flight(self) -> bool:
         return self._request is not None and self.problem is None
+
+    @property
+    def entangled(self) -> bool:
+        """The store is there, and may hold locks for this worker whose jobs never started."""
+        return self.problem is None and bool(self.claiming or self._ended or self._settling)
 
     @property
     def idle(self) -> bool:
@@ -104,6 +110,8 @@ class Fetcher:
             self._present_at = float("-inf")
         if signal in (Signal.ADDED, Signal.RESET):
             self.look()
+        if signal is Signal.REVOKED and self.claiming:
+            self._revoked = True
         if signal in (Signal.REVOKED, Signal.RESET) and self._held:
             self._crew.leases.check_soon()
 
@@ -165,19 +173,22 @@ class Fetcher:
         request = self._request = replay or self._compose()
         sent_at = monotonic()
         claim = await self._crew.store.exchange(self.queue, request)
-        if claim.jobs and monotonic() - sent_at > self._crew.leases.lease / 2:
-            # The process stalled, and these locks may be someone else's by now.
-            request = replace(request, count=0, replay=True)
-            self._return_grant()
-            claim = await self._crew.store.exchange(self.queue, request)
         if request.presence and (claim.joined or request.replay or not self.joined):
             await self.upkeep.join(claim)
             self.joined = True
+        if claim.jobs and monotonic() - sent_at > self._crew.leases.lease / 2:
+            # These locks may be someone else's by now. The jobs keep their slots while that is
+            # checked, or on a link that is always this slow none would ever start.
+            request = replace(request, replay=True)
+            claim = await self._crew.store.exchange(self.queue, replace(request, count=0))
         self._request = None
         self._record(claim)
         self._ready = claim.more or self._told or request.replay
         self._backlog = claim.backlog
         self._start(claim, request)
+        if self._revoked:
+            self._revoked = False
+            self._crew.leases.check_soon()
         self.upkeep.notice(claim)
         self._plan_next_look(claim)
         self._dealer.stir()

@@ -70,7 +70,7 @@ def raised(job: ClaimedJob, token: str, task: AnyTask, error: BaseException) -> 
     if isinstance(steer, Snooze):
         try:
             delay = checks.millis(checks.seconds("a snooze", steer.delay))
-        except ValueError as problem:
+        except Exception as problem:  # a subclass may not even have a delay
             steer = error = problem
         else:
             return Outcome(job.id, token, "retry", delay=delay, refund=True)

@@ -82,7 +82,8 @@ class Attempt(JobContext):
         self._interruption: Interruption | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._loop = site.supervisor.get_loop()
-        self._running: asyncio.Task[None] | None = self._loop.create_task(self._run())
+        # Not create_task: an eager task factory would run the handler before its lock is listed.
+        self._running: asyncio.Task[None] | None = asyncio.Task(self._run(), loop=self._loop)
 
     def _interrupt(self, reason: Interruption) -> None:
         if self._running is None:

@@ -57,7 +57,8 @@ class Shift:
         self._changed = asyncio.Event()
         self._deadline: float | None = None
         self._grace: asyncio.Timeout | None = None
-        self.task = asyncio.create_task(self._run(), name="asyncqueue-worker")
+        # Not create_task: an eager task factory would begin the run before `task` is set.
+        self.task = asyncio.Task(self._run(), name="asyncqueue-worker")
 
     @property
     def healthy(self) -> bool:
@@ -137,9 +138,9 @@ class Shift:
             fibers.cancel_scope.cancel()
 
     def _has_finished(self) -> bool:
-        return not self._dealer.allowance or (
-            self._burst and all(fetcher.drained for fetcher in self._fetchers)
-        )
+        if not self._dealer.allowance:
+            return not any(fetcher.entangled for fetcher in self._fetchers)
+        return self._burst and all(fetcher.drained for fetcher in self._fetchers)
 
     async def _interrupt_handlers(self, leases: Leases) -> None:
         self._dealer.close()

@@ -5,7 +5,7 @@ import math
 
 import pytest
 
-from asyncqueue import Retry, Worker, current_job
+from asyncqueue import Retry, Snooze, Worker, current_job
 from tests.conformance.helpers import ONCE, Gate, drain, reaches
 from tests.faults.helpers import local_stores
 
@@ -163,3 +163,15 @@ async def test_a_broken_delay_function_keeps_the_job(app, logs, delay):
     info = await reaches(job, "scheduled", attempts=1)
     assert (info.run_at - info.errors[0].at).total_seconds() == 100
     assert logs("delay function failed")
+
+
+async def test_a_snooze_that_names_no_delay_is_a_failed_attempt(app):
+    class Throttled(Snooze):
+        def __init__(self):
+            pass
+
+    job = await fails_once_with(app, Throttled()).enqueue()
+
+    async with Worker(app, grace=0):
+        info = await reaches(job, "completed", attempts=2)
+    assert "delay" in info.errors[0].message

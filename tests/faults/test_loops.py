@@ -78,3 +78,33 @@ async def test_one_app_serves_forked_children_and_their_parent(app, store_url, p
     assert len({id for line in program.logs("ids") for id in line["ids"]}) == 5 * 22
     assert {info.attempts async for info in app.queue().jobs()} == {1}
     assert (await app.queue().counts())["completed"] == 5 * 21
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="eager tasks came with Python 3.12")
+def test_a_loop_that_starts_tasks_eagerly_runs_jobs(store_url, prefix):
+    app = App(store_url, prefix=prefix)
+    task, runs = echo(app)
+
+    async def main():
+        asyncio.get_running_loop().set_task_factory(asyncio.eager_task_factory)
+        await round_trips(app, task)
+
+    asyncio.run(main())
+
+    assert len(runs) == 20
+
+
+def test_uvloop_carries_jobs_and_reconnects(proxy, prefix):
+    uvloop = pytest.importorskip("uvloop")
+    app = App(proxy.url, prefix=prefix)
+    task, runs = echo(app)
+
+    async def main():
+        async with app:
+            await round_trips(app, task)
+            proxy.cut()
+            await round_trips(app, task)
+
+    uvloop.run(main())
+
+    assert len(runs) == 40

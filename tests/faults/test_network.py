@@ -6,7 +6,8 @@ import contextlib
 import pytest
 
 from asyncqueue import Retry, StoreUnavailable, Worker, current_job
-from tests.conformance.helpers import WAIT, counts, reaches
+from tests.conformance.contract.driver import QUEUE, Claimer, add
+from tests.conformance.helpers import WAIT, Gate, counts, reaches
 from tests.faults.helpers import (
     Stopwatch,
     Stream,
@@ -14,6 +15,7 @@ from tests.faults.helpers import (
     echo,
     idle_workers,
     impatient,
+    quiet,
     request,
     subscribers,
     wakes_promptly,
@@ -282,3 +284,73 @@ async def test_a_worker_started_before_its_store_waits_and_says_so(redis, connec
         assert await (await task.enqueue(3)).result(timeout=WAIT) == 3
         assert worker.healthy
         assert logs("store available")
+
+
+@pytest.mark.slow
+async def test_jobs_run_though_every_claim_takes_over_half_a_lease(redis, proxy, connect, prefix):
+    app, producer = connect(proxy.url), connect(redis.url)
+    _, runs = echo(app)
+
+    async with Worker(app, concurrency=1, lease=1):
+        await idle_workers(redis, prefix, 1)
+        proxy.delay = 0.3
+        job = await producer.enqueue("echo")
+
+        await job.result(timeout=WAIT)
+        proxy.delay = 0
+    assert runs == [(0, 1)]
+
+
+async def test_a_cancel_that_overtakes_the_claims_reply_stops_the_handler(
+    redis, proxy, connect, prefix
+):
+    app, producer = connect(proxy.url), connect(redis.url)
+    gate = Gate(app)
+
+    async with Worker(app, lease=3600, grace=0):
+        await idle_workers(redis, prefix, 1)
+        await quiet(redis)
+        proxy.delay = 0.5
+        # A large payload takes a second round trip, which the news of the cancel overtakes.
+        job = await producer.enqueue("gate", {"value": "x" * 5000})
+        await reaches(job, "active")
+        assert await job.cancel()
+
+        await eventually(lambda: gate.cancelled)
+        proxy.delay = 0
+
+
+@pytest.mark.slow
+async def test_a_stop_waits_for_a_slow_claim_and_hands_its_jobs_back(redis, proxy, connect, prefix):
+    app, producer = connect(proxy.url), connect(redis.url)
+    echo(app)
+
+    async with Worker(app, lease=3600):
+        await idle_workers(redis, prefix, 1)
+        await quiet(redis)
+        proxy.delay = 0.7
+        job = await producer.enqueue("echo", {"value": "x" * 5000})
+        await reaches(job, "active")
+
+    info = await job.info()
+    assert (info.state, info.attempts) == ("waiting", 0)
+
+
+@pytest.mark.slow
+async def test_locks_last_while_payloads_take_over_a_lease_to_arrive(
+    redis, proxy, connect, monkeypatch
+):
+    monkeypatch.setattr("asyncqueue.stores.redis.store.BATCH_BYTES", 1)  # a round trip for each
+    near, far = (connect(url)._client.session().store for url in (redis.url, proxy.url))
+    await add(near, *range(40), payload=b"1" * 5000)
+    rival = Claimer(near, "rival")
+    proxy.delay = 0.05
+
+    claim = asyncio.create_task(Claimer(far).take(40, lease=2000))
+
+    async def arrived():
+        await rival.exchange()  # takes over any lock that has expired
+        return claim.done()
+
+    await eventually(arrived)
+    assert len(claim.result()) == (await near.inspect(QUEUE)).counts["active"] == 40

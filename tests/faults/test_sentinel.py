@@ -2,6 +2,7 @@
 
 import asyncio
 
+import anyio
 import pytest
 from redis.asyncio import Sentinel
 
@@ -115,3 +116,15 @@ async def test_a_replay_is_not_confirmed_while_the_replica_lacks_it(redis, repli
             await connect(proxy.url, replicas=1, store_timeout=3).enqueue("echo")
 
         assert rule.hits == 1
+
+
+async def test_leaving_an_app_in_a_cancelled_scope_closes_every_connection(group, connect):
+    app, before = connect(group.url), asyncio.all_tasks()
+
+    with anyio.CancelScope() as scope:
+        async with app:
+            await app.enqueue("echo")
+            scope.cancel()
+            await anyio.sleep_forever()
+
+    await eventually(lambda: asyncio.all_tasks() - before, set())

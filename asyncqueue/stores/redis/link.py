@@ -27,8 +27,9 @@ _running: set[asyncio.Task[None]] = set()
 
 def spawn(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
     """A connection's task. It is held here, so that when an app is dropped without being closed,
-    the task lives until the app's session has closed it."""
-    task = asyncio.create_task(work, name="asyncqueue-redis", context=Context())
+    the task lives until the app's session has closed it. It never starts eagerly, whatever the
+    loop's task factory, so its owner has it before it runs."""
+    task = asyncio.Task(work, name="asyncqueue-redis", context=Context())
     _running.add(task)
     task.add_done_callback(_running.discard)
     return task

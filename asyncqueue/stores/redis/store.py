@@ -96,7 +96,7 @@ class RedisStore(Store):
         pairs = iter(claimed)
         jobs = [record.unpack_claimed(id, next(pairs), now) for id in pairs]
         if large := [job for job in jobs if job.payload[:1] == record.ELSEWHERE]:
-            await self._fetch_payloads(queue, large)
+            await self._fetch_payloads(queue, large, request, jobs)
         return Claim(
             now,
             jobs,
@@ -324,10 +324,19 @@ class RedisStore(Store):
             )
         self._has_rights = True
 
-    async def _fetch_payloads(self, queue: str, jobs: list[ClaimedJob]) -> None:
-        """Large payloads come by plain commands, a few at a time, and never pass through Lua."""
-        stem = self._stem(queue)
+    async def _fetch_payloads(
+        self, queue: str, jobs: list[ClaimedJob], request: Exchange, claimed: list[ClaimedJob]
+    ) -> None:
+        """Large payloads come by plain commands, a few at a time, and never pass through Lua.
+
+        The worker doesn't know of the claim's locks until then, so they are refreshed here.
+        """
+        stem, refreshed_at = self._stem(queue), monotonic()
         while jobs:
+            if (monotonic() - refreshed_at) * 1000 > request.lease / 3:
+                refreshed_at = monotonic()
+                locks = [(job.id, request.token) for job in claimed]
+                await self.extend(queue, locks, request.lease)
             size = count = 0
             while count < len(jobs) and size < BATCH_BYTES:
                 digits = jobs[count].payload[1:]
