@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextvars import Context
 from typing import Generic, TypeVar
 
-from asyncqueue.errors import StoreUnavailable
+from asyncqueue.errors import PayloadTooLarge, StoreUnavailable
 from asyncqueue.stores.base import BATCH, BATCH_BYTES
 
 T = TypeVar("T")
@@ -67,17 +67,24 @@ class Batcher(Generic[T, R]):
         batch: list[tuple[T, asyncio.Future[R]]] = []
         try:
             while batch := next(batches(_take(line), lambda entry: self._size(entry[0])), []):
-                try:
-                    results = await self._send(queue, [item for item, _ in batch])
-                except Exception as error:
-                    _refuse(batch, error)
-                    continue
-                for (_, answer), result in zip(batch, results, strict=True):
-                    if not answer.done():
-                        answer.set_result(result)
+                await self._answer(queue, batch)
         finally:
             del self._lines[queue]
             _refuse([*batch, *line], StoreUnavailable("the connection to the store was closed"))
+
+    async def _answer(self, queue: str, batch: list[tuple[T, asyncio.Future[R]]]) -> None:
+        try:
+            results = await self._send(queue, [item for item, _ in batch])
+        except Exception as error:
+            if isinstance(error, PayloadTooLarge) and len(batch) > 1:  # one caller's, not all's
+                for entry in batch:
+                    await self._answer(queue, [entry])
+            else:
+                _refuse(batch, error)
+        else:
+            for (_, answer), result in zip(batch, results, strict=True):
+                if not answer.done():
+                    answer.set_result(result)
 
 
 def _take(line: deque[tuple[T, asyncio.Future[R]]]) -> Iterator[tuple[T, asyncio.Future[R]]]:

@@ -323,6 +323,9 @@ async def test_mysql_refuses_clearly_what_exceeds_its_packet_size():
 
         with pytest.raises(PayloadTooLarge, match="max_allowed_packet"):
             await repeat.enqueue("x" * (3 << 20), 1)
+        together = (repeat.enqueue("x" * size, 1) for size in [1, 1, 3 << 20, 1])
+        answers = await asyncio.gather(*together, return_exceptions=True)
+        assert [isinstance(each, Exception) for each in answers] == [False, False, True, False]
         large = ["é" * 900_000, "'" * 900_000, "x" * 1_900_000] * 2
         jobs = await app.enqueue_many(repeat.call(text, 1) for text in large)
         too_much = await repeat.enqueue("x", 3 << 20)
