@@ -170,7 +170,8 @@ class Store(ABC):
                 attempts, progress, note or expiry; a scheduled one goes there as it is
         delete  any job disappears
 
-        An active job loses its lock at once, and its worker gets `REVOKED`.
+        An active job loses its lock at once, and its worker gets `REVOKED`. A repeat acts on the
+        jobs as they are by then, so it doesn't count those that the first try changed.
         """
 
     @abstractmethod

@@ -101,6 +101,21 @@ async def test_a_damaged_job_fails_visibly_and_later_ones_run(app, raw, damage, 
     assert await app.queue().purge("failed") == 1
 
 
+@pytest.mark.stores("redis")
+@pytest.mark.parametrize("delay", [0, 0.001], ids=["waiting", "scheduled"])
+async def test_an_id_enqueued_again_after_its_record_was_lost_runs_once(app, raw, delay):
+    record, ran = recorder(app)
+    await record.options(id="lost", delay=delay).enqueue(1)
+    raw.damage("lost", DAMAGE["deleted"])
+    job = await record.options(id="lost", delay=delay).enqueue(2)
+
+    async with Worker(app):
+        await job.result(WAIT)
+        await eventually(app.queue().counts, counts(completed=1))
+
+    assert ran == [2]
+
+
 @pytest.mark.parametrize("damage", DAMAGE)
 async def test_a_damaged_job_does_not_block_listing_or_pruning(app, raw, damage):
     record, _ = recorder(app, keep=0)
@@ -119,7 +134,7 @@ async def test_a_damaged_job_does_not_block_listing_or_pruning(app, raw, damage)
 
 
 @pytest.mark.slow
-async def test_store_and_worker_shrink_back_once_retention_has_passed(app, raw):
+async def test_store_and_worker_shrink_back_once_retention_has_passed(app, raw, store_kind):
     queue = app.queue(group_limit=Limit(concurrency=1, rate="100/100ms"))
     snoozed = set()
 
@@ -175,6 +190,10 @@ async def test_store_and_worker_shrink_back_once_retention_has_passed(app, raw):
             assert len(census) < 10, f"each thousand jobs leave objects behind: {census}"
             await churn(range(1000 * len(census), 1000 * len(census) + 1000))
             census.append(live_objects())
+        if store_kind == "redis":  # the others would take minutes
+            for first in range(10_000, 110_000, 10_000):
+                await churn(range(first, first + 10_000))
+            assert live_objects() - census[-1] < 1000
         await eventually(leftovers, {}, interval=0.1)
 
 

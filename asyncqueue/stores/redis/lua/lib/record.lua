@@ -54,13 +54,14 @@ local function save(jobs)
 end
 
 -- The jobs behind an index's entries. An entry that its job has outlived is dropped.
-local function load_indexed(ids, lanes, state)
+-- An id may have been enqueued again after its record was lost, which only its position shows.
+local function load_indexed(ids, lanes, state, positions)
   local jobs, records = {}, records_of(ids)
   for i = 1, #ids do
     local job = parse(ids[i], records[i])
     if not job then
       jobs[#jobs + 1] = placeholder(ids[i], lanes[i])
-    elseif job.state == state then
+    elseif job.state == state and (not positions or job.position == positions[i]) then
       jobs[#jobs + 1] = job
     end
   end

@@ -6,11 +6,12 @@
 local function pop(lane, entries, count)
   if count == 0 then return {} end
   redis.call('ZREMRANGEBYLEX', K.waiting, '[' .. entries[1], '[' .. entries[count])
-  local ids, lanes, id_start = {}, {}, #lane + 14
+  local ids, lanes, positions, id_start = {}, {}, {}, #lane + 14
   for i = 1, count do
     ids[i], lanes[i] = string.sub(entries[i], id_start), lane
+    positions[i] = string.sub(entries[i], id_start - 12, id_start - 1)
   end
-  return load_indexed(ids, lanes, WAITING)
+  return load_indexed(ids, lanes, WAITING, positions)
 end
 
 -- Puts a job behind the first offset + 1 of its lane. Those are taken off and pushed back in front

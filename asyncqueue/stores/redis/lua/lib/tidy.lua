@@ -31,12 +31,12 @@ end
 local function promote_due_jobs()
   local entries = due(K.scheduled)
   if not entries[1] then return {} end
-  local ids = {}
+  local ids, positions = {}, {}
   for i, entry in ipairs(entries) do
-    ids[i] = string.sub(entry, 13)
+    positions[i], ids[i] = string.sub(entry, 1, 12), string.sub(entry, 13)
   end
   bulk('ZREM', K.scheduled, entries)
-  line_up(load_indexed(ids, {}, SCHEDULED))
+  line_up(load_indexed(ids, {}, SCHEDULED, positions))
   return ids
 end
 
