@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 import json
 import os
 import re
@@ -126,6 +127,7 @@ def serve(settings: Settings, orders: BinaryIO | None = None) -> NoReturn:
         loop = asyncio.get_running_loop()
         await worker.run(burst=settings.burst)
 
+    gc.freeze()  # imports live for good, and scanning them made each full collection take 25 ms
     code = 1
     with asyncio.Runner(loop_factory=_loop_factory(settings.uvloop)) as runner:
         try:
