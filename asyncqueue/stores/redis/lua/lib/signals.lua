@@ -28,8 +28,9 @@ local function wake_one()
   for _ = 1, 32 do
     local worker = redis.call('ZPOPMAX', K.idle)[1]
     if not worker then return end
-    if tell(worker, 'added') then break end
+    -- Redis writes to the last subscriber first, and the standby is in no hurry.
+    local standby = redis.call('ZRANGE', K.idle, '-1', '-1')[1]
+    if standby then tell(standby, 'standby') end
+    if tell(worker, 'added') then return end
   end
-  local standby = redis.call('ZRANGE', K.idle, '-1', '-1')[1]
-  if standby then tell(standby, 'standby') end
 end
