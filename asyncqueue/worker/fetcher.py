@@ -17,6 +17,7 @@ from asyncqueue.stores.records import Claim, Exchange, Outcome, Signal
 from asyncqueue.worker import outcomes
 from asyncqueue.worker.crew import Crew
 from asyncqueue.worker.leases import warn_lost
+from asyncqueue.worker.pace import Pace
 from asyncqueue.worker.runner import Attempt, Site
 from asyncqueue.worker.upkeep import Upkeep
 
@@ -51,6 +52,7 @@ class Fetcher:
             on_end=self._attempt_ended,
         )
         self._poll = min(_SAFETY_POLL, max(crew.leases.lease, 0.5))
+        self._pace = Pace(crew.settings.concurrency)
         self._loop = asyncio.get_running_loop()
         self._wake = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
@@ -191,6 +193,10 @@ class Fetcher:
             self._crew.leases.check_soon()
         self.upkeep.notice(claim)
         self._plan_next_look(claim)
+        if self._pace.halving:  # send the other half before these jobs run
+            self._wake.set()
+        else:  # wait for the deal, so that they can join the next batch
+            self._wake.clear()
         self._dealer.stir()
 
     def _compose(self) -> Exchange:
@@ -203,12 +209,12 @@ class Fetcher:
         presence = None
         if (now := monotonic()) - self._present_at >= self._poll / 2 or not self.joined:
             presence, self._present_at = self.upkeep.presence, now
+        count = min(self._grant, self._pace.next_batch(), self._dealer.allowance)
         return Exchange(
             self._crew.worker,
             self._sequence,
             _latest(self._settling),
-            # Limits are declared on joining, before the first job is claimed.
-            min(self._grant, BATCH, self._dealer.allowance) if self.joined else 0,
+            count if self.joined else 0,  # limits are declared on joining, before any claim
             self._crew.leases.lease_ms,
             presence,
         )
