@@ -48,7 +48,7 @@ async def _blocked(run, clear, crowded):
 
 async def _feature(run, redis):
     """The difference is small, so the two scripts take many short turns on the same queue."""
-    turns = run.scaled(60, 4)
+    turns = run.scaled(200, 4)
     sides = [WHOLE, CUT]
     async with hand_on(redis.url) as hand:
         held = []
