@@ -28,8 +28,7 @@ CUTS = {
     "lib/tidy.lua": [_function("reopen_groups"), _line("free_slot(")],
     "lib/locks.lua": [*map(_function, ["park", "unpark", "free_slot"]), _line("free_slot(")],
     "lib/claim.lua": [
-        _line("--#include rates"),
-        *map(_function, ["read_limits", "allowance"]),
+        _line("--#include limits"),
         r"^    if group_limit (?s:.*?)^    end\n",
         (r"^    if most <= 0 then(?s:.*?)local starts = (.*)(?s:.*?)^    end$", r"    \1"),
         r" and parked < MAX_PARKED",
@@ -39,7 +38,7 @@ CUTS = {
         r"group_limit, ",
         (r"room, window, pass = math\.huge, nil, ", "pass = "),
         (r"math\.min\(count, room\)", "count"),
-        _line("spend(window"),
+        _line("window:spend("),
         r" and room > #jobs",
         r"^  if open and window (?s:.*?)^  end\n",
     ],

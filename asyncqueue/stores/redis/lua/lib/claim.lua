@@ -1,31 +1,10 @@
 -- Taking jobs from the lanes in rotation, within the limits, and locking them.
 
+--#include limits
 --#include locks
---#include rates
 --#include requeue
 
 local PASS_OVER_TIME, PASS_OVER_COUNT, MAX_PARKED = 5000, 32, 200
-
--- Limits are stored as six numbers, with 0 for none: the queue's three, then each group's.
-local function read_limits()
-  local stored, numbers = override or declared, {}
-  if not stored then return nil, nil end
-  for number in string.gmatch(string.match(stored, '^[%d ]*'), '%d+') do
-    numbers[#numbers + 1] = tonumber(number)
-  end
-  local function limit(concurrency, count, period)
-    return concurrency + count > 0 and {concurrency = concurrency, count = count, period = period}
-  end
-  return limit(unpack(numbers, 1, 3)), limit(unpack(numbers, 4, 6))
-end
-
--- How many starts a limit allows now, and its rate's window.
-local function allowance(limit, group, running)
-  local room = limit.concurrency > 0 and limit.concurrency - running or math.huge
-  if limit.count == 0 then return room, nil end
-  local window = open_window(group, limit.count, limit.period)
-  return math.min(room, window.room), window
-end
 
 -- Whether this worker should leave the job to another. Notes in `pass` when it next needn't.
 local function passes_over(job, worker, pass)
@@ -71,16 +50,16 @@ local function take(count, group_limit, worker, pass)
     local most, group, window = shared and 1 or count - #taken, string.sub(lane, 2), nil
     if group_limit and group ~= '' then
       local room
-      room, window = allowance(group_limit, group, redis.call('HGET', K.running, group) or 0)
+      room, window = group_limit:allowance(group, redis.call('HGET', K.running, group) or 0)
       most = math.min(most, room)
     end
     if most <= 0 then
-      park(lane, window and window.room <= 0 and reopens_at(window))
+      park(lane, window and window.room <= 0 and window:reopens_at())
       parked = parked + 1
     else
       local starts = take_turn(lane, most, shared, taken, worker, pass)
       if starts > 0 and group ~= '' then redis.call('HINCRBY', K.running, group, starts) end
-      if starts > 0 and window then spend(window, starts) end
+      if starts > 0 and window then window:spend(starts) end
     end
   end
   return taken
@@ -90,9 +69,10 @@ end
 -- another worker should look; and when this one should at the latest.
 local function claim(count, worker, token, lock_end)
   if paused then return {}, {}, false, false, nil end
-  local queue_limit, group_limit = read_limits()
+  local queue_limit, group_limit
+  if override or declared then queue_limit, group_limit = read_limits(override or declared) end
   local room, window, pass = math.huge, nil, {}
-  if queue_limit then room, window = allowance(queue_limit, '', redis.call('ZCARD', K.active)) end
+  if queue_limit then room, window = queue_limit:allowance('', redis.call('ZCARD', K.active)) end
   local jobs = take(math.min(count, room), group_limit, worker, pass)
 
   local ids, locks = {}, {}
@@ -104,13 +84,13 @@ local function claim(count, worker, token, lock_end)
   end
   local records = save(jobs)
   bulk('ZADD', K.active, locks)
-  if window and jobs[1] then spend(window, #jobs) end
+  if window and jobs[1] then window:spend(#jobs) end
 
   local open = redis.call('EXISTS', K.lanes) == 1
   local more = open and room > #jobs and (#pass < PASS_OVER_COUNT or jobs[1] ~= nil)
   local look_at = pass.deadline
   if open and window and window.room <= 0 then
-    look_at = math.min(look_at or math.huge, reopens_at(window))
+    look_at = math.min(look_at or math.huge, window:reopens_at())
   end
   for _, job in ipairs(pass) do
     put_behind(job, job.offset)
