@@ -101,9 +101,9 @@ def output(*command):
     return done.stdout.strip()
 
 
-OURS = Ours("asyncqueue", "asyncqueue", "asyncqueue", ("asyncqueue",), 30_000)
-TASKIQ = Contender("taskiq", "taskiq", "taskiq", ("taskiq", "taskiq-redis"), 5_000)
-NODE = OnNode("bullmq-node", "BullMQ on Node", "bullmq.cjs", ("bullmq", "ioredis"), 30_000)
+OURS = Ours("asyncqueue", "asyncqueue", "asyncqueue", ("asyncqueue",), 120_000)
+TASKIQ = Contender("taskiq", "taskiq", "taskiq", ("taskiq", "taskiq-redis"), 10_000)
+NODE = OnNode("bullmq-node", "BullMQ on Node", "bullmq.cjs", ("bullmq", "ioredis"), 60_000)
 ON_REDIS = (
     OURS,
     NODE,

@@ -3,14 +3,17 @@
 import asyncio
 import threading
 import time
+from collections import defaultdict
 from contextlib import contextmanager
+from itertools import product
+from statistics import mean
 
 from scripts.benchmarks.driving import percentile
 from scripts.benchmarks.report import Target, grid, ratio
 from scripts.benchmarks.verbs import HOUR, PAYLOAD, QUEUE, cost, hand_on
 from tests.support import RedisServer
 
-OFFSET, CALLS = 42, 200
+OFFSET, CALLS, TURNS = 42, 25, 20
 VERBS = ("Claim", "Requeue", "Cancel", "Counts")
 BASELINE = "`LINSERT` on a plain list"
 COLUMNS = {
@@ -37,15 +40,21 @@ async def _compare(run, shallow, deep):
             await hand.add(depth)
             _fill_list(redis, depth)
         for _ in range(run.rounds):
-            for side in sides:
-                await _round(run, *side)
+            # Many short turns, because a shared machine's speed drifts.
+            costs, pings = defaultdict(list), defaultdict(list)
+            for _, side in product(range(TURNS), sides):
+                await _turn(costs, pings, *side)
+            for (row, side), values in costs.items():
+                slowest = percentile(pings[row, side], 99)
+                run.record(row, **{side: mean(values), f"{side} ping": slowest})
 
 
-async def _round(run, side, redis, hand, depth):
+async def _turn(costs, pings, side, redis, hand, depth):
     async def timed(row, calls, command="evalsha"):
-        with _bystander(redis) as pings:
+        with _bystander(redis) as heard:
             microseconds, answers = await cost(redis, calls, command)
-        run.record(row, **{side: microseconds, f"{side} ping": percentile(pings, 99)})
+        costs[row, side].append(microseconds)
+        pings[row, side] += heard
         return answers
 
     store, calls = hand.store, range(CALLS)
@@ -62,7 +71,7 @@ async def _round(run, side, redis, hand, depth):
     with redis.client() as client:
         pivot = client.lindex("list", -OFFSET - 1)
         insert = (client.linsert, "list", "BEFORE", pivot, PAYLOAD)
-        await timed(BASELINE, (asyncio.to_thread(*insert) for _ in range(20)), "linsert")
+        await timed(BASELINE, (asyncio.to_thread(*insert) for _ in range(2)), "linsert")
 
 
 def _fill_list(redis, depth):

@@ -1,5 +1,7 @@
 """Drain, enqueue, wake-up and cost to Redis, beside other job queues."""
 
+from contextlib import ExitStack
+from itertools import product
 from statistics import median
 
 from scripts.benchmarks import driving
@@ -23,25 +25,35 @@ ENQUEUEING = {
 
 
 def measure(run):
+    """A shared machine's speed drifts by the second, so like steps run back to back."""
     contenders = run.enter(ON_REDIS)
+    steps = [_enqueue, _drain_at_100, _drain_at_10]
     for _ in range(run.rounds):
-        for contender in contenders:
-            with run.attempt(contender.title), RedisServer() as redis:
-                run.note_server("Redis", redis.info("server")["redis_version"])
-                for step in [_enqueue, _drain, _wake] + [_unbatched] * (contender is OURS):
+        for step, contender in [*product(steps, contenders), (_unbatched, OURS)]:
+            if contender in contenders:
+                with run.attempt(contender.title), RedisServer() as redis:
+                    run.note_server("Redis", redis.info("server")["redis_version"])
                     step(run, contender, redis)
-                    redis.command("FLUSHALL", "SYNC")
+        _wake(run, contenders)
 
 
 def _enqueue(run, contender, redis):
     # Only ours is held to a target for concurrent calls; several peers' pools refuse that many.
-    together = [("together", run.scaled(10_000, 100))] * (contender is OURS)
-    steps = [("one", run.scaled(200)), ("one", run.scaled(2_000)), *together]
+    together = [("together", run.scaled(50_000, 100))] * (contender is OURS)
+    steps = [("one", run.scaled(200)), ("one", run.scaled(min(contender.jobs, 10_000))), *together]
     _warming, one, *rest = driving.produce(contender, redis.url, *steps)
     run.record(contender.title, one=one, **({"together": rest[0]} if rest else {}))
 
+    # Sized after other work, because Redis allocates statistics for a command on its first use.
+    jobs = run.scaled(min(contender.jobs, 30_000), 200)
+    driving.fill(contender, redis.url, 200)
+    redis.command("FLUSHALL", "SYNC")
+    empty = driving.memory_used(redis)
+    driving.fill(contender, redis.url, jobs)
+    run.record(contender.title, bytes=(driving.memory_used(redis) - empty) / jobs)
 
-def _drain(run, contender, redis):
+
+def _drain_at_100(run, contender, redis):
     jobs = run.scaled(contender.jobs, 200)
     _warming, bulk = driving.produce(contender, redis.url, ("one", 1), ("bulk", jobs - 1))
     before = driving.cpu_used(redis)
@@ -49,22 +61,31 @@ def _drain(run, contender, redis):
     cpu = (driving.cpu_used(redis) - before) / jobs
     run.record(contender.title, jobs=jobs, bulk=bulk, drain100=rate, cpu=cpu)
 
-    # Sized on the second fill, because Redis allocates statistics for a command on its first use.
-    redis.command("FLUSHALL", "SYNC")
-    empty = driving.memory_used(redis)
+
+def _drain_at_10(run, contender, redis):
+    jobs = run.scaled(contender.jobs / 2, 200)
     driving.fill(contender, redis.url, jobs)
-    size = (driving.memory_used(redis) - empty) / jobs
-    rate = driving.drain(contender, redis.url, jobs, concurrency=10)
-    run.record(contender.title, bytes=size, drain10=rate)
+    run.record(contender.title, drain10=driving.drain(contender, redis.url, jobs, concurrency=10))
 
 
-def _wake(run, contender, redis):
-    jobs = run.scaled(100)
-    # This job's start shows that the worker is up.
-    driving.produce(contender, redis.url, ("one", 1))
-    with driving.Crew(contender, redis.url, concurrency=10) as crew:
-        crew.wait_for(1)
-        run.record(contender.title, wake=median(driving.lags(contender, redis.url, crew, jobs)))
+def _wake(run, contenders):
+    """Each contender has a Redis and an idle worker throughout, and they take short turns."""
+    with ExitStack() as stack:
+        sides = {}
+        for contender in contenders:
+            with run.attempt(contender.title):
+                url = stack.enter_context(RedisServer()).url
+                # This job's start shows that the worker is up.
+                driving.produce(contender, url, ("one", 1))
+                crew = stack.enter_context(driving.Crew(contender, url, concurrency=10))
+                crew.wait_for(1)
+                sides[contender] = url, crew, []
+        for _, (contender, (url, crew, lags)) in product(range(3), sides.items()):
+            with run.attempt(contender.title):
+                lags += driving.lags(contender, url, crew, run.scaled(40, 5))
+        for contender, (_, _, lags) in sides.items():
+            if lags:
+                run.record(contender.title, wake=median(lags))
 
 
 def _unbatched(run, contender, redis):
