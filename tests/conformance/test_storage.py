@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import linecache
 import sqlite3
 from collections import deque
 from contextlib import closing
@@ -199,6 +200,7 @@ async def test_store_and_worker_shrink_back_once_retention_has_passed(app, raw, 
 
 def live_objects():
     """The library's objects, tasks and futures, and the entries of all large containers."""
+    linecache.clearcache()  # any logged stack loads its source files
     gc.collect()
     tracked = gc.get_objects()
     # The collector doesn't track a dict of plain values, which is just what a leak of ids is.
