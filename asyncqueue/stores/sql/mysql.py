@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import re
-import ssl
 from base64 import b64encode
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -34,6 +33,7 @@ from asyncqueue.stores.sql.dialect import (
     Work,
     finding,
 )
+from asyncqueue.stores.sql.mysql_options import is_true, tls_context, word
 from asyncqueue.stores.sql.server import (
     ABANDONED,
     LOCK_WAIT,
@@ -65,13 +65,6 @@ _DENIED = {1044, 1045, 1130, 1142, 1143, 1227, 1698, 1820, 1862, 2059, 3118, 415
 _NEEDS_TLS = (2061, 3159)
 _REFUSED = 1045
 """A wrong password; but also a lack of TLS, to MariaDB and to an account with REQUIRE SSL."""
-# How other clients ask for TLS. A value that isn't listed, such as `true` or JSON, gets the most.
-_TLS_FLAGS = ("sslverifyidentity", "sslverifycert", "sslaccept", "ssl", "tls", "usessl")
-_TLS_WORDS = {
-    **dict.fromkeys(["0", "false", "no", "off", "disable", "disabled", "prefer", "preferred"], ""),
-    **dict.fromkeys(["require", "required", "skipverify", "acceptinvalidcerts"], "required"),
-    "verifyca": "verifyca",
-}
 _FULL = {1021, 1114, 3675}
 _AWAY = {1040, 1047, 1053, 1180, 1203, 1226, 1290, 1317, 1792, 1836, 1927, 3024, 4031}
 
@@ -298,7 +291,7 @@ class MySqlBackend(ServerBackend):
         if not url.database:
             raise ConfigurationError(f"{self.description} names no database; add one after the /")
         # ssl-mode, ssl_mode and sslMode are all in use.
-        given = {_word(name): value for name, value in url.options.items()}
+        given = {word(name): value for name, value in url.options.items()}
         host, port = url.address(3306)
         self._arguments: dict[str, Any] = {
             "host": host,
@@ -309,10 +302,10 @@ class MySqlBackend(ServerBackend):
             "database": url.database,
             "charset": "utf8mb4",
             "autocommit": True,
-            "ssl": _tls(given),
+            "ssl": tls_context(given),
         }
         self._may_start_tls = not given.get("sslmode", "").lower().startswith("disable")
-        if _is_true(given.get("allowpublickeyretrieval")):
+        if is_true(given.get("allowpublickeyretrieval")):
             self._arguments["allow_public_key_retrieval"] = True
 
     async def _log_in(self) -> Any:
@@ -324,7 +317,7 @@ class MySqlBackend(ServerBackend):
                 raise
             refusal = error
         # MySQL takes a password only over TLS by default, and its own client obliges unasked.
-        secure = {**self._arguments, "ssl": _tls({"sslmode": "required"})}
+        secure = {**self._arguments, "ssl": tls_context({"sslmode": "required"})}
         try:
             raw = await asyncmy.connect(**secure)
         except asyncmy.errors.MySQLError:
@@ -388,40 +381,6 @@ class MySqlBackend(ServerBackend):
         if code in _AWAY or code == 0 or 2000 <= code < 3000:
             return self.unreachable(error)
         return StoreError(problem)
-
-
-def _is_true(value: str | None) -> bool:
-    return (value or "").lower() in ("1", "true", "yes", "on")
-
-
-def _word(text: str) -> str:
-    return re.sub("[-_]", "", text).lower()
-
-
-def _tls(given: dict[str, str]) -> ssl.SSLContext | None:
-    """The modes mean what they do to MySQL's own client."""
-    authority, certificate = given.get("sslca"), given.get("sslcert")
-    asked = [
-        _TLS_WORDS.get(_word(given[flag]), "verifyidentity") for flag in _TLS_FLAGS if flag in given
-    ]
-    implied = "verifyidentity" if authority or certificate else "disabled"
-    mode = _word(given.get("sslmode", next(filter(None, asked), implied)))
-    if mode in ("disabled", "disable", "preferred", "prefer"):
-        return None
-    if mode not in ("required", "require", "verifyca", "verifyidentity", "verifyfull"):
-        raise ConfigurationError(
-            "the URL's ssl-mode must be DISABLED, REQUIRED, VERIFY_CA or VERIFY_IDENTITY"
-        )
-    try:
-        context = ssl.create_default_context(cafile=authority)
-        if certificate:
-            context.load_cert_chain(certificate, given.get("sslkey"))
-    except OSError as error:
-        raise ConfigurationError(f"cannot load the URL's TLS files: {error}") from None
-    context.check_hostname = mode in ("verifyidentity", "verifyfull")
-    if mode.startswith("require") and not authority:
-        context.verify_mode = ssl.CERT_NONE
-    return context
 
 
 def load(scheme: str, rest: str, options: StoreOptions) -> MySqlBackend:
