@@ -63,7 +63,8 @@ async def freeze_with_the_lock(store):
     async def work(db):
         await Ledger.open(db, "q")
         print("locked", flush=True)
-        os.kill(os.getpid(), signal.SIGSTOP)
+        # Sent to this thread, which might otherwise run on and commit before the stop reached it.
+        signal.raise_signal(signal.SIGSTOP)
 
     await store.run(work)
 
