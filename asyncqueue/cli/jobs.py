@@ -199,8 +199,7 @@ def _describe(job: JobInfo) -> Iterator[RenderableType]:
         "arguments": "(unreadable)" if job.arguments is None else _value(job.arguments),
         "result": job.state == "completed" and _value(job.result),
     }
-    table = output.table(["", ""], ([cell(k, "dim"), v] for k, v in facts.items() if v))
-    yield table
+    yield output.table(["", ""], ([cell(k, "dim"), v] for k, v in facts.items() if v))
     for error, later in zip_longest(job.errors, job.errors[1:]):
         yield Text()
         yield cell(f"attempt {error.attempt} failed at {output.timestamp(error.at)}", "bold")

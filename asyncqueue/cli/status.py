@@ -148,8 +148,7 @@ def _causes(causes: list[Cause]) -> Iterator[RenderableType]:
     if others := causes[_CAUSES:]:
         rest = sum(cause.count for cause in others)
         rows.append([f"{rest:5,}", "", text.count(len(others), "other error")])
-    table = output.table([">", "", ""], rows)
-    yield table
+    yield output.table([">", "", ""], rows)
 
 
 @click.command()

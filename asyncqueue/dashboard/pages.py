@@ -27,6 +27,7 @@ from asyncqueue.dashboard import charts, triage
 from asyncqueue.dashboard.actions import known_state
 from asyncqueue.dashboard.formats import link
 from asyncqueue.dashboard.rendering import Page
+from asyncqueue.model import FINISHED
 
 T = TypeVar("T")
 
@@ -35,7 +36,6 @@ _READS_AT_ONCE = 8
 _SEARCH_STEPS = 20
 """How many reads a page filtered by task makes before it offers to go on."""
 _CAUSE_SAMPLE = 200
-_NEWEST_FIRST = ("completed", "failed", "cancelled")
 _MOST_TELLING: tuple[State, ...] = ("failed", "waiting", "active", "scheduled", "completed")
 
 
@@ -162,7 +162,7 @@ async def _page(queue: Queue, state: State, task: str | None, cursor: str | None
             task=task,
             cursor=cursor,
             limit=_ROWS - len(found),
-            reverse=state in _NEWEST_FIRST,
+            reverse=state in FINISHED,
         )
         found += page.jobs
         if (cursor := page.cursor) is None or len(found) >= _ROWS:

@@ -104,8 +104,7 @@ def _shared(values: set[Any]) -> Any:
 
 def _failure(job: JobContext, error: BaseException) -> BaseException | None:
     """A snooze is no failure, nor is being stopped from outside, except by the job's timeout."""
-    while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
-        error = error.exceptions[0]
+    error = outcomes.unwrapped(error)
     if isinstance(error, asyncio.CancelledError) and isinstance(job, Attempt) and job._interruption:
         late = TimeoutError("the attempt exceeded its timeout").with_traceback(error.__traceback__)
         return late if job._interruption == "timeout" else None

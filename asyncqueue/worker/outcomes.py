@@ -62,11 +62,16 @@ def exhausted(job: ClaimedJob, token: str, task: AnyTask) -> Outcome:
     return outcome
 
 
+def unwrapped(error: BaseException) -> BaseException:
+    """The error inside any groups of one, since a task group wraps what passes through it."""
+    while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+        error = error.exceptions[0]
+    return error
+
+
 def raised(job: ClaimedJob, token: str, task: AnyTask, error: BaseException) -> Outcome:
     """The handler raised `error`."""
-    steer = error
-    while isinstance(steer, BaseExceptionGroup) and len(steer.exceptions) == 1:
-        steer = steer.exceptions[0]  # a task group wraps what passes through it
+    steer = unwrapped(error)
     if isinstance(steer, Snooze):
         try:
             delay = checks.millis(checks.seconds("a snooze", steer.delay))

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from asyncqueue.errors import ConfigurationError
-from asyncqueue.stores.sql.dialect import Connection, Dialect, Row, Statement
+from asyncqueue.stores.sql.dialect import Connection, Dialect, Row, Statement, rows_changed
 
 _DATABASES = {
     **dict.fromkeys(["postgresql", "asyncpg", "psycopg", "psycopg2"], "PostgreSQL"),
@@ -79,8 +79,7 @@ class _Asyncpg(Borrowed):
     async def _send(self, statement: Statement, *, fetch: bool) -> tuple[Sequence[Any], int]:
         if fetch:
             return await self._tx.fetch(statement.text, *statement.args), 0
-        count = (await self._tx.execute(statement.text, *statement.args)).rpartition(" ")[2]
-        return (), int(count) if count.isdigit() else 0
+        return (), rows_changed(await self._tx.execute(statement.text, *statement.args))
 
 
 class _Alchemy(Borrowed):

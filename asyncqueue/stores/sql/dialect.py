@@ -228,6 +228,12 @@ def on_conflict(table: Table, columns: Sequence[str], *, replace: bool) -> str:
     return f"ON CONFLICT ({', '.join(table.key)}) DO {action}"
 
 
+def rows_changed(status: str) -> int:
+    """The count in a PostgreSQL command's status, such as `INSERT 0 3`."""
+    count = status.rpartition(" ")[2]
+    return int(count) if count.isdigit() else 0
+
+
 def finding(check: str, warning: object, otherwise: str) -> Finding:
     """A warning if there is one to give."""
     if warning:

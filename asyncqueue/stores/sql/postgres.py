@@ -35,6 +35,7 @@ from asyncqueue.stores.sql.dialect import (
     Work,
     finding,
     on_conflict,
+    rows_changed,
 )
 from asyncqueue.stores.sql.notices import Audience, Notice
 from asyncqueue.stores.sql.polling import Read
@@ -235,9 +236,7 @@ class PostgresLink(Link):
         return await self.in_time(self.raw.fetch(statement.text, *statement.args))
 
     async def run(self, statement: Statement) -> int:
-        status = await self.in_time(self.raw.execute(statement.text, *statement.args))
-        count = status.rpartition(" ")[2]
-        return int(count) if count.isdigit() else 0
+        return rows_changed(await self.in_time(self.raw.execute(statement.text, *statement.args)))
 
     async def query_all(self, statements: Sequence[Statement]) -> list[Row]:
         if len(statements) < 2:

@@ -170,7 +170,7 @@ class SqlStore(Store):
         # Waiting for a row inside the transaction could deadlock with the exchange that has it.
         for pause in (0, *EXTEND_PAUSES):
             if not busy:
-                return [lock for lock in locks if lock in lost]
+                break
             if pause:
                 await asyncio.sleep(pause)
             work = partial(exchange.extend, queue=queue, locks=busy, lease=lease)
