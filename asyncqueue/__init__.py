@@ -1,9 +1,13 @@
 """A job queue for asyncio. Everything public is named here; the modules behind are private."""
 
-from asyncqueue.app import App
-from asyncqueue.call import Call
-from asyncqueue.context import JobContext, Middleware, current_job
-from asyncqueue.cron import Cron
+from asyncqueue.api.app import App
+from asyncqueue.api.call import Call
+from asyncqueue.api.context import JobContext, Middleware, current_job
+from asyncqueue.api.job import Job
+from asyncqueue.api.queue import Queue, QueueInfo
+from asyncqueue.api.registry import TaskSet
+from asyncqueue.api.schedules import ScheduleInfo
+from asyncqueue.api.task import Enqueuer, SyncTask, Task
 from asyncqueue.errors import (
     AsyncQueueError,
     ConfigurationError,
@@ -23,9 +27,9 @@ from asyncqueue.errors import (
     StoreFull,
     StoreUnavailable,
 )
-from asyncqueue.job import Job
-from asyncqueue.limits import Limit
-from asyncqueue.model import (
+from asyncqueue.values.cron import Cron
+from asyncqueue.values.limits import Limit
+from asyncqueue.values.model import (
     STATES,
     AttemptError,
     Finding,
@@ -36,11 +40,7 @@ from asyncqueue.model import (
     State,
     WorkerInfo,
 )
-from asyncqueue.queue import Queue, QueueInfo
-from asyncqueue.registry import TaskSet
-from asyncqueue.retry import Requeue, Retry
-from asyncqueue.schedules import ScheduleInfo
-from asyncqueue.task import Enqueuer, SyncTask, Task
+from asyncqueue.values.retry import Requeue, Retry
 from asyncqueue.worker import Worker
 
 __all__ = [

@@ -6,7 +6,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from asyncqueue.model import AttemptError
+    from asyncqueue.values.model import AttemptError
 
 
 class AsyncQueueError(Exception):

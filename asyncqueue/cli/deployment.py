@@ -11,11 +11,11 @@ from typing import Any
 
 import click
 
-from asyncqueue.app import App
+from asyncqueue.api.app import App
 from asyncqueue.cli import output, text
 from asyncqueue.cli.options import json_option, open_app, store_options, with_app
 from asyncqueue.errors import StoreError, StoreUnavailable
-from asyncqueue.model import Finding, WorkerInfo
+from asyncqueue.values.model import Finding, WorkerInfo
 
 
 @click.command()

@@ -12,7 +12,7 @@ from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 
-from asyncqueue.app import App
+from asyncqueue.api.app import App
 from asyncqueue.errors import AsyncQueueError, ConfigurationError
 from asyncqueue.stores import package_for
 

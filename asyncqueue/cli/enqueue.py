@@ -14,13 +14,13 @@ from typing import Any
 import click
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
-from asyncqueue import checks
-from asyncqueue.app import App
-from asyncqueue.call import Call, JobOptions
+from asyncqueue.api.app import App
+from asyncqueue.api.call import Call, JobOptions
 from asyncqueue.cli import jsonlines, output, text
 from asyncqueue.cli.options import json_option, open_app, run, store_options, suggest
 from asyncqueue.errors import AsyncQueueError, ConfigurationError, InvalidArguments, StoreError
-from asyncqueue.stores.base import BATCH
+from asyncqueue.stores.contract.store import BATCH
+from asyncqueue.values import checks
 
 _OPTIONS = [name for name in JobOptions.__annotations__ if name != "tx"]
 _KEYS = ["task", "arguments", *_OPTIONS]

@@ -14,7 +14,9 @@ from rich.cells import cell_len, set_cell_size
 from rich.console import RenderableType
 from rich.text import Text
 
-from asyncqueue.app import App
+from asyncqueue.api.app import App
+from asyncqueue.api.job import Job
+from asyncqueue.api.queue import Queue
 from asyncqueue.cli import output, text
 from asyncqueue.cli.options import (
     STATE,
@@ -27,10 +29,8 @@ from asyncqueue.cli.options import (
 )
 from asyncqueue.cli.output import STATE_STYLES, cell
 from asyncqueue.errors import JobNotFound
-from asyncqueue.job import Job
-from asyncqueue.model import FINISHED, JobInfo, State
-from asyncqueue.queue import Queue
-from asyncqueue.stores.base import BATCH
+from asyncqueue.stores.contract.store import BATCH
+from asyncqueue.values.model import FINISHED, JobInfo, State
 
 _TELLING_FIRST: tuple[State, ...] = (
     "active",

@@ -8,8 +8,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from asyncqueue import checks
 from asyncqueue.errors import InvalidArguments
+from asyncqueue.values import checks
 
 # Not `splitlines`, which also breaks at characters that JSON allows inside a string.
 _LINE_END = re.compile(r"\r*\n|\r")

@@ -13,13 +13,13 @@ from typing import Any
 
 import click
 
-from asyncqueue import checks
-from asyncqueue.app import App
+from asyncqueue.api.app import App
+from asyncqueue.api.queue import Queue
 from asyncqueue.cli import logs
 from asyncqueue.cli.discovery import Target
 from asyncqueue.errors import ConfigurationError
-from asyncqueue.model import STATES
-from asyncqueue.queue import Queue
+from asyncqueue.values import checks
+from asyncqueue.values.model import STATES
 
 STATE = click.Choice(STATES, case_sensitive=False)
 _READ_TIMEOUT = 4.0

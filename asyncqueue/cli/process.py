@@ -16,7 +16,7 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import BinaryIO, NoReturn
 
-from asyncqueue.app import App
+from asyncqueue.api.app import App
 from asyncqueue.cli import logs
 from asyncqueue.cli.discovery import Target
 from asyncqueue.cli.errors import reporting

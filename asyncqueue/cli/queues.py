@@ -9,12 +9,12 @@ from typing import Any
 
 import click
 
-from asyncqueue.app import App
+from asyncqueue.api.app import App
+from asyncqueue.api.queue import Queue
 from asyncqueue.cli import output, text
 from asyncqueue.cli.options import choose_queues, json_option, suggest, task_option, with_app
-from asyncqueue.limits import Limit
-from asyncqueue.model import STATES, State
-from asyncqueue.queue import Queue
+from asyncqueue.values.limits import Limit
+from asyncqueue.values.model import STATES, State
 
 
 async def _maybe_new(app: App, name: str) -> Queue:

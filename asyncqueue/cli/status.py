@@ -13,13 +13,13 @@ from rich.live import Live
 from rich.padding import Padding
 from rich.text import Text
 
-from asyncqueue import checks
-from asyncqueue.app import App
+from asyncqueue.api.app import App
 from asyncqueue.cli import output, text
 from asyncqueue.cli.options import choose_queues, json_option, queues_option, with_app
 from asyncqueue.cli.output import cell, number
 from asyncqueue.cli.survey import SAMPLE, Cause, Survey, survey
 from asyncqueue.errors import StoreUnavailable
+from asyncqueue.values import checks
 
 _REFRESH = 2.0
 _CAUSES = 3

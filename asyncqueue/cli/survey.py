@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from asyncqueue.api.queue import Queue, QueueInfo
 from asyncqueue.cli import text
-from asyncqueue.model import JobInfo, State
-from asyncqueue.queue import Queue, QueueInfo
+from asyncqueue.values.model import JobInfo, State
 
 MINUTES = 5
 SAMPLE = 500

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from asyncqueue.limits import Limit
+from asyncqueue.values.limits import Limit
 
 
 def line(text: str) -> str:

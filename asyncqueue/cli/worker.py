@@ -12,11 +12,11 @@ from typing import Any, TypeVar
 
 import click
 
-from asyncqueue import checks
 from asyncqueue.cli import logs
 from asyncqueue.cli.process import Settings, serve
 from asyncqueue.cli.shutdown import on_signals
 from asyncqueue.errors import ConfigurationError, missing_extra
+from asyncqueue.values import checks
 
 F = TypeVar("F", bound=Callable[..., Any])
 

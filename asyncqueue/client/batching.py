@@ -9,7 +9,7 @@ from contextvars import Context
 from typing import Generic, TypeVar
 
 from asyncqueue.errors import PayloadTooLarge, StoreUnavailable
-from asyncqueue.stores.base import BATCH, BATCH_BYTES
+from asyncqueue.stores.contract.store import BATCH, BATCH_BYTES
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -13,7 +13,7 @@ from asyncqueue.client.session import Session
 from asyncqueue.errors import StoreUnavailable
 from asyncqueue.logs import log
 from asyncqueue.stores import load_backend, package_for
-from asyncqueue.stores.base import Backend, Store, StoreOptions
+from asyncqueue.stores.contract.store import Backend, Store, StoreOptions
 
 T = TypeVar("T")
 

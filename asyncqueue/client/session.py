@@ -7,8 +7,8 @@ from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from asyncqueue.client.batching import Batcher
-from asyncqueue.stores.base import Store
-from asyncqueue.stores.records import NewJob, Signal, StoredJob
+from asyncqueue.stores.contract.records import NewJob, Signal, StoredJob
+from asyncqueue.stores.contract.store import Store
 
 # A read's size isn't known beforehand; this guess keeps batches of bodies to 64.
 _BODY_SIZE = 64 << 10

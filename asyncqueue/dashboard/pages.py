@@ -27,7 +27,7 @@ from asyncqueue.dashboard import charts, triage
 from asyncqueue.dashboard.actions import known_state
 from asyncqueue.dashboard.formats import link
 from asyncqueue.dashboard.rendering import Page
-from asyncqueue.model import FINISHED
+from asyncqueue.values.model import FINISHED
 
 T = TypeVar("T")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from importlib import import_module
 
 from asyncqueue.errors import ConfigurationError
-from asyncqueue.stores.base import Backend, StoreOptions
+from asyncqueue.stores.contract.store import Backend, StoreOptions
 
 __all__: list[str] = []
 

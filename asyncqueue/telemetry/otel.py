@@ -10,7 +10,7 @@ from typing import Any
 from asyncqueue import App, Call, JobContext, Snooze
 from asyncqueue.errors import missing_extra
 from asyncqueue.worker import outcomes
-from asyncqueue.worker.runner import Attempt
+from asyncqueue.worker.attempt import Attempt
 
 try:
     from opentelemetry import context, propagate, trace

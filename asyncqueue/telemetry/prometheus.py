@@ -5,10 +5,11 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Iterator, Sequence
 
-from asyncqueue import App, AsyncQueueError, ConfigurationError, JobContext, QueueInfo, checks
+from asyncqueue import App, AsyncQueueError, ConfigurationError, JobContext, QueueInfo
 from asyncqueue.client import blocking
 from asyncqueue.errors import missing_extra
 from asyncqueue.logs import log
+from asyncqueue.values import checks
 
 try:
     import prometheus_client

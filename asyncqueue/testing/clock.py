@@ -8,14 +8,21 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from asyncqueue import Finding, checks
+from asyncqueue import Finding
 from asyncqueue.client import blocking
-from asyncqueue.codec import decode_data
-from asyncqueue.stores.base import Listener, Store, StoreOptions
-from asyncqueue.stores.records import Claim, Exchange, NewJob, ScheduleWrite, StoredSchedule
-from asyncqueue.stores.sql.memory import MemoryBackend
-from asyncqueue.stores.sql.sqlite import Sqlite
+from asyncqueue.stores.contract.records import (
+    Claim,
+    Exchange,
+    NewJob,
+    ScheduleWrite,
+    StoredSchedule,
+)
+from asyncqueue.stores.contract.store import Listener, Store, StoreOptions
+from asyncqueue.stores.sql.dialects.sqlite import Sqlite
+from asyncqueue.stores.sql.engines.memory import MemoryBackend
 from asyncqueue.stores.sql.store import SqlStore
+from asyncqueue.values import checks
+from asyncqueue.values.codec import decode_data
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

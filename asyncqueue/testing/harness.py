@@ -7,11 +7,12 @@ from collections.abc import Callable, Coroutine, Iterable
 from datetime import datetime, timedelta
 from typing import Any, Self
 
-from asyncqueue import App, Call, ConfigurationError, JobInfo, Task, checks
-from asyncqueue.checks import Duration
-from asyncqueue.codec import decode_data
+from asyncqueue import App, Call, ConfigurationError, JobInfo, Task
 from asyncqueue.testing.clock import Enqueued, VirtualBackend
 from asyncqueue.testing.run import Run
+from asyncqueue.values import checks
+from asyncqueue.values.checks import Duration
+from asyncqueue.values.codec import decode_data
 from asyncqueue.worker.settings import weigh
 
 _MOST_LISTED = 10

@@ -7,13 +7,14 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from asyncqueue import App, JobContext, JobInfo, Worker, checks
-from asyncqueue.job import describe
-from asyncqueue.schedules import Plan, Schedules
-from asyncqueue.stores.base import Store
-from asyncqueue.stores.records import Exchange
+from asyncqueue import App, JobContext, JobInfo, Worker
+from asyncqueue.api.job import describe
+from asyncqueue.api.schedules import Plan, Schedules
+from asyncqueue.stores.contract.records import Exchange
+from asyncqueue.stores.contract.store import Store
 from asyncqueue.testing.clock import VirtualBackend
-from asyncqueue.worker.shift import Shift
+from asyncqueue.values import checks
+from asyncqueue.worker.run import Shift
 
 _LEASE = checks.MAX_SECONDS
 """Neither a jump of the clock nor a pause in a debugger may cost a handler its lock."""

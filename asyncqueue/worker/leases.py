@@ -7,13 +7,13 @@ from collections.abc import Iterable
 from contextlib import suppress
 from time import monotonic
 
-from asyncqueue import checks
 from asyncqueue.client.batching import batches
 from asyncqueue.client.client import backoff
 from asyncqueue.errors import StoreError
 from asyncqueue.logs import log
-from asyncqueue.stores.base import Store
-from asyncqueue.worker.runner import Attempt
+from asyncqueue.stores.contract.store import Store
+from asyncqueue.values import checks
+from asyncqueue.worker.attempt import Attempt
 
 
 class Leases:

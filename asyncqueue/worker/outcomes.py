@@ -5,11 +5,11 @@ from __future__ import annotations
 import traceback
 from typing import Any
 
-from asyncqueue import checks, meta
+from asyncqueue.api.task import Task
 from asyncqueue.errors import Fail, Snooze
-from asyncqueue.retry import Requeue
-from asyncqueue.stores.records import ClaimedJob, Failure, Outcome
-from asyncqueue.task import Task
+from asyncqueue.stores.contract.records import ClaimedJob, Failure, Outcome
+from asyncqueue.values import checks, meta
+from asyncqueue.values.retry import Requeue
 
 _MAX_TYPE = 200
 _MAX_MESSAGE = 2_000

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from asyncqueue import checks
 from asyncqueue.errors import ConfigurationError
+from asyncqueue.values import checks
 
 _MAX_WEIGHT = 1000
 

@@ -15,8 +15,8 @@ from dataclasses import replace
 from time import monotonic
 
 from asyncqueue.logs import log
-from asyncqueue.stores.base import Backend
-from asyncqueue.worker.fetcher import Fetcher
+from asyncqueue.stores.contract.store import Backend
+from asyncqueue.worker.consumer import Fetcher
 from asyncqueue.worker.leases import Leases
 
 _STACK_DEPTH = 12

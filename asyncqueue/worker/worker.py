@@ -9,14 +9,14 @@ from typing import Self
 
 import anyio
 
-from asyncqueue import checks
-from asyncqueue.app import App
-from asyncqueue.checks import Duration
+from asyncqueue.api.app import App
 from asyncqueue.errors import AsyncQueueError, ConfigurationError
 from asyncqueue.logs import log
+from asyncqueue.values import checks
+from asyncqueue.values.checks import Duration
 from asyncqueue.worker import outcomes
+from asyncqueue.worker.run import Shift
 from asyncqueue.worker.settings import Settings, weigh
-from asyncqueue.worker.shift import Shift
 
 _SHORTEST_LEASE = 0.1
 

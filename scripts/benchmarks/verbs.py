@@ -3,8 +3,8 @@
 from contextlib import asynccontextmanager
 
 from asyncqueue.stores import load_backend
-from asyncqueue.stores.base import BATCH, StoreOptions
-from asyncqueue.stores.records import Exchange, NewJob, Outcome
+from asyncqueue.stores.contract.records import Exchange, NewJob, Outcome
+from asyncqueue.stores.contract.store import BATCH, StoreOptions
 from scripts.benchmarks.driving import command_stats
 
 QUEUE = "default"

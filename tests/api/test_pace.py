@@ -5,8 +5,8 @@ from itertools import count
 import pytest
 
 from asyncqueue import App, Worker
-from asyncqueue.worker import pace
-from asyncqueue.worker.fetcher import Fetcher
+from asyncqueue.worker import batch_size
+from asyncqueue.worker.consumer import Fetcher
 
 
 @pytest.mark.parametrize(
@@ -15,8 +15,8 @@ from asyncqueue.worker.fetcher import Fetcher
 async def test_only_a_busy_worker_with_many_slots_claims_in_halves(
     monkeypatch, concurrency, busy_share, batch
 ):
-    monkeypatch.setattr(pace, "monotonic", count().__next__)
-    monkeypatch.setattr(pace, "thread_time", count(step=busy_share).__next__)
+    monkeypatch.setattr(batch_size, "monotonic", count().__next__)
+    monkeypatch.setattr(batch_size, "thread_time", count(step=busy_share).__next__)
     claims, start = [], Fetcher._start
 
     def counting(fetcher, claim, request):

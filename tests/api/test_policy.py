@@ -8,7 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from asyncqueue import ConfigurationError, Cron, Limit, Retry, checks
+from asyncqueue import ConfigurationError, Cron, Limit, Retry
+from asyncqueue.values import checks
 from asyncqueue.worker.rotation import Rotation
 
 seeded = settings(derandomize=True, deadline=None, max_examples=100)

@@ -25,7 +25,7 @@ from asyncqueue import (
     PayloadTooLarge,
     Worker,
 )
-from asyncqueue.codec import Codec
+from asyncqueue.values.codec import Codec
 
 
 class Order(BaseModel):

@@ -8,8 +8,9 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from asyncqueue import App, ConfigurationError, Cron, Fail, Worker, checks, current_job
-from asyncqueue.schedules import Plan, Schedules
+from asyncqueue import App, ConfigurationError, Cron, Fail, Worker, current_job
+from asyncqueue.api.schedules import Plan, Schedules
+from asyncqueue.values import checks
 from tests.conformance.helpers import WAIT, counts, drain, recorder, shared_stores
 from tests.support import RedisServer, eventually
 

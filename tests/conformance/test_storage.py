@@ -12,7 +12,7 @@ import pytest
 
 from asyncqueue import Fail, JobFailed, Limit, Requeue, Retry, Snooze, Worker, current_job
 from asyncqueue.stores.redis import keys
-from asyncqueue.stores.sql.tables import TABLES
+from asyncqueue.stores.sql.schema.tables import TABLES
 from tests.conformance.helpers import HOUR, WAIT, counts, reaches, recorder
 from tests.conftest import SERVER_FIXTURES
 from tests.support import eventually

@@ -8,8 +8,8 @@ import pytest
 import time_machine
 
 from asyncqueue import Worker
-from asyncqueue.stores.base import BATCH
-from asyncqueue.stores.records import Exchange
+from asyncqueue.stores.contract.records import Exchange
+from asyncqueue.stores.contract.store import BATCH
 from tests.conformance.helpers import WAIT, Gate, counts, live_workers, reaches
 from tests.faults.helpers import TARGET, calls, echo, idle_workers, key
 from tests.support import RedisServer, eventually

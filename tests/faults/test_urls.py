@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from asyncqueue import ConfigurationError
-from asyncqueue.stores.redis.endpoint import from_client, from_url
+from asyncqueue.stores.redis.connection.endpoint import from_client, from_url
 
 
 @pytest.mark.parametrize(

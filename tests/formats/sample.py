@@ -15,7 +15,7 @@ from pathlib import Path
 from redis import Redis
 
 from asyncqueue import App, Cron, Fail, Limit, Worker, current_job
-from asyncqueue.stores.records import Exchange
+from asyncqueue.stores.contract.records import Exchange
 from tests.support import RedisServer
 
 FOLDER = Path(__file__).parent

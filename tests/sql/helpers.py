@@ -3,7 +3,7 @@ import sqlite3
 import sys
 
 from asyncqueue.stores import StoreOptions, load_backend
-from asyncqueue.stores.records import Signal
+from asyncqueue.stores.contract.records import Signal
 from tests.support import Process, eventually
 from tests.support.programs import ROOT
 

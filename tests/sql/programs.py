@@ -9,7 +9,7 @@ import threading
 from pathlib import Path
 
 from asyncqueue.stores import StoreOptions, load_backend
-from asyncqueue.stores.sql.ledger import Ledger
+from asyncqueue.stores.sql.verbs.locked_queue import Ledger
 from tests.conformance.contract.driver import Claimer, add, job
 
 

@@ -3,9 +3,9 @@
 import pytest
 
 from asyncqueue import Limit
-from asyncqueue.limits import Limits
-from asyncqueue.stores.sql import migrations
+from asyncqueue.stores.sql.schema import migrations
 from asyncqueue.stores.sql.store import SqlStore
+from asyncqueue.values.limits import Limits
 from tests.conformance.contract.driver import HOUR, LIVE, Claimer, add, job, listed
 from tests.sql.helpers import DATABASES, opened
 from tests.support import Postgres

@@ -2,7 +2,7 @@ import pytest
 
 from asyncqueue import IncompatibleStore, StoreError
 from asyncqueue.stores import StoreOptions, load_backend
-from asyncqueue.stores.sql import migrations
+from asyncqueue.stores.sql.schema import migrations
 from tests.conformance.contract.driver import Claimer, add, listed
 from tests.sql.helpers import DATABASES, opened, program, succeed
 

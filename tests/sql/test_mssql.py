@@ -11,14 +11,17 @@ import structlog
 from sqlglot import exp
 
 from asyncqueue import Limit
-from asyncqueue.limits import Limits
 from asyncqueue.stores import StoreOptions, load_backend
 from asyncqueue.stores import sql as package
-from asyncqueue.stores.records import Failure, ScheduleWrite, StoredSchedule
-from asyncqueue.stores.sql import migrations, mssql, polling, writing
-from asyncqueue.stores.sql.dialect import Statement
-from asyncqueue.stores.sql.notices import Topic
-from asyncqueue.stores.sql.tables import JOBS, key_of
+from asyncqueue.stores.contract.records import Failure, ScheduleWrite, StoredSchedule
+from asyncqueue.stores.sql.dialects import mssql
+from asyncqueue.stores.sql.dialects.base import Statement
+from asyncqueue.stores.sql.schema import migrations
+from asyncqueue.stores.sql.schema.tables import JOBS, key_of
+from asyncqueue.stores.sql.signals import polling
+from asyncqueue.stores.sql.signals.subscribers import Topic
+from asyncqueue.stores.sql.verbs import writing
+from asyncqueue.values.limits import Limits
 from tests.conformance.contract.driver import HOUR, LIVE, Claimer, add, job, listed
 
 DIALECT = mssql.SqlServer("asyncqueue")

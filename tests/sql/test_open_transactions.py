@@ -8,7 +8,7 @@ import threading
 import pytest
 
 from asyncqueue import StoreUnavailable
-from asyncqueue.stores.records import ScheduleWrite, StoredSchedule
+from asyncqueue.stores.contract.records import ScheduleWrite, StoredSchedule
 from tests.conformance.contract.driver import Claimer, add, job, listed
 from tests.sql.helpers import SERVERS
 from tests.support import eventually

@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from asyncqueue.stores.records import Signal
+from asyncqueue.stores.contract.records import Signal
 from tests.conformance.contract.driver import LIVE, Claimer, add, listed
 from tests.sql.helpers import DATABASES, hearing, opened, program, succeed
 from tests.support import eventually

@@ -17,9 +17,10 @@ from asyncqueue import (
     Worker,
     current_job,
 )
-from asyncqueue.stores.records import Exchange, Signal
-from asyncqueue.stores.sql import channels, server
-from asyncqueue.stores.sql.ledger import Ledger
+from asyncqueue.stores.contract.records import Exchange, Signal
+from asyncqueue.stores.sql.engines import server
+from asyncqueue.stores.sql.signals import channels
+from asyncqueue.stores.sql.verbs.locked_queue import Ledger
 from tests.conformance.contract.driver import HOUR, Claimer, add, find, job, let_pass, listed
 from tests.sql.helpers import SERVERS, hearing, opened, program
 from tests.support import MariaDB, PgBouncer, Port, Postgres, Proxy, eventually

@@ -6,8 +6,8 @@ import pytest
 
 from asyncqueue import App, ConfigurationError, StoreFull, StoreUnavailable
 from asyncqueue.stores import StoreOptions, load_backend
-from asyncqueue.stores.records import Signal
-from asyncqueue.stores.sql import file
+from asyncqueue.stores.contract.records import Signal
+from asyncqueue.stores.sql.engines import file
 from tests.conformance.contract.driver import HOUR, Claimer, add, find, job, listed
 from tests.sql.helpers import hearing, opened, program, succeed
 from tests.support import eventually

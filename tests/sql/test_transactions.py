@@ -14,7 +14,7 @@ from sqlalchemy.orm import Session
 from sqlalchemy.pool import NullPool
 
 from asyncqueue import App, ConfigurationError, JobNotFound, Worker
-from asyncqueue.stores.records import Signal
+from asyncqueue.stores.contract.records import Signal
 from tests.conformance.contract.driver import Claimer, add, job, listed
 from tests.sql.helpers import DATABASES, SERVERS, hearing
 from tests.support import eventually

@@ -1,18 +1,9 @@
-"""The Redis store, for one server, Sentinel or Cluster.
-
-endpoint  what a URL or a client says to connect to
-link      one pipelined connection; `listener` is the subscribed one
-topology  which server holds a key just now
-router    sends a command to the right link, and names what went wrong
-keys      a queue's keys and channels; `scripts` builds the Lua that uses them
-record    jobs and outcomes as the Lua takes and returns them
-store     the contract's verbs
-"""
+"""The Redis store, for one server, Sentinel or Cluster."""
 
 from __future__ import annotations
 
-from asyncqueue.stores.base import Backend, Store, StoreOptions
-from asyncqueue.stores.redis import endpoint
+from asyncqueue.stores.contract.store import Backend, Store, StoreOptions
+from asyncqueue.stores.redis.connection import endpoint
 from asyncqueue.stores.redis.store import RedisStore
 
 __all__: list[str] = []

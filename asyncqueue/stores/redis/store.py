@@ -10,26 +10,14 @@ from typing import Any, Literal
 
 from redis.exceptions import NoScriptError
 
-from asyncqueue import checks
 from asyncqueue.errors import (
     ConfigurationError,
     StoreAccessDenied,
     StoreFull,
     StoreUnavailable,
 )
-from asyncqueue.limits import Limits
 from asyncqueue.logs import log
-from asyncqueue.model import STATES, Finding, Sample, State
-from asyncqueue.stores.base import (
-    BATCH,
-    BATCH_BYTES,
-    LOCK_EXPIRED,
-    Action,
-    Listener,
-    Store,
-    StoreOptions,
-)
-from asyncqueue.stores.records import (
+from asyncqueue.stores.contract.records import (
     Claim,
     ClaimedJob,
     Exchange,
@@ -41,13 +29,26 @@ from asyncqueue.stores.records import (
     StoredSchedule,
     StoredWorker,
 )
-from asyncqueue.stores.redis import checkup, keys, record, scripts
-from asyncqueue.stores.redis.endpoint import Endpoint
-from asyncqueue.stores.redis.faults import FORMAT
-from asyncqueue.stores.redis.link import Argument, Command, Link
-from asyncqueue.stores.redis.router import Purpose, Router
+from asyncqueue.stores.contract.store import (
+    BATCH,
+    BATCH_BYTES,
+    LOCK_EXPIRED,
+    Action,
+    Listener,
+    Store,
+    StoreOptions,
+)
+from asyncqueue.stores.redis import encoding, keys, scripts
+from asyncqueue.stores.redis.connection import doctor
+from asyncqueue.stores.redis.connection.endpoint import Endpoint
+from asyncqueue.stores.redis.connection.errors import FORMAT
+from asyncqueue.stores.redis.connection.pipeline import Argument, Command, Link
+from asyncqueue.stores.redis.connection.router import Purpose, Router
+from asyncqueue.values import checks
+from asyncqueue.values.limits import Limits
+from asyncqueue.values.model import STATES, Finding, Sample, State
 
-_LOCK_EXPIRED = record.pack_failure(LOCK_EXPIRED)
+_LOCK_EXPIRED = encoding.pack_failure(LOCK_EXPIRED)
 _SIGNALS = {signal.value.encode(): signal for signal in Signal}
 _ENROL_AGAIN = 300.0
 _ENROL_RETRY = 20.0
@@ -67,7 +68,7 @@ class RedisStore(Store):
 
     async def add(self, queue: str, jobs: Sequence[NewJob]) -> list[bool]:
         created, muted, new = await self._write(
-            "add", queue, record.pack_jobs(jobs), "replicated" if self._replicas else "main"
+            "add", queue, encoding.pack_jobs(jobs), "replicated" if self._replicas else "main"
         )
         if new:  # the server may have lost its data since the queue was enrolled
             await self._enrol(queue)
@@ -87,15 +88,15 @@ class RedisStore(Store):
             presence.info if presence else b"",
             int(request.leaving),
             _LOCK_EXPIRED,
-            *map(record.pack_outcome, request.outcomes),
+            *map(encoding.pack_outcome, request.outcomes),
         )
         reply = await self._write("exchange", queue, arguments)
         now, claimed, rejected, more, backlog, wait, due, prunable, peers, joined = reply
         if joined and request.sequence > 1:  # the server may have lost its data
             self._enrolled.pop(queue, None)
         pairs = iter(claimed)
-        jobs = [record.unpack_claimed(id, next(pairs), now) for id in pairs]
-        if large := [job for job in jobs if job.payload[:1] == record.ELSEWHERE]:
+        jobs = [encoding.unpack_claimed(id, next(pairs), now) for id in pairs]
+        if large := [job for job in jobs if job.payload[:1] == encoding.ELSEWHERE]:
             await self._fetch_payloads(queue, large, request, jobs)
         return Claim(
             now,
@@ -135,8 +136,8 @@ class RedisStore(Store):
         found = await self._run("find", queue, (int(bodies), *ids))
         # An unreadable record stays pending until a claim reaches it and turns it into a failure.
         return [
-            record.unpack_stored(id, parts, bodies=bodies)
-            or (None if parts[0] is None else record.unreadable(id, "waiting"))
+            encoding.unpack_stored(id, parts, bodies=bodies)
+            or (None if parts[0] is None else encoding.unreadable(id, "waiting"))
             for id, parts in zip(ids, found, strict=True)
         ]
 
@@ -152,14 +153,14 @@ class RedisStore(Store):
     ) -> tuple[list[StoredJob], str | None]:
         most = limit if task is None else BATCH
         entries = await self._index(queue, state, cursor, most + 1, reverse)
-        ids = [record.id_in(state, entry) for entry, _ in entries[:most]]
+        ids = [encoding.id_in(state, entry) for entry, _ in entries[:most]]
         found = await self._run("find", queue, (0, *ids))
         jobs: list[StoredJob] = []
         read = 0
         while read < len(ids) and len(jobs) < limit:
-            job = record.unpack_stored(ids[read], found[read], bodies=False)
+            job = encoding.unpack_stored(ids[read], found[read], bodies=False)
             if job is None and await self._still_indexed(queue, state, entries[read][0]):
-                job = record.unreadable(ids[read], state)
+                job = encoding.unreadable(ids[read], state)
             if job and job.state == state and task in (None, job.task):
                 jobs.append(job)
             read += 1
@@ -178,7 +179,12 @@ class RedisStore(Store):
         keep: int | None = None,
     ) -> int:
         await self._check_rights(queue)
-        arguments = (action, record.CODES[only] if only else "", "" if keep is None else keep, *ids)
+        arguments = (
+            action,
+            encoding.CODES[only] if only else "",
+            "" if keep is None else keep,
+            *ids,
+        )
         return int(await self._run("change", queue, arguments))
 
     async def prune(self, queue: str, limit: int = BATCH) -> int:
@@ -192,11 +198,12 @@ class RedisStore(Store):
             now=now,
             counts=dict(zip(STATES, counts, strict=True)),
             oldest_ready_at=min(
-                (record.unpack_claimed(b"", front, now).ready_at for front in fronts), default=None
+                (encoding.unpack_claimed(b"", front, now).ready_at for front in fronts),
+                default=None,
             ),
             paused=bool(paused),
-            declared=record.unpack_limits(declared),
-            override=record.unpack_limits(override),
+            declared=encoding.unpack_limits(declared),
+            override=encoding.unpack_limits(override),
             workers=[
                 StoredWorker(id.decode(), info, int(seen_at))
                 for id, (seen_at, info) in zip(workers[::2], badges, strict=True)
@@ -223,7 +230,9 @@ class RedisStore(Store):
     async def set_limits(
         self, queue: str, layer: Literal["declared", "override"], limits: Limits | None
     ) -> None:
-        await self._write("configure", queue, (layer, record.pack_limits(limits) if limits else ""))
+        await self._write(
+            "configure", queue, (layer, encoding.pack_limits(limits) if limits else "")
+        )
 
     async def schedules(
         self,
@@ -238,7 +247,7 @@ class RedisStore(Store):
             "schedules", queue, arguments if ids is None else ("ids", *ids)
         )
         return now, [
-            record.unpack_schedule(id, value)
+            encoding.unpack_schedule(id, value)
             for id, value in zip(names, values, strict=True)
             if value is not None
         ]
@@ -248,7 +257,7 @@ class RedisStore(Store):
         for write in writes:
             new = write.schedule or StoredSchedule(write.id, "", 0, b"")
             arguments += (write.id, write.expect or "", new.revision, new.due_at, new.data)
-            arguments += (len(write.jobs), *record.pack_jobs(write.jobs))
+            arguments += (len(write.jobs), *encoding.pack_jobs(write.jobs))
         return [bool(flag) for flag in await self._write("write_schedules", queue, arguments)]
 
     async def queues(self) -> list[str]:
@@ -257,7 +266,7 @@ class RedisStore(Store):
 
     async def diagnose(self) -> list[Finding]:
         stem = self._stem("default")
-        return await checkup.examine(lambda command: self._router.call(stem, command), stem)
+        return await doctor.examine(lambda command: self._router.call(stem, command), stem)
 
     async def migrate(self) -> int:
         for queue in await self.queues():

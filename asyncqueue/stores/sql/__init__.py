@@ -1,14 +1,4 @@
-"""The SQL store: one set of verbs, with a thin dialect for each database.
-
-ledger, claim, gates, exchange, writing, reading   the verbs, in portable SQL
-rows, pending, packing                             what they read, and how they write it
-tables, migrations                                 the schema
-store, dialect                                     what a database must supply
-notices, polling                                   signals
-borrowed                                           a caller's own transaction
-sqlite, file, memory                               SQLite
-server, urls, postgres, channels, mysql, mssql     database servers
-"""
+"""The SQL store: one set of verbs, with a thin dialect for each database."""
 
 from __future__ import annotations
 
@@ -16,7 +6,7 @@ from importlib import import_module
 from urllib.parse import unquote
 
 from asyncqueue.errors import ConfigurationError, missing_extra
-from asyncqueue.stores.base import Backend, StoreOptions
+from asyncqueue.stores.contract.store import Backend, StoreOptions
 
 __all__: list[str] = []
 
@@ -38,13 +28,13 @@ def load(target: str, options: StoreOptions) -> Backend:
     # The driver in a SQLAlchemy URL is the application's business: we bring our own.
     scheme = scheme.lower().partition("+")[0]
     if scheme == "memory" or (scheme == "sqlite" and rest == "/:memory:"):
-        from asyncqueue.stores.sql.memory import MemoryBackend
+        from asyncqueue.stores.sql.engines.memory import MemoryBackend
 
         if scheme == "memory" and rest:
             raise ConfigurationError("memory:// takes no name or options; each is a new store")
         return MemoryBackend(options)
     if scheme == "sqlite":
-        from asyncqueue.stores.sql.file import FileBackend
+        from asyncqueue.stores.sql.engines.file import FileBackend
 
         path = unquote(rest[1:].partition("?")[0])
         if not rest.startswith("/") or not path or "\0" in path:
@@ -55,7 +45,7 @@ def load(target: str, options: StoreOptions) -> Backend:
         return FileBackend(path, options)
     extra, title = _SERVERS[scheme]
     try:
-        module = import_module(f"{__name__}.{extra}")
+        module = import_module(f"{__name__}.dialects.{extra}")
     except ModuleNotFoundError as error:
         if (error.name or "").startswith("asyncqueue"):
             raise

@@ -11,10 +11,7 @@ from time import monotonic
 from typing import Literal
 
 from asyncqueue.errors import StoreUnavailable
-from asyncqueue.limits import Limits
-from asyncqueue.model import Finding, Sample, State
-from asyncqueue.stores.base import BATCH, Action, Backend, Listener, Store, StoreOptions
-from asyncqueue.stores.records import (
+from asyncqueue.stores.contract.records import (
     Claim,
     Exchange,
     NewJob,
@@ -23,13 +20,17 @@ from asyncqueue.stores.records import (
     StoredJob,
     StoredSchedule,
 )
-from asyncqueue.stores.sql import exchange, migrations, reading, writing
-from asyncqueue.stores.sql.borrowed import Borrowed, borrow
-from asyncqueue.stores.sql.dialect import Connection, Dialect, Held, T, Work, drive
-from asyncqueue.stores.sql.ledger import ADMIT
-from asyncqueue.stores.sql.notices import Audience
-from asyncqueue.stores.sql.polling import Read
-from asyncqueue.stores.sql.tables import key_of
+from asyncqueue.stores.contract.store import BATCH, Action, Backend, Listener, Store, StoreOptions
+from asyncqueue.stores.sql.dialects.base import Connection, Dialect, Held, T, Work, drive
+from asyncqueue.stores.sql.engines.caller import Borrowed, borrow
+from asyncqueue.stores.sql.schema import migrations
+from asyncqueue.stores.sql.schema.tables import key_of
+from asyncqueue.stores.sql.signals.polling import Read
+from asyncqueue.stores.sql.signals.subscribers import Audience
+from asyncqueue.stores.sql.verbs import exchange, reading, writing
+from asyncqueue.stores.sql.verbs.locked_queue import ADMIT
+from asyncqueue.values.limits import Limits
+from asyncqueue.values.model import Finding, Sample, State
 
 Mode = Literal["read", "write", "urgent", "hasty", "schema"]
 """An `urgent` write waits behind no other verb. A `hasty` one raises `Held` rather than wait for

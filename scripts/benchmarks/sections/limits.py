@@ -3,7 +3,7 @@
 import asyncio
 from statistics import median
 
-from asyncqueue.limits import Limit, Limits
+from asyncqueue.values.limits import Limit, Limits
 from scripts.benchmarks.report import Target, grid, ratio
 from scripts.benchmarks.unlimited import exchange_script
 from scripts.benchmarks.verbs import QUEUE, cost, hand_on

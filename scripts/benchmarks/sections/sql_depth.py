@@ -7,7 +7,7 @@ import time
 from contextlib import closing, contextmanager
 from statistics import median
 
-from asyncqueue.stores.sql.tables import JOBS
+from asyncqueue.stores.sql.schema.tables import JOBS
 from scripts.benchmarks.report import Target, grid, ratio
 from scripts.benchmarks.verbs import hand_on
 from tests.support import MariaDB, Postgres

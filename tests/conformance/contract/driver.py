@@ -3,7 +3,7 @@
 import asyncio
 import dataclasses
 
-from asyncqueue.stores.records import Exchange, NewJob, Outcome, Presence
+from asyncqueue.stores.contract.records import Exchange, NewJob, Outcome, Presence
 
 HOUR = 3_600_000
 QUEUE = "q"

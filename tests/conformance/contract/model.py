@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from math import inf
 
-from asyncqueue.stores.base import LOCK_EXPIRED, MAX_ERRORS
+from asyncqueue.stores.contract.store import LOCK_EXPIRED, MAX_ERRORS
 
 SOON = 1
 UNFINISHED = ("scheduled", "waiting", "active")

@@ -4,9 +4,9 @@ import asyncio
 
 import pytest
 
-from asyncqueue.limits import Limit, Limits
-from asyncqueue.stores.base import BATCH, LOCK_EXPIRED, MAX_ERRORS
-from asyncqueue.stores.records import Failure, Presence
+from asyncqueue.stores.contract.records import Failure, Presence
+from asyncqueue.stores.contract.store import BATCH, LOCK_EXPIRED, MAX_ERRORS
+from asyncqueue.values.limits import Limit, Limits
 from tests.conformance.contract.driver import HOUR, LIVE, QUEUE, Claimer, add, find, job, let_pass
 from tests.support import eventually
 

@@ -6,9 +6,9 @@ from random import Random
 
 import pytest
 
-from asyncqueue.limits import Limit, Limits
-from asyncqueue.model import STATES
 from asyncqueue.stores import StoreOptions, load_backend
+from asyncqueue.values.limits import Limit, Limits
+from asyncqueue.values.model import STATES
 from tests.conformance.contract.driver import HOUR, QUEUE, Claimer, job, let_pass, listed
 
 IDS = [str(number) for number in range(40)]

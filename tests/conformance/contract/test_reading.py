@@ -3,9 +3,9 @@
 import pytest
 
 from asyncqueue.errors import ConfigurationError
-from asyncqueue.limits import Limits
-from asyncqueue.model import STATES
-from asyncqueue.stores.records import Failure
+from asyncqueue.stores.contract.records import Failure
+from asyncqueue.values.limits import Limits
+from asyncqueue.values.model import STATES
 from tests.conformance.contract.driver import HOUR, LIVE, QUEUE, Claimer, add, find, job, let_pass
 from tests.conformance.contract.driver import listed as listing
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from asyncqueue.stores.base import PASS_OVER_COUNT, PASS_OVER_TIME
-from asyncqueue.stores.records import Presence
+from asyncqueue.stores.contract.records import Presence
+from asyncqueue.stores.contract.store import PASS_OVER_COUNT, PASS_OVER_TIME
 from asyncqueue.stores.redis import scripts
 from tests.conformance.contract.driver import LIVE, QUEUE, Claimer, add, find, let_pass, listed
 from tests.conformance.contract.model import requeued

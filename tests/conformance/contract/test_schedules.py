@@ -2,8 +2,8 @@
 
 import asyncio
 
-from asyncqueue.stores.base import BATCH
-from asyncqueue.stores.records import ScheduleWrite, StoredSchedule
+from asyncqueue.stores.contract.records import ScheduleWrite, StoredSchedule
+from asyncqueue.stores.contract.store import BATCH
 from tests.conformance.contract.driver import HOUR, QUEUE, Claimer, job, listed
 
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from asyncqueue.limits import Limit, Limits
-from asyncqueue.stores.records import ScheduleWrite, Signal, StoredSchedule
+from asyncqueue.stores.contract.records import ScheduleWrite, Signal, StoredSchedule
+from asyncqueue.values.limits import Limit, Limits
 from tests.conformance.contract.driver import HOUR, LIVE, QUEUE, Claimer, add
 from tests.support import eventually
 

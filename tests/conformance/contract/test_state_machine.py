@@ -17,10 +17,10 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from asyncqueue.limits import Limit, Limits
-from asyncqueue.model import STATES
 from asyncqueue.stores import StoreOptions, load_backend
-from asyncqueue.stores.records import Failure, NewJob, Outcome
+from asyncqueue.stores.contract.records import Failure, NewJob, Outcome
+from asyncqueue.values.limits import Limit, Limits
+from asyncqueue.values.model import STATES
 from tests.conformance.contract.driver import HOUR, Claimer, listed
 from tests.conformance.contract.model import SOON, Model
 

@@ -1,0 +1,1 @@
+"""What users hold: the app, its tasks, and handles on jobs and queues."""

@@ -1,0 +1,233 @@
+"""The app: a set of tasks, and the store that their jobs go to."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
+
+from asyncqueue.api import doctor
+from asyncqueue.api.call import Call, JobOptions, Options
+from asyncqueue.api.context import JobContext, Middleware
+from asyncqueue.api.job import Job
+from asyncqueue.api.producer import Producer
+from asyncqueue.api.queue import Queue
+from asyncqueue.api.registry import TaskSet
+from asyncqueue.api.schedules import Plan, ScheduleInfo, Schedules
+from asyncqueue.api.task import Task
+from asyncqueue.client import Client
+from asyncqueue.errors import ConfigurationError
+from asyncqueue.stores.contract.store import StoreOptions
+from asyncqueue.values import checks
+from asyncqueue.values.checks import Duration
+from asyncqueue.values.codec import decode_data, encode_data
+from asyncqueue.values.cron import Cron
+from asyncqueue.values.limits import Limit, Limits
+from asyncqueue.values.model import Finding, JobInfo, WorkerInfo
+
+if TYPE_CHECKING:
+    from redis.asyncio import Redis, RedisCluster
+
+R = TypeVar("R")
+T = TypeVar("T")
+
+Lifespan = (
+    Callable[["App"], AbstractAsyncContextManager[Any]]
+    | Callable[[], AbstractAsyncContextManager[Any]]
+    | AbstractAsyncContextManager[Any]
+)
+Observer = Callable[[JobContext, str, float, float], None]
+"""Hears how each attempt ended (completed, retried, failed, snoozed, released, or lost with its
+lock), how many seconds it had waited, and how many it ran."""
+
+
+class App(TaskSet):
+    """Tasks and their store. Making one opens nothing; connections open on first use.
+
+    `url` is a store's URL or a redis-py asyncio client. Without one the app reads ASYNCQUEUE_URL,
+    and failing that keeps its jobs in ./asyncqueue.db.
+
+    prefix         keeps apps apart on one server
+    lifespan       an async context manager, or a function that makes one and may take the app;
+                   each worker enters it once, and what it yields is `current_job().state`
+    middleware     `async def middleware(job, call_next)` functions, outermost first
+    store_timeout  how long a call keeps trying an absent store before `StoreUnavailable`
+    max_payload    the most bytes that a job's arguments, or its result, may encode to
+    replicas       on Redis, how many replicas must hold a job before `enqueue` returns
+    migrate        on SQL, whether first use may create or upgrade the schema
+    """
+
+    def __init__(
+        self,
+        url: str | Redis | RedisCluster | None = None,
+        *,
+        prefix: str = "asyncqueue",
+        lifespan: Lifespan | None = None,
+        middleware: Sequence[Middleware] = (),
+        store_timeout: Duration = 10,
+        max_payload: int = 16 << 20,
+        replicas: int = 0,
+        migrate: bool = True,
+    ) -> None:
+        super().__init__()
+        if not isinstance(prefix, str) or not re.fullmatch(r"[A-Za-z0-9_.:-]{1,40}", prefix):
+            raise ConfigurationError(
+                "prefix must be 1 to 40 ASCII letters, digits and _ - . : "
+                f"got {checks.brief(prefix)}"
+            )
+        options = StoreOptions(
+            prefix=prefix, replicas=checks.integer("replicas", replicas, 0), migrate=migrate
+        )
+        timeout = checks.seconds("store_timeout", store_timeout, positive=True)
+        self._producer = Producer(
+            Client(url, options, timeout), checks.integer("max_payload", max_payload, 2, 256 << 20)
+        )
+        self._lifespan = lifespan
+        self._middleware = _listed("middleware= takes a list of functions", middleware)
+        for layer in self._middleware:
+            if not callable(layer):
+                raise ConfigurationError(
+                    f"middleware= takes a list of functions, got {checks.brief(layer)} in it"
+                )
+        self._observers: list[Observer] = []
+        self._limits: dict[str, Limits] = {}
+
+    async def __aenter__(self) -> Self:
+        await self._client.session().hold()
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self._client.session().release()
+
+    def call(
+        self, task: str, arguments: Mapping[str, Any] | None = None, **options: Unpack[JobOptions]
+    ) -> Call[Any]:
+        """A call by name, with arguments as JSON data. They are checked if the task is known."""
+        name = checks.name("a task's name", task)
+        payload = encode_data(name, {} if arguments is None else arguments)
+        defaults, decode = Options(), decode_data
+        if known := self._tasks.get(name):
+            known._codec.validate(payload)
+            defaults, decode = known._options, known._decode
+        return self._producer.check(Call(name, payload, defaults.merge(options), decode))
+
+    async def enqueue(
+        self, task: str, arguments: Mapping[str, Any] | None = None, **options: Unpack[JobOptions]
+    ) -> Job[Any]:
+        """Add a job by its task's name. This process needn't have the task's code."""
+        return await self._producer.send_one(self.call(task, arguments, **options))
+
+    def enqueue_sync(
+        self, task: str, arguments: Mapping[str, Any] | None = None, **options: Unpack[JobOptions]
+    ) -> Job[Any]:
+        """`enqueue`, for synchronous code in any thread."""
+        return self._producer.send_sync([self.call(task, arguments, **options)])[0]
+
+    async def enqueue_many(self, calls: Iterable[Call[R]]) -> list[Job[R]]:
+        """Add many jobs, in order. All are checked first; they are then sent in batches."""
+        return await self._producer.send(_listed("expected a list of calls", calls))
+
+    def enqueue_many_sync(self, calls: Iterable[Call[R]]) -> list[Job[R]]:
+        """`enqueue_many`, for synchronous code in any thread."""
+        return self._producer.send_sync(_listed("expected a list of calls", calls))
+
+    def queue(
+        self, name: str = "default", *, limit: Limit | None = None, group_limit: Limit | None = None
+    ) -> Queue:
+        """A handle on a queue. Limits given here are declared, and workers apply them at start."""
+        queue = Queue(self._client, name)
+        if limit is not None or group_limit is not None:
+            before = self._limits.get(queue.name, Limits())
+            self._limits[queue.name] = Limits(
+                limit=before.limit if limit is None else limit,
+                group_limit=before.group_limit if group_limit is None else group_limit,
+            )
+        return queue
+
+    async def queues(self) -> list[Queue]:
+        """Every queue that the store knows or this app names, by name."""
+        stored = await self._client.ask(lambda store: store.queues())
+        return [self.queue(name) for name in sorted({*stored, *self._queue_names()})]
+
+    async def workers(self) -> list[WorkerInfo]:
+        """The live workers, oldest first, with the jobs that they are running."""
+        workers: dict[str, WorkerInfo] = {}
+        running: dict[str | None, list[JobInfo]] = {}
+        for queue in await self.queues():
+            workers.update((worker.id, worker) for worker in (await queue.info()).workers)
+            async for job in queue.jobs("active"):
+                running.setdefault(job.worker, []).append(job)
+        return [
+            replace(worker, running=tuple(running.get(worker.id, ())))
+            for worker in sorted(workers.values(), key=lambda worker: worker.started_at)
+        ]
+
+    async def schedule(self, id: str, cron: Cron, call: Call[Any]) -> None:
+        """Add a schedule at run time, or replace the one with that id."""
+        id = self._run_time_id(id)
+        if not isinstance(cron, Cron):
+            raise ConfigurationError(
+                f"schedule() takes a Cron, such as Cron('0 9 * * *'), got {checks.brief(cron)}"
+            )
+        plan = Plan.of(cron, self._producer.check(call))
+        await Schedules(self._client, call._options.queue).put({id: plan})
+        await self._unschedule(id, spare=call._options.queue)
+
+    async def unschedule(self, id: str) -> bool:
+        """Remove a schedule. False if there was none. Jobs that it already made stay."""
+        return await self._unschedule(self._run_time_id(id))
+
+    async def schedules(self) -> list[ScheduleInfo]:
+        """Every stored schedule, by id. A declared one is stored when a worker starts."""
+        found = [
+            schedule
+            for queue in await self.queues()
+            for schedule in await Schedules(self._client, queue.name).describe()
+        ]
+        return sorted(found, key=lambda schedule: schedule.id)
+
+    async def prune(self) -> int:
+        """Delete the jobs that outlived their retention, as workers do. Returns how many."""
+        return sum([await queue.prune() for queue in await self.queues()])
+
+    async def diagnose(self) -> list[Finding]:
+        """Check the store's set-up, a wake-up's round trip, and that queues have workers."""
+        return await doctor.diagnose(self._client)
+
+    async def migrate(self) -> int:
+        """Bring the store to this release's format, and return the format's number."""
+        async with self._client.session() as session:
+            return await session.store.migrate()  # no deadline: a migration takes what it takes
+
+    @property
+    def _client(self) -> Client:
+        return self._producer.client
+
+    def _queue_names(self) -> list[str]:
+        return list(dict.fromkeys([*(task.queue for task in self._tasks.values()), *self._limits]))
+
+    def _add(
+        self, tasks: dict[str, Task[..., Any]], crons: dict[str, tuple[Cron, Task[..., Any]]]
+    ) -> None:
+        super()._add(tasks, crons)
+        for task in tasks.values():
+            task._bound = self._producer
+
+    def _run_time_id(self, id: str) -> str:
+        if checks.name("a schedule's id", id) in self._crons:
+            raise ConfigurationError(f"schedule {id!r} is declared in the code; change it there")
+        return id
+
+    async def _unschedule(self, id: str, spare: str | None = None) -> bool:
+        others = [queue.name for queue in await self.queues() if queue.name != spare]
+        return any([await Schedules(self._client, name).remove(id) for name in others])
+
+
+def _listed(expectation: str, items: Iterable[T]) -> list[T]:
+    try:
+        iterator = iter(items)
+    except TypeError:
+        raise ConfigurationError(f"{expectation}, got {checks.brief(items)}") from None
+    return list(iterator)

@@ -1,0 +1,65 @@
+"""Checks of a deployment that work the same way on every store."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Sequence
+
+from asyncqueue.api.queue import Queue
+from asyncqueue.client import Client
+from asyncqueue.errors import StoreError
+from asyncqueue.stores.contract.records import NewJob, Signal
+from asyncqueue.values import meta
+from asyncqueue.values.model import Finding
+
+_PATIENCE = 3.0
+_PROBE_DELAY = 86_400_000
+
+
+async def diagnose(client: Client) -> list[Finding]:
+    findings = await client.ask(lambda store: store.diagnose())
+    names = sorted(await client.ask(lambda store: store.queues()))
+    findings.append(await _wake_up(client, names[0] if names else "default"))
+    unserved = []
+    for name in names:
+        info = await Queue(client, name).info()
+        pending = info.counts["waiting"] + info.counts["scheduled"] + info.counts["active"]
+        if pending and not info.workers:
+            problem = f"no live worker serves queue {name!r}, which has {pending:,} unfinished jobs"
+            unserved.append(Finding(check="workers", level="warning", message=problem))
+    served = Finding(check="workers", level="ok", message="every queue with work has a worker")
+    return findings + (unserved or [served])
+
+
+async def _wake_up(client: Client, queue: str) -> Finding:
+    """Time a real notification: that of cancelling a job which is added only for the purpose."""
+    probe = NewJob(meta.new_id(), "asyncqueue.probe", b"{}", delay=_PROBE_DELAY)
+    heard = asyncio.Event()
+
+    def hear(signal: Signal, jobs: Sequence[str]) -> None:
+        if not jobs or probe.id in jobs:
+            heard.set()
+
+    async with client.session() as session:
+        store = session.store
+        stop = store.listen(queue, hear)
+        try:
+            await asyncio.wait_for(heard.wait(), _PATIENCE)
+            await store.add(queue, [probe])
+            try:
+                heard.clear()
+                began = time.monotonic()
+                await store.change(queue, "cancel", [probe.id], keep=0)
+                await asyncio.wait_for(heard.wait(), _PATIENCE)
+                took = time.monotonic() - began
+            finally:
+                await store.change(queue, "delete", [probe.id])
+        except TimeoutError:
+            problem = f"no notification came in {_PATIENCE:g} s; jobs will start late"
+            return Finding(check="wake-up", level="warning", message=problem)
+        except StoreError as error:
+            return Finding(check="wake-up", level="error", message=str(error))
+        finally:
+            stop()
+    return Finding(check="wake-up", level="ok", message=f"round trip in {took * 1000:.1f} ms")

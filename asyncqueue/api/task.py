@@ -1,0 +1,171 @@
+"""A registered function, and the ways to enqueue it."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack
+
+from asyncqueue.api.call import Call, JobOptions, Options
+from asyncqueue.api.job import Job
+from asyncqueue.api.producer import Producer
+from asyncqueue.errors import ConfigurationError
+from asyncqueue.values import checks
+from asyncqueue.values.checks import Duration
+from asyncqueue.values.codec import Codec
+from asyncqueue.values.retry import Requeue, Retry
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class TaskOptions(TypedDict, total=False):
+    """The keywords of `@app.task`."""
+
+    name: str | None
+    """By default the module and the function, as in `billing.tasks.charge`."""
+    queue: str | None
+    priority: int | None
+    timeout: Duration | None
+    retry: Retry | Requeue | None
+    keep: Duration | None
+    """How long a completed or cancelled job is kept."""
+    keep_failed: Duration | None
+    """How long a failed job is kept; by default, until someone deletes it."""
+
+
+class Enqueuer(Generic[P, R]):
+    """A task with options."""
+
+    def __init__(self, task: Task[P, R], options: Options) -> None:
+        self._task = task
+        self._options = options
+
+    def options(self, **options: Unpack[JobOptions]) -> Enqueuer[P, R]:
+        """The same task with other options for its jobs. The original doesn't change."""
+        return Enqueuer(self._task, self._options.merge(options))
+
+    def call(self, /, *args: P.args, **kwargs: P.kwargs) -> Call[R]:
+        """Check and encode the arguments, for `app.enqueue_many` or `app.schedule`."""
+        task = self._task
+        return Call(task.name, task._codec.encode(args, kwargs), self._options, task._decode)
+
+    async def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
+        """Add a job. Once this returns, the store has it."""
+        return await self._task._producer().send_one(self.call(*args, **kwargs))
+
+    def enqueue_sync(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
+        """`enqueue`, for synchronous code in any thread."""
+        return self._task._producer().send_sync([self.call(*args, **kwargs)])[0]
+
+    def job(self, id: str) -> Job[R]:
+        """A handle on this task's job with that id."""
+        client, queue = self._task._producer().client, self._options.queue
+        return Job(client, queue, checks.name("a job's id", id), self._task._decode)
+
+
+class Task(Enqueuer[P, R]):
+    """An async function that can be enqueued. Calling it runs the function, here and now."""
+
+    __name__: str
+
+    def __init__(self, function: Callable[..., Any], options: TaskOptions) -> None:
+        _check_declaration(function, options)
+        functools.update_wrapper(self, function, updated=())
+        if sys.version_info >= (3, 12) and inspect.iscoroutinefunction(function):
+            inspect.markcoroutinefunction(self)
+        name, retry = options.get("name"), options.get("retry")
+        self.name = checks.name("a task's name", _name_of(function) if name is None else name)
+        self.retry = Retry() if retry is None else retry
+        self.timeout = checks.optional_seconds("timeout", options.get("timeout"), positive=True)
+        self.keep = checks.optional_seconds("keep", options.get("keep"))
+        self.keep_failed = checks.optional_seconds("keep_failed", options.get("keep_failed"))
+        defaults = Options(keep=self.keep).merge(
+            {"queue": options.get("queue"), "priority": options.get("priority")}
+        )
+        super().__init__(self, defaults)
+        self.queue = defaults.queue
+        self._function = function
+        self._codec = Codec(self.name, function)
+        _refuse_method(function)
+        self._decode = self._codec.decode_result
+        self._bound: Producer | None = None
+
+    # `async def`, because that is how frameworks such as Starlette tell what they must await.
+    async def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        result: R = await self._function(*args, **kwargs)
+        return result
+
+    def __reduce__(self) -> str:
+        """Pickled by name, as a function is."""
+        return self._function.__qualname__
+
+    def __repr__(self) -> str:
+        return f"<Task {self.name!r}>"
+
+    def _producer(self) -> Producer:
+        if self._bound is None:
+            raise ConfigurationError(
+                f"task {self.name!r} belongs to no app yet; call app.include() with its TaskSet"
+            )
+        return self._bound
+
+
+class SyncTask(Task[P, R]):
+    """A plain function that can be enqueued. Workers run it in a thread."""
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:  # type: ignore[override]
+        result: R = self._function(*args, **kwargs)
+        return result
+
+
+def _check_declaration(function: Callable[..., Any], options: TaskOptions) -> None:
+    if isinstance(function, Task):
+        raise ConfigurationError(
+            f"{function.name!r} is a task already; @app.cron goes above @app.task, or replaces it"
+        )
+    if not inspect.isroutine(function) or not callable(function):
+        raise ConfigurationError(
+            f"a task is made from a function, got {checks.brief(function)}; "
+            "options go by keyword, as in @app.task(name='send')"
+        )
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise ConfigurationError(f"{function.__qualname__}() yields, and a task must return")
+    known = TaskOptions.__annotations__
+    for key in options.keys() - known.keys():
+        raise ConfigurationError(f"unknown task option {key!r}; there are {', '.join(known)}")
+    if not isinstance(options.get("retry"), Retry | Requeue | None):
+        raise ConfigurationError(
+            "retry= takes a policy, such as Retry(attempts=3), "
+            f"got {checks.brief(options['retry'])}"
+        )
+
+
+def _refuse_method(function: Callable[..., Any]) -> None:
+    in_class = not function.__qualname__.endswith(f"<locals>.{function.__name__}")
+    first = next(iter(checks.signature(function).parameters.values()), None)
+    unbound = first and first.name in ("self", "cls") and first.annotation is first.empty
+    if unbound and in_class and "." in function.__qualname__:
+        raise ConfigurationError(
+            f"{function.__qualname__}() is a method, and a job can't carry its instance; "
+            f"use a function, or register a bound method: app.task(instance.{function.__name__})"
+        )
+
+
+def _name_of(function: Callable[..., Any]) -> str:
+    """`module.function`, with the name that the module has when it is imported rather than run."""
+    module = function.__module__
+    if module in ("__main__", "__mp_main__"):
+        namespace = vars(sys.modules[module]) if module in sys.modules else {}
+        namespace = getattr(inspect.unwrap(function), "__globals__", namespace)
+        if spec := namespace.get("__spec__"):
+            module = spec.name
+        elif file := namespace.get("__file__"):
+            path = Path(file).absolute()
+            module = path.stem
+            while (path := path.parent).name and (path / "__init__.py").exists():
+                module = f"{path.name}.{module}"
+    return f"{module}.{function.__name__}"

@@ -1,0 +1,1 @@
+"""What every store must do, and the records that cross that boundary."""

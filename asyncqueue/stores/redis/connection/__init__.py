@@ -1,0 +1,1 @@
+"""Reaching the right Redis server: URLs, connections, subscriptions and failover."""

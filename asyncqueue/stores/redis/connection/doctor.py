@@ -1,0 +1,76 @@
+"""What in a Redis server's set-up puts jobs or wake-ups at risk."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from typing import Any, Literal
+
+from asyncqueue.errors import StoreError, StoreUnavailable
+from asyncqueue.stores.redis.connection.pipeline import Command
+from asyncqueue.values.model import Finding
+
+Ask = Callable[[Command], Awaitable[Any]]
+
+
+async def examine(ask: Ask, channel: bytes) -> list[Finding]:
+    """Most of this comes from INFO, since hosted servers deny CONFIG."""
+    text = await _permitted(ask, ("INFO",))
+    if text is None:
+        unknown = "INFO is denied, so eviction and persistence can't be checked; either loses jobs"
+        findings = [_finding("server", "warning", unknown)]
+    else:
+        info = dict(line.split(":", 1) for line in text.decode().splitlines() if ":" in line)
+        findings = [_version(info), _eviction(info), await _persistence(ask, info)]
+    if await _permitted(ask, ("PUBLISH", channel, "")) is None:
+        slow = "this Redis user has no channel rights, so workers poll and jobs start later"
+        return [*findings, _finding("channels", "warning", slow)]
+    return [*findings, _finding("channels", "ok", "this user may publish wake-ups")]
+
+
+def _version(info: dict[str, str]) -> Finding:
+    if version := info.get("valkey_version"):
+        return _finding("version", "ok", f"Valkey {version}")
+    version = info.get("redis_version", "0")
+    if int(version.partition(".")[0]) < 7:
+        return _finding("version", "error", f"Redis {version} is too old; 7.0 or later is needed")
+    return _finding("version", "ok", f"Redis {version}")
+
+
+def _eviction(info: dict[str, str]) -> Finding:
+    policy = info.get("maxmemory_policy", "noeviction")
+    if policy == "noeviction":
+        return _finding("eviction", "ok", "maxmemory-policy is noeviction")
+    if policy.startswith("volatile"):
+        return _finding("eviction", "ok", f"maxmemory-policy {policy} spares keys without expiry")
+    return _finding(
+        "eviction",
+        "warning",
+        f"with the eviction policy {policy}, a full Redis deletes whole queues; "
+        "set maxmemory-policy to noeviction",
+    )
+
+
+async def _persistence(ask: Ask, info: dict[str, str]) -> Finding:
+    if info.get("aof_enabled") == "1":
+        return _finding("persistence", "ok", "the append-only file is on")
+    setting = await _permitted(ask, ("CONFIG", "GET", "save"))
+    if not setting:
+        risk = "no append-only persistence, and CONFIG is denied: a restart may lose every job"
+    elif setting[1]:
+        risk = "only snapshots for persistence: a crash loses the jobs since the last one"
+    else:
+        risk = "no persistence: a restart loses every job"
+    return _finding("persistence", "warning", f"Redis has {risk}; set appendonly yes")
+
+
+async def _permitted(ask: Ask, command: Command) -> Any:
+    try:
+        return await ask(command)
+    except StoreUnavailable:
+        raise
+    except StoreError:
+        return None
+
+
+def _finding(check: str, level: Literal["ok", "warning", "error"], message: str) -> Finding:
+    return Finding(check=check, level=level, message=message)

@@ -1,0 +1,159 @@
+"""Sends each command to the server that holds its key, over the link meant for its kind of work."""
+
+from __future__ import annotations
+
+import asyncio
+import random
+from collections.abc import Awaitable, Callable
+from typing import Any, Literal
+
+from redis import exceptions
+from redis.asyncio.connection import AbstractConnection
+
+from asyncqueue.errors import AsyncQueueError, ConfigurationError, StoreUnavailable
+from asyncqueue.stores.redis import keys
+from asyncqueue.stores.redis.connection.endpoint import Address, Endpoint, show
+from asyncqueue.stores.redis.connection.errors import is_demoted, translate
+from asyncqueue.stores.redis.connection.pipeline import Command, Link
+from asyncqueue.stores.redis.connection.subscriber import Listener
+from asyncqueue.stores.redis.connection.topology import topology_of
+
+Purpose = Literal["main", "locks", "replicated"]
+"""Locks never wait behind a large payload, and nothing waits behind a WAIT."""
+
+_REDIRECTS = 3
+_ASIDE_TIME = 1.0
+
+
+class Router:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self._topology = topology_of(endpoint, self._drop_all)
+        self._links: dict[tuple[Address, Purpose], Link] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._discovery: asyncio.Task[None] | None = None
+        self._closed = False
+        self._listening_at: Address | None = None
+        # Classic pub/sub reaches every node of a cluster, so one subscriber serves all queues.
+        self.listener = Listener(self._dial_listener, endpoint.timeout, self._listener_cut_off)
+
+    async def call(self, key: bytes, command: Command) -> Any:
+        return await self.use(key, "main", lambda link: link.call(command))
+
+    async def attempt(self, key: bytes, command: Command) -> bool:
+        """`call`, for a command that must not hold up a cluster's other nodes. True if it ran."""
+        if self._endpoint.mode != "cluster":
+            await self.call(key, command)
+            return True
+        try:
+            async with asyncio.timeout(_ASIDE_TIME):
+                await self.call(key, command)
+        except (StoreUnavailable, TimeoutError):
+            return False
+        return True
+
+    async def use(
+        self, key: bytes, purpose: Purpose, talk: Callable[[Link], Awaitable[Any]]
+    ) -> Any:
+        """Hold a conversation on the right link. Whatever goes wrong is one of our own errors."""
+        slot = keys.slot(key)
+        for _ in range(_REDIRECTS):
+            address = self._topology.known(slot) or await self._locate(slot)
+            link = self._links.get((address, purpose))
+            if link is None or link.error is not None:
+                link = self._open(address, purpose)
+            try:
+                return await talk(link)
+            except exceptions.MovedError as moved:
+                if not self._topology.redirect(slot, (moved.host or address[0], moved.port)):
+                    raise ConfigurationError(
+                        f"Redis at {show(address)} is part of a cluster; use redis+cluster://"
+                    ) from None
+            except AsyncQueueError:
+                raise
+            except Exception as error:
+                self._react(error, address, link)
+                raise translate(error, address) from None
+        raise StoreUnavailable("the Redis Cluster's nodes disagree about who holds this queue")
+
+    async def close(self) -> None:
+        self._closed = True
+        self._drop_all()
+        if self._discovery is not None:
+            self._discovery.cancel()
+        await asyncio.gather(
+            self.listener.close(), self._topology.close(), *self._tasks, return_exceptions=True
+        )
+
+    def _open(self, address: Address, purpose: Purpose) -> Link:
+        self._check_open()
+        link = Link(self._connection(address), self._endpoint.timeout)
+        self._links[address, purpose] = link
+        self._track(link.task)
+        return link
+
+    def _connection(self, address: Address) -> AbstractConnection:
+        try:
+            return self._endpoint.dialer.connection(address)
+        except (exceptions.RedisError, TypeError) as error:
+            raise ConfigurationError(f"cannot use the Redis settings: {error}") from None
+
+    async def _locate(self, slot: int) -> Address:
+        for _ in range(_REDIRECTS):  # a sentinel's news may unsettle an answer as it arrives
+            self._check_open()
+            if self._discovery is None or self._discovery.done():
+                self._discovery = self._track(asyncio.create_task(self._topology.discover()))
+            discovery = self._discovery
+            await asyncio.wait([discovery])
+            if not discovery.cancelled():
+                discovery.result()
+            if address := self._topology.known(slot):
+                return address
+        raise StoreUnavailable(f"no server of {self._endpoint.description} holds this queue now")
+
+    def _react(self, error: Exception, address: Address, link: Link) -> None:
+        if is_demoted(error) or (
+            isinstance(error, exceptions.TimeoutError) and link in self._links.values()
+        ):
+            self._drop(address)
+        elif link.error is not None or isinstance(error, exceptions.ClusterDownError):
+            self._topology.doubt(address)
+
+    def _drop(self, address: Address) -> None:
+        """Reopen every connection to a server: each stale one would cost a timeout of its own."""
+        self._topology.doubt(address)
+        for key in [key for key in self._links if key[0] == address]:
+            self._links.pop(key).break_off(exceptions.ConnectionError("the connection went stale"))
+        if address == self._listening_at:
+            self.listener.reconnect()
+
+    def _drop_all(self) -> None:
+        while self._links:
+            self._links.popitem()[1].break_off(exceptions.ConnectionError("connection replaced"))
+        self.listener.reconnect()
+
+    async def _dial_listener(self) -> AbstractConnection:
+        # Any node of a cluster will do, and the last one may be why there is a next.
+        slots = random.sample(range(keys.SLOTS), 32)
+        known = (self._topology.known(slot) for slot in slots)
+        other = next((node for node in known if node not in (None, self._listening_at)), None)
+        self._listening_at = other or self._topology.known(slots[0]) or await self._locate(slots[0])
+        return self._connection(self._listening_at)
+
+    def _listener_cut_off(self) -> None:
+        if self._listening_at is not None:
+            self._drop(self._listening_at)
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise StoreUnavailable("the connection to Redis was closed")
+
+    def _track(self, task: asyncio.Task[None]) -> asyncio.Task[None]:
+        self._tasks.add(task)
+        task.add_done_callback(self._untrack)
+        return task
+
+    def _untrack(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled():
+            task.exception()  # those who waited for it have heard

@@ -1,0 +1,291 @@
+"""What differs between databases: how a statement is spelled, and how it is sent.
+
+Verbs are written in one portable SQL, in which
+
+    {jobs}           is a table, with the app's prefix
+    {jobs@waiting}   is the same, to be read through the named index; `seq` and `id` are its keys
+    {now}            is the store's clock, in milliseconds
+    :name            is a parameter, and `IN :name` takes a list that isn't empty
+
+and a query may end in `LIMIT`, `OFFSET`, `FOR UPDATE` and `SKIP LOCKED`.
+"""
+
+from __future__ import annotations
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
+from hashlib import blake2b
+from typing import Any, ClassVar, NamedTuple, TypeVar
+
+from asyncqueue.errors import StoreUnavailable
+from asyncqueue.stores.sql.schema.tables import Index, Table, Type
+from asyncqueue.stores.sql.signals.subscribers import Notice
+from asyncqueue.values.model import Finding
+
+T = TypeVar("T")
+Row = Any
+"""A driver's row: it can be indexed and unpacked."""
+Rows = Sequence[Sequence[Any]]
+Work = Callable[["Connection"], Coroutine[Any, Any, T]]
+"""The body of one transaction. It may be run again after a rollback, and awaits only SQL."""
+
+_PLACE = re.compile(r"\{(\w+)(?:@(\w+))?\}")
+_PARAMETER = re.compile(r"(\bIN )?(?<![:\w]):([a-z_]+)")
+
+
+class Held(StoreUnavailable):
+    """Another transaction has locked a row, and this one didn't wait for it to the end."""
+
+    @classmethod
+    def at(cls, place: str) -> Held:
+        return cls(
+            f"{place}: an open transaction holds a row that this needs, as one does that has "
+            "enqueued the same id with tx="
+        )
+
+
+class Statement(NamedTuple):
+    """SQL as the driver takes it. With `many`, it runs once for each row of `args`."""
+
+    text: str
+    args: Sequence[Any] = ()
+    many: bool = False
+
+
+class Dialect(ABC):
+    """Builds statements. The defaults suit a server that takes many rows in `VALUES`."""
+
+    title: ClassVar[str]
+    now: ClassVar[str]
+    types: ClassVar[Mapping[Type, str]]
+    marker: ClassVar[str] = "?"
+    has_table: ClassVar[str]
+    """A query that returns a row if the table `:name` exists."""
+    whereabouts: ClassVar[str]
+    """A query for the name of the connection's database."""
+
+    def __init__(self, prefix: str) -> None:
+        self.prefix = prefix
+        if not re.fullmatch(r"(?!sqlite)[a-z][a-z0-9_]*", prefix):
+            # Identifiers are plain and ignore case, so a digest tells such prefixes apart.
+            digest = blake2b(prefix.encode(), digest_size=4).hexdigest()
+            self.prefix = f"q{re.sub('[^a-z0-9]', '_', prefix.lower())}_{digest}"
+        self._parsed: dict[str, list[Any]] = {}
+
+    def name(self, word: str) -> str:
+        return f"{self.prefix}_{word}"
+
+    def table(self, word: str, index: str | None = None) -> str:
+        """A table as a statement refers to it."""
+        return self.name(word)
+
+    def translate(self, sql: str) -> str:
+        """Respell the clauses that this database lacks."""
+        return sql
+
+    def bind(self, sql: str, params: Mapping[str, Any]) -> Statement:
+        parts = self._parsed.get(sql)
+        if parts is None:
+            text = _PLACE.sub(
+                lambda m: self.now if m[1] == "now" else self.table(m[1], m[2]), self.translate(sql)
+            )
+            parts = self._parsed[sql] = _PARAMETER.split(text)
+        text = parts[0]
+        args: list[Any] = []
+        for at in range(1, len(parts), 3):
+            mark = self.one_of if parts[at] else self.value
+            text += mark(params[parts[at + 1]], args) + parts[at + 2]
+        return Statement(text, args)
+
+    def value(self, value: Any, args: list[Any]) -> str:
+        """Add a parameter to `args`, and return what stands for it."""
+        args.append(value)
+        return self.marker
+
+    def one_of(self, values: Sequence[Any], args: list[Any]) -> str:
+        return "IN " + self.row(values, args)
+
+    def row(self, values: Sequence[Any], args: list[Any]) -> str:
+        return f"({', '.join([self.value(value, args) for value in values])})"
+
+    def past(self, columns: Sequence[str], operator: str) -> str:
+        """The condition that rows sort after (>) or before (<) parameters named as `columns`."""
+        first, *rest = columns
+        beyond = f"{first} {operator} :{first}"
+        if not rest:
+            return beyond
+        return f"({beyond} OR ({first} = :{first} AND {self.past(rest, operator)}))"
+
+    @abstractmethod
+    def insert(
+        self, table: Table, columns: Sequence[str], rows: Rows, *, replace: bool
+    ) -> Iterator[Statement]:
+        """Insert rows in order. Where the key exists, `replace` these columns or leave the row."""
+
+    def update(self, table: Table, columns: Sequence[str], rows: Rows) -> Iterator[Statement]:
+        """Set `columns` in rows given as their values followed by their `seq`."""
+        for chunk in self.chunks(rows):
+            *values, seqs = zip(*chunk, strict=True)
+            args: list[Any] = []
+            assignments = ", ".join(
+                f"{column} = {self.value(each[0], args)}"
+                if each.count(each[0]) == len(each)
+                else f"{column} = {self.pick(table.columns[column], seqs, each, args)}"
+                for column, each in zip(columns, values, strict=True)
+            )
+            target = self.table(table.name, "seq")
+            yield Statement(
+                f"UPDATE {target} SET {assignments} WHERE seq {self.one_of(seqs, args)}", args
+            )
+
+    def delete(self, table: Table, seqs: Sequence[int]) -> Iterator[Statement]:
+        args: list[Any] = []
+        yield Statement(
+            f"DELETE FROM {self.name(table.name)} WHERE seq {self.one_of(seqs, args)}", args
+        )
+
+    def pick(self, kind: Type, seqs: Sequence[int], values: Sequence[Any], args: list[Any]) -> str:
+        """An expression for the value that belongs to the current row's `seq`."""
+        cases = " ".join(
+            f"WHEN {seq:d} THEN {self.value(value, args)}"
+            for seq, value in zip(seqs, values, strict=True)
+        )
+        return f"CASE seq {cases} END"
+
+    def chunks(self, rows: Rows) -> Iterator[Rows]:
+        """Split rows so that each part fits in one statement."""
+        yield rows
+
+    def refusal(self, value: bytes) -> str | None:
+        """Why the database can't take a value of this size, if it can't."""
+        return None
+
+    def read(self, row: Row) -> Row:
+        """Undo whatever `value` does to what is stored."""
+        return row
+
+    def create(self, table: Table) -> list[str]:
+        """The statements that create a table and its indexes."""
+        lines = ",\n    ".join(self.definitions(table))
+        return [
+            f"CREATE TABLE {self.name(table.name)} (\n    {lines}\n){self.table_options(table)}",
+            *(self.create_index(table, index) for index in table.indexes),
+        ]
+
+    def definitions(self, table: Table) -> list[str]:
+        lines = [
+            f"{column} {self.types[kind]}{' NOT NULL' if column in table.key else ''}"
+            for column, kind in table.columns.items()
+        ]
+        constraint = "UNIQUE" if "seq" in table.columns else "PRIMARY KEY"
+        return [*lines, f"{constraint} ({', '.join(table.key)})"]
+
+    def table_options(self, table: Table) -> str:
+        return ""
+
+    def create_index(self, table: Table, index: Index) -> str:
+        return (
+            f"CREATE INDEX {self.name(index.name)} ON {self.name(table.name)} ({index.columns}) "
+            f"WHERE {index.where}"
+        )
+
+    def announce(self, notices: Sequence[Notice]) -> list[str]:
+        """Statements by which the server tells other processes, once the transaction commits."""
+        return []
+
+    async def refuse_held(self, db: Connection, key: int, ids: Sequence[str]) -> None:
+        """Fail at once where inserting these ids would wait, if a `hasty` insert doesn't."""
+        return
+
+    async def undeletable(self, db: Connection, key: int, ids: Sequence[str]) -> set[str]:
+        """Those of these jobs that a caller's open transaction may keep from being deleted."""
+        return set()
+
+    def is_too_new(self, error: Exception) -> bool:
+        """Whether a read failed, harmlessly, because the table is newer than its snapshot."""
+        return False
+
+    async def lock_schema(self, db: Connection) -> None:
+        """Keep other migrations out until this one is over."""
+        return
+
+    @abstractmethod
+    async def diagnose(self, db: Connection) -> list[Finding]: ...
+
+
+class RowValues(Dialect):
+    """For databases that can seek an index by comparing whole rows."""
+
+    def past(self, columns: Sequence[str], operator: str) -> str:
+        return f"({', '.join(columns)}) {operator} ({', '.join(f':{name}' for name in columns)})"
+
+
+def on_conflict(table: Table, columns: Sequence[str], *, replace: bool) -> str:
+    """The ending of an insert, as SQLite and PostgreSQL spell it."""
+    changes = ", ".join(f"{name} = excluded.{name}" for name in columns if name not in table.key)
+    action = f"UPDATE SET {changes}" if replace else "NOTHING"
+    return f"ON CONFLICT ({', '.join(table.key)}) DO {action}"
+
+
+def rows_changed(status: str) -> int:
+    """The count in a PostgreSQL command's status, such as `INSERT 0 3`."""
+    count = status.rpartition(" ")[2]
+    return int(count) if count.isdigit() else 0
+
+
+def finding(check: str, warning: object, otherwise: str) -> Finding:
+    """A warning if there is one to give."""
+    if warning:
+        return Finding(check=check, level="warning", message=str(warning))
+    return Finding(check=check, level="ok", message=otherwise)
+
+
+class Connection(ABC):
+    """A connection with a transaction open on it."""
+
+    def __init__(self, dialect: Dialect) -> None:
+        self.dialect = dialect
+        self.notices: list[Notice] = []
+        """What listeners must be told if the transaction commits."""
+
+    @abstractmethod
+    async def query(self, statement: Statement) -> Sequence[Row]: ...
+
+    @abstractmethod
+    async def run(self, statement: Statement) -> int:
+        """Run a statement, and return how many rows it changed."""
+
+    async def query_all(self, statements: Sequence[Statement]) -> list[Row]:
+        """The rows of several queries that differ only in their arguments."""
+        return [row for statement in statements for row in await self.query(statement)]
+
+    async def run_all(self, statements: Sequence[Statement]) -> None:
+        """Run statements that touch different rows, in any order or all at once."""
+        for statement in statements:
+            await self.run(statement)
+
+    async def fetch(self, sql: str, **params: Any) -> Sequence[Row]:
+        return await self.query(self.dialect.bind(sql, params))
+
+    async def execute(self, sql: str, **params: Any) -> int:
+        return await self.run(self.dialect.bind(sql, params))
+
+    async def hurry(self, hasty: bool) -> None:
+        """Set whether the rest of the transaction raises `Held` rather than wait for a row."""
+        return
+
+    async def may_have_news(self) -> bool:
+        """Whether another connection may have committed since this was last asked."""
+        return True
+
+
+def drive(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Run work to its end on a blocking connection, which never suspends it."""
+    try:
+        coroutine.send(None)
+    except StopIteration as done:
+        result: T = done.value
+        return result
+    coroutine.close()
+    raise RuntimeError("a SQL verb awaited something other than its connection")

@@ -1,0 +1,151 @@
+"""SQLite's dialect, and transactions on the standard library's driver."""
+
+from __future__ import annotations
+
+import json
+import re
+import sqlite3
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar
+
+from asyncqueue.errors import (
+    AsyncQueueError,
+    ConfigurationError,
+    StoreAccessDenied,
+    StoreError,
+    StoreFull,
+    StoreUnavailable,
+)
+from asyncqueue.stores.sql.dialects.base import (
+    Connection,
+    Row,
+    Rows,
+    RowValues,
+    Statement,
+    T,
+    Work,
+    drive,
+    on_conflict,
+)
+from asyncqueue.stores.sql.schema.tables import Table, Type
+from asyncqueue.stores.sql.signals import subscribers
+from asyncqueue.stores.sql.store import MissingSchema, Mode
+from asyncqueue.values.model import Finding
+
+
+class Sqlite(RowValues):
+    title = "SQLite"
+    now = "CAST(ROUND((julianday('now') - 2440587.5) * 86400000) AS INTEGER)"
+    types: ClassVar[Mapping[Type, str]] = {
+        "serial": "INTEGER PRIMARY KEY",
+        "int": "INTEGER",
+        "name": "TEXT",
+        "word": "TEXT",
+        "bytes": "BLOB",
+    }
+    has_table = "SELECT 1 FROM main.sqlite_master WHERE name = :name"
+    whereabouts = "PRAGMA database_list"  # unlike a query, it starts no snapshot
+
+    def table(self, word: str, index: str | None = None) -> str:
+        name = self.name(word)
+        if index in (None, "seq"):
+            return name
+        return f"{name} INDEXED BY " + (
+            f"sqlite_autoindex_{name}_1" if index == "id" else self.name(index)
+        )
+
+    def translate(self, sql: str) -> str:
+        # A writer has the whole database to itself.
+        return re.sub(r" FOR UPDATE( SKIP LOCKED)?", "", sql)
+
+    def one_of(self, values: Sequence[Any], args: list[Any]) -> str:
+        # One text for every length, so that the statement is prepared once.
+        args.append(json.dumps(values, ensure_ascii=False))
+        return "IN (SELECT value FROM json_each(?))"
+
+    def insert(
+        self, table: Table, columns: Sequence[str], rows: Rows, *, replace: bool
+    ) -> Iterator[Statement]:
+        text = (
+            f"INSERT INTO {self.name(table.name)} ({', '.join(columns)}) "
+            f"VALUES ({', '.join('?' * len(columns))}) "
+        )
+        yield Statement(text + on_conflict(table, columns, replace=replace), rows, many=True)
+
+    def update(self, table: Table, columns: Sequence[str], rows: Rows) -> Iterator[Statement]:
+        assignments = ", ".join(f"{column} = ?" for column in columns)
+        text = f"UPDATE {self.name(table.name)} SET {assignments} WHERE seq = ?"
+        yield Statement(text, rows, many=True)
+
+    def table_options(self, table: Table) -> str:
+        return "" if "seq" in table.columns else " WITHOUT ROWID"
+
+    async def diagnose(self, db: Connection) -> list[Finding]:
+        [(journal,)] = await db.fetch("PRAGMA journal_mode")
+        version = Finding(check="version", level="ok", message=f"SQLite {sqlite3.sqlite_version}")
+        if journal == "wal":
+            message = "write-ahead log: a crash loses nothing, a power cut may undo the last writes"
+        elif journal == "memory":
+            message = "jobs are kept in this process's memory, and end with it"
+        else:
+            message = f"journal_mode is {journal}, not wal; keep the file on a local disk"
+        level: Any = "ok" if journal == "wal" else "warning"
+        return [version, Finding(check="persistence", level=level, message=message)]
+
+
+class Busy(Exception):
+    """Another connection holds a lock. Nothing was changed."""
+
+
+class SqliteConnection(Connection):
+    def __init__(self, dialect: Sqlite, raw: sqlite3.Connection, place: object) -> None:
+        super().__init__(dialect)
+        self.raw = raw
+        self._place = place
+        self._data_version = None
+
+    async def query(self, statement: Statement) -> Sequence[Row]:
+        return self.raw.execute(statement.text, statement.args).fetchall()
+
+    async def run(self, statement: Statement) -> int:
+        send = self.raw.executemany if statement.many else self.raw.execute
+        return send(statement.text, statement.args).rowcount
+
+    async def may_have_news(self) -> bool:
+        [(version,)] = self.raw.execute("PRAGMA data_version").fetchall()
+        changed, self._data_version = version != self._data_version, version
+        return bool(changed)
+
+    def transact(self, work: Work[T], mode: Mode) -> T:
+        self.notices = []
+        self.raw.execute("BEGIN" if mode == "read" else "BEGIN IMMEDIATE")
+        try:
+            result = drive(work(self))
+            self.raw.execute("COMMIT")
+        finally:
+            if self.raw.in_transaction:
+                self.raw.execute("ROLLBACK")
+        subscribers.publish(self._place, self.notices)
+        return result
+
+
+def explain(error: sqlite3.Error, description: str) -> AsyncQueueError | Busy:
+    code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+    if code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL):
+        return Busy()
+    if code == sqlite3.SQLITE_FULL:
+        return StoreFull(f"no room left for {description}; free some disk space")
+    if code in (sqlite3.SQLITE_READONLY, sqlite3.SQLITE_PERM):
+        return StoreAccessDenied(f"cannot write to {description}; check the file and its folder")
+    if code == sqlite3.SQLITE_CANTOPEN:
+        return ConfigurationError(
+            f"cannot open {description}; it must name a file in a folder that exists and is "
+            "writable"
+        )
+    if code == sqlite3.SQLITE_NOTADB:
+        return ConfigurationError(f"{description} is not a SQLite database")
+    if code == sqlite3.SQLITE_IOERR:
+        return StoreUnavailable(f"cannot read or write {description} ({error}); check the disk")
+    if str(error).startswith("no such table"):
+        return MissingSchema(f"{description} has lost its tables ({error})")
+    return StoreError(f"{description}: {error}")

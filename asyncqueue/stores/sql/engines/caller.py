@@ -1,0 +1,139 @@
+"""A caller's own connection, used to add jobs inside the caller's transaction.
+
+Connections are recognised by the package of their class, so that none has to be imported. The
+driver's errors pass through untouched: the caller's code for retrying a transaction knows them.
+"""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from asyncqueue.errors import ConfigurationError
+from asyncqueue.stores.sql.dialects.base import Connection, Dialect, Row, Statement, rows_changed
+
+_DATABASES = {
+    **dict.fromkeys(["postgresql", "asyncpg", "psycopg", "psycopg2"], "PostgreSQL"),
+    **dict.fromkeys(["mysql", "mariadb", "asyncmy", "aiomysql", "pymysql", "MySQLdb"], "MySQL"),
+    **dict.fromkeys(["sqlite", "sqlite3", "aiosqlite"], "SQLite"),
+    **dict.fromkeys(["mssql", "aioodbc", "pyodbc"], "SQL Server"),
+}
+_ASYNC_PACKAGES = {"asyncpg", "asyncmy", "aiomysql", "aiosqlite", "aioodbc"}
+_ALCHEMY = {
+    *("session", "scoped_session", "connection"),
+    *("asyncsession", "async_scoped_session", "asyncconnection"),
+}
+_MARKER = re.compile(r"\$(\d+)|\?|%s")
+
+
+async def _ready(value: Any) -> Any:
+    return await value if inspect.isawaitable(value) else value
+
+
+class Borrowed(Connection):
+    """A DB-API connection, or the asynchronous likeness of one."""
+
+    def __init__(self, tx: Any, dialect: Dialect, marker: str) -> None:
+        super().__init__(dialect)
+        self._tx = tx
+        self._marker = marker
+
+    async def open(self) -> None:
+        """Get ready for the first statement."""
+
+    async def query(self, statement: Statement) -> Sequence[Row]:
+        rows, _ = await self._send(self._respell(statement), fetch=True)
+        # The caller may have asked its driver for dicts, and some return bytes as memoryviews.
+        rows = [row.values() if isinstance(row, dict) else row for row in rows]
+        rows = [[bytes(v) if isinstance(v, memoryview) else v for v in row] for row in rows]
+        return [self.dialect.read(row) for row in rows]
+
+    async def run(self, statement: Statement) -> int:
+        _, count = await self._send(self._respell(statement), fetch=False)
+        return count
+
+    def _respell(self, statement: Statement) -> Statement:
+        if self._marker == self.dialect.marker:
+            return statement
+        args: list[Any] = []
+
+        def mark(match: re.Match[str]) -> str:
+            args.append(statement.args[int(match[1]) - 1 if match[1] else len(args)])
+            return self._marker
+
+        return Statement(_MARKER.sub(mark, statement.text), args)
+
+    async def _send(self, statement: Statement, *, fetch: bool) -> tuple[Sequence[Any], int]:
+        cursor = await _ready(self._tx.cursor())
+        try:
+            send = cursor.executemany if statement.many else cursor.execute
+            await _ready(send(statement.text, statement.args))
+            return await _ready(cursor.fetchall()) if fetch else (), cursor.rowcount
+        finally:
+            await _ready(cursor.close())
+
+
+class _Asyncpg(Borrowed):
+    async def _send(self, statement: Statement, *, fetch: bool) -> tuple[Sequence[Any], int]:
+        if fetch:
+            return await self._tx.fetch(statement.text, *statement.args), 0
+        return (), rows_changed(await self._tx.execute(statement.text, *statement.args))
+
+
+class _Alchemy(Borrowed):
+    """Goes through SQLAlchemy, which begins its transaction only on a statement that it sees."""
+
+    async def open(self) -> None:
+        connection = self._tx
+        if not hasattr(connection, "exec_driver_sql"):
+            connection = await _ready(connection.connection())
+        _check_database(connection.dialect.name, self.dialect)
+        markers = {"qmark": "?", "numeric_dollar": "$"}
+        self._marker = markers.get(connection.dialect.paramstyle, "%s")
+        self._connection = connection
+
+    async def _send(self, statement: Statement, *, fetch: bool) -> tuple[Sequence[Any], int]:
+        args = list(statement.args) if statement.many else tuple(statement.args)
+        result = await _ready(self._connection.exec_driver_sql(statement.text, args))
+        return (result.fetchall(), 0) if fetch else ((), result.rowcount)
+
+
+def _check_database(name: str, dialect: Dialect) -> None:
+    database = _DATABASES.get(name, name)
+    if database != dialect.title:
+        raise ConfigurationError(
+            f"tx= is a connection to {database}, but the app's store is {dialect.title}; "
+            "a job can join only a transaction on the database that holds the queue"
+        )
+
+
+def borrow(tx: object, dialect: Dialect, *, blocking: bool) -> Borrowed:
+    """Wrap `tx` without touching it, since it may belong to another thread."""
+    kind = type(tx)
+    borrowed: Borrowed
+    for base in kind.__mro__:
+        package, name = base.__module__.partition(".")[0], base.__name__.lower()
+        if package == "sqlalchemy" and name in _ALCHEMY:
+            borrowed = _Alchemy(tx, dialect, "")
+        elif package in _DATABASES and name.endswith(("connection", "connectionproxy")):
+            _check_database(package, dialect)
+            marker = "?" if _DATABASES[package] in ("SQLite", "SQL Server") else "%s"
+            asyncpg = package == "asyncpg"
+            borrowed = _Asyncpg(tx, dialect, "$") if asyncpg else Borrowed(tx, dialect, marker)
+        else:
+            continue
+        asynchronous = package in _ASYNC_PACKAGES or name.startswith("async")
+        if asynchronous == blocking:
+            nature, call = (
+                ("asynchronous", "await enqueue()") if blocking else ("blocking", "enqueue_sync()")
+            )
+            raise ConfigurationError(
+                f"tx= is a {package} {kind.__name__}, which is {nature}; use {call} with it"
+            )
+        return borrowed
+    raise ConfigurationError(
+        "tx= takes a SQLAlchemy session or connection, or a connection of a driver such as "
+        f"asyncpg, psycopg or sqlite3, got {kind.__name__}"
+    )

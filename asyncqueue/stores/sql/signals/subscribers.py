@@ -1,0 +1,100 @@
+"""What a transaction has to tell listeners, and its delivery within this process."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from asyncqueue.stores.contract.records import Signal
+from asyncqueue.stores.contract.store import Listener
+
+
+class Notice(NamedTuple):
+    queue_key: int
+    signal: Signal
+    names: Sequence[str] = ()
+    """CHANGED: the jobs. REVOKED: the workers. ADDED: workers that know already."""
+
+
+class Topic(NamedTuple):
+    queue_key: int
+    watching: bool
+    """Watchers hear of changes to jobs; workers hear everything else."""
+
+
+class Audience:
+    """The listeners of one store, all on its event loop."""
+
+    def __init__(self) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.topics: dict[Topic, dict[object, tuple[Listener, str]]] = {}
+        self.changed = asyncio.Event()
+        """Set when somebody comes or goes."""
+        self._newcomers: set[Topic] = set()
+
+    def add(self, queue_key: int, listener: Listener, worker: str) -> Callable[[], None]:
+        topic, ticket = Topic(queue_key, not worker), object()
+        self.topics.setdefault(topic, {})[ticket] = listener, worker
+        self._newcomers.add(topic)
+        self.changed.set()
+
+        def remove() -> None:
+            if self.topics.get(topic, {}).pop(ticket, None) and not self.topics[topic]:
+                del self.topics[topic]
+                self.changed.set()
+
+        return remove
+
+    def survey(self) -> tuple[set[Topic], set[Topic]]:
+        """The topics wanted now, and those that have gained a listener since the last survey."""
+        self.changed.clear()
+        newcomers, self._newcomers = self._newcomers, set()
+        return set(self.topics), newcomers
+
+    def reset(self, topics: Iterable[Topic]) -> None:
+        for topic in list(topics):
+            for listener, _ in list(self.topics.get(topic, {}).values()):
+                listener(Signal.RESET, ())
+
+    def tell(self, notices: Iterable[Notice]) -> None:
+        for queue_key, signal, names in notices:
+            listeners = self.topics.get(Topic(queue_key, signal is Signal.CHANGED), {})
+            for listener, worker in list(listeners.values()):
+                if signal is Signal.CHANGED:
+                    listener(signal, names)
+                elif not names or (worker in names) == (signal is Signal.REVOKED):
+                    listener(signal, ())
+
+
+# Each step on this list is atomic, so threads need no lock that a fork could leave held.
+_audiences: list[tuple[object, Audience]] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_audiences.clear)
+
+
+def join(place: object, audience: Audience) -> None:
+    """Let an audience hear at once of what this process commits in `place`."""
+    _audiences.append((place, audience))
+
+
+def leave(place: object, audience: Audience) -> None:
+    with suppress(ValueError):
+        _audiences.remove((place, audience))
+
+
+def audiences(place: object) -> list[Audience]:
+    return [audience for where, audience in _audiences.copy() if where == place]
+
+
+def publish(place: object, notices: Sequence[Notice]) -> None:
+    """Tell this process's listeners, from any thread."""
+    for audience in audiences(place) if notices else ():
+        topics = audience.topics
+        if any((key, signal is Signal.CHANGED) in topics for key, signal, _ in notices):
+            try:
+                audience.loop.call_soon_threadsafe(audience.tell, notices)
+            except RuntimeError:  # its loop was closed with the store still open
+                leave(place, audience)

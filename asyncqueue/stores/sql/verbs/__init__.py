@@ -1,0 +1,1 @@
+"""The contract's verbs, in portable SQL."""

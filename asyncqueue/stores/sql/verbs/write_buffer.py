@@ -1,0 +1,51 @@
+"""Writes that gather in memory and go out as a few statements, however many jobs there are."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from asyncqueue.stores.sql.dialects.base import Connection, Statement
+from asyncqueue.stores.sql.schema.tables import JOBS, Table
+
+
+class Pending:
+    """One queue's unsent writes. Those of one flush may run in any order, so apart from `update`,
+    which merges them, no two may touch the same row."""
+
+    def __init__(self, db: Connection, key: int) -> None:
+        self._db = db
+        self._key = key
+        self._jobs: dict[int, dict[str, Any]] = {}
+        self._statements: list[Statement] = []
+
+    def update(self, seq: int, columns: dict[str, Any]) -> None:
+        """Set columns of a job."""
+        self._jobs.setdefault(seq, {}).update(columns)
+
+    def delete(self, seqs: Sequence[int]) -> None:
+        """Delete jobs."""
+        if seqs:
+            self._statements += self._db.dialect.delete(JOBS, seqs)
+
+    def put(self, table: Table, rows: Sequence[dict[str, Any]]) -> None:
+        """Insert or update rows of this queue."""
+        if rows:
+            values = [(self._key, *row.values()) for row in rows]
+            self._statements += self._db.dialect.insert(
+                table, ["queue_key", *rows[0]], values, replace=True
+            )
+
+    def execute(self, sql: str, **params: Any) -> None:
+        self._statements.append(self._db.dialect.bind(sql, {"key": self._key, **params}))
+
+    async def flush(self) -> None:
+        alike: defaultdict[tuple[str, ...], list[tuple[Any, ...]]] = defaultdict(list)
+        for seq, columns in self._jobs.items():
+            alike[tuple(columns)].append((*columns.values(), seq))
+        statements, self._statements, self._jobs = self._statements, [], {}
+        for names, rows in alike.items():
+            statements += self._db.dialect.update(JOBS, names, rows)
+        if statements:
+            await self._db.run_all(statements)

@@ -1,0 +1,1 @@
+"""Checked values and pure policy. Nothing here does I/O."""

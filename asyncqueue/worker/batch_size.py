@@ -1,0 +1,36 @@
+"""Whether a queue's jobs travel as one batch or as two."""
+
+from __future__ import annotations
+
+from time import monotonic, thread_time
+
+from asyncqueue.stores.contract.store import BATCH
+
+_SMALLEST_HALF = 25
+"""In a smaller batch, the extra round trip costs more than the overlap saves."""
+_BUSY_SHARE = 1 / 3
+_WINDOW = 0.02
+"""Seconds. A single cycle misleads: the first one after a split runs no handler."""
+
+
+class Pace:
+    """When handlers return at once, a batch that fills every slot makes the worker and the store
+    take turns. With two halves, one runs while the other is at the store.
+
+    That doubles the round trips, so it pays only while the worker's own work is much of the cycle.
+    As measured, halves drain a local Redis a tenth faster with no-op handlers, and half as fast
+    again with per-job logs. They would drain a distant one, or a SQL store, over a quarter slower.
+    """
+
+    def __init__(self, concurrency: int) -> None:
+        self.halving = False
+        self._half = concurrency // 2
+        self._wall, self._cpu = monotonic(), thread_time()
+
+    def next_batch(self) -> int:
+        """The most jobs that the next claim should take."""
+        if self._half >= _SMALLEST_HALF and (wall := monotonic()) - self._wall > _WINDOW:
+            cpu = thread_time()
+            self.halving = cpu - self._cpu > (wall - self._wall) * _BUSY_SHARE
+            self._wall, self._cpu = wall, cpu
+        return min(self._half, BATCH) if self.halving else BATCH

@@ -1,0 +1,57 @@
+"""What the parts of a running worker share."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
+from time import monotonic
+from typing import Any
+
+from asyncqueue.api.app import App
+from asyncqueue.client import Client
+from asyncqueue.client.presence import Badge
+from asyncqueue.errors import StoreError
+from asyncqueue.logs import log
+from asyncqueue.stores.contract.store import Store
+from asyncqueue.worker.leases import Leases
+from asyncqueue.worker.settings import Settings
+from asyncqueue.worker.slots import Dealer
+
+_REMINDER = 30.0
+
+
+class Outage:
+    """Tells of an absent store once, not once for each queue and try."""
+
+    def __init__(self) -> None:
+        self._queues: set[str] = set()
+        self._told_at = 0.0
+
+    def began(self, queue: str, error: StoreError) -> None:
+        if not self._queues or monotonic() - self._told_at > _REMINDER:
+            self._told_at = monotonic()
+            log.warning("store unavailable", error=str(error), action="waiting for it")
+        self._queues.add(queue)
+
+    def ended(self, queue: str) -> None:
+        self._queues.discard(queue)
+        if not self._queues:
+            log.info("store available")
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Crew:
+    worker: str
+    app: App
+    client: Client
+    store: Store
+    settings: Settings
+    badge: Badge
+    burst: bool
+    state: Any
+    supervisor: asyncio.Task[Any]
+    dealer: Dealer
+    leases: Leases
+    outage: Outage
+    look_everywhere: Callable[[], None]

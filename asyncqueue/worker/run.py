@@ -1,0 +1,237 @@
+"""One run of a worker: enter the lifespan, serve, drain, hand back."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import os
+import socket
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import (
+    AbstractAsyncContextManager,
+    AsyncExitStack,
+    asynccontextmanager,
+    nullcontext,
+    suppress,
+)
+from typing import Any
+
+import anyio
+
+from asyncqueue.api.app import App
+from asyncqueue.client.presence import Badge
+from asyncqueue.errors import ConfigurationError, StoreError
+from asyncqueue.logs import log
+from asyncqueue.stores.contract.store import Store
+from asyncqueue.values import checks, meta
+from asyncqueue.worker.consumer import Fetcher
+from asyncqueue.worker.context import Crew, Outage
+from asyncqueue.worker.leases import Leases
+from asyncqueue.worker.settings import Settings
+from asyncqueue.worker.slots import Dealer
+from asyncqueue.worker.watchdog import Watchdog
+
+_LANDING_TIME = 0.5
+"""Seconds for a round trip in flight to end before the fibers are cancelled."""
+_LEAVING_TIME = 2.0
+"""Seconds for the last outcomes to reach the store."""
+
+
+class Shift:
+    """Runs in a task of its own, so that starting and stopping needn't share one."""
+
+    def __init__(
+        self, app: App, weights: dict[str, int], settings: Settings, *, burst: bool
+    ) -> None:
+        self.id = meta.new_id()[:12]
+        self.started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        """Done once every queue has been joined, or its store found to be away."""
+        self._app = app
+        self._client = app._client
+        self._weights = weights
+        self._settings = settings
+        self._burst = burst
+        self._fetchers: list[Fetcher] = []
+        self._dealer = Dealer(weights, settings, self._take_stock)
+        self._changed = asyncio.Event()
+        self._deadline: float | None = None
+        self._grace: asyncio.Timeout | None = None
+        # Not create_task: an eager task factory would begin the run before `task` is set.
+        self.task = asyncio.Task(self._run(), name="asyncqueue-worker")
+
+    @property
+    def healthy(self) -> bool:
+        serving = bool(self._fetchers) and self._deadline is None and not self.task.done()
+        return serving and all(f.joined and f.problem is None for f in self._fetchers)
+
+    def stop(self, grace: float) -> None:
+        """Claim no more, and hand back what still runs after `grace`. The sooner stop wins."""
+        deadline = self.task.get_loop().time() + grace
+        if self.task.done() or (self._deadline is not None and self._deadline <= deadline):
+            return
+        log.info("worker stopping", worker=self.id, running=self._dealer.running, grace=grace)
+        self._deadline = deadline
+        self._dealer.close()
+        self._dealer.stir()
+        if self._grace is not None and not self._grace.expired():
+            self._grace.reschedule(deadline)
+
+    async def idle(self) -> None:
+        """Look at every queue, and wait until whatever can run now has run."""
+        self._look_everywhere()
+        await self._until(lambda: not self._dealer.running and all(f.idle for f in self._fetchers))
+
+    async def _run(self) -> None:
+        session = await self._client.session().hold()
+        try:
+            async with AsyncExitStack() as stack:
+                state = None
+                async with self._within_grace():
+                    state = await stack.enter_async_context(_lifespan(self._app))
+                if self._deadline is None:
+                    await self._serve(session.store, state)
+        finally:
+            await session.release()
+
+    async def _serve(self, store: Store, state: Any) -> None:
+        leases = Leases(store, self._weights, self._settings.lease)
+        crew = self._assemble(store, leases, state)
+        self._fetchers = [Fetcher(crew, queue) for queue in self._weights]
+        self._dealer.hands = {fetcher.queue: fetcher for fetcher in self._fetchers}
+        backend = self._client.backend
+        log.info(
+            "worker started",
+            worker=self.id,
+            store=backend.description,
+            queues=list(self._weights),
+            concurrency=self._settings.concurrency,
+        )
+        async with AsyncExitStack() as stack:
+            await stack.enter_async_context(
+                Watchdog(backend, leases, self._fetchers, self._settings.max_stall)
+            )
+            stack.push_async_callback(self._leave, leases)
+            for fetcher in self._fetchers:
+                stack.callback(store.listen(fetcher.queue, fetcher.hear, worker=self.id))
+            try:
+                await self._supervise(store, leases)
+            except BaseExceptionGroup as group:
+                raise group.exceptions[0] from None
+        log.info("worker stopped", worker=self.id)
+
+    async def _supervise(self, store: Store, leases: Leases) -> None:
+        async with anyio.create_task_group() as fibers:
+            fibers.start_soon(leases.run)
+            fibers.start_soon(self._warn_of_risks, store)
+            for fetcher in self._fetchers:
+                fibers.start_soon(fetcher.run)
+                for chore in fetcher.upkeep.chores:
+                    fibers.start_soon(chore.run)
+            self._dealer.stir()
+            async with self._within_grace():
+                await self._until(lambda: not leases and self._has_finished())
+            await self._interrupt_handlers(leases)
+            with suppress(TimeoutError):  # anyio's deadline never fires on a task woken each turn
+                async with asyncio.timeout(_LANDING_TIME):
+                    await self._until(lambda: not any(f.in_flight for f in self._fetchers))
+            fibers.cancel_scope.cancel()
+
+    def _has_finished(self) -> bool:
+        if not self._dealer.allowance:
+            return not any(fetcher.entangled for fetcher in self._fetchers)
+        return self._burst and all(fetcher.drained for fetcher in self._fetchers)
+
+    async def _interrupt_handlers(self, leases: Leases) -> None:
+        self._dealer.close()
+        # In the order of their claims, so that they return to the front in that order.
+        for attempt in leases.attempts():
+            attempt._interrupt("shutdown")
+        await self._until(lambda: not self._dealer.running)
+
+    async def _leave(self, leases: Leases) -> None:
+        """Runs however the fibers ended, even if by a crash or a cancellation."""
+        await self._interrupt_handlers(leases)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_LEAVING_TIME):
+                await asyncio.gather(*(f.leave() for f in self._fetchers), return_exceptions=True)
+        if leases:
+            log.warning(
+                "stopping without the store; these jobs run again when their locks expire",
+                jobs=len(leases.attempts()),
+            )
+
+    async def _warn_of_risks(self, store: Store) -> None:
+        await self._until(lambda: self.healthy)
+        with suppress(StoreError):
+            for finding in await store.diagnose():
+                if finding.level != "ok":
+                    log.warning(finding.message, check=finding.check)
+
+    def _take_stock(self) -> None:
+        self._changed.set()
+        self._changed.clear()
+        starting = self._fetchers and not self.started.done()
+        if starting and all(fetcher.joined or fetcher.problem for fetcher in self._fetchers):
+            self.started.set_result(None)
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            await self._changed.wait()
+
+    @asynccontextmanager
+    async def _within_grace(self) -> AsyncIterator[None]:
+        """Leaves its block quietly when a stop's grace period ends."""
+        grace = self._grace = asyncio.timeout_at(self._deadline)
+        try:
+            async with grace:
+                yield
+        except TimeoutError:
+            if not grace.expired():
+                raise
+        finally:
+            self._grace = None
+
+    def _look_everywhere(self) -> None:
+        for fetcher in self._fetchers:
+            fetcher.look()
+
+    def _assemble(self, store: Store, leases: Leases, state: Any) -> Crew:
+        badge = Badge(
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            queues=tuple(self._weights),
+            concurrency=self._settings.concurrency,
+            started_at=int(time.time() * 1000),
+        )
+        return Crew(
+            worker=self.id,
+            app=self._app,
+            client=self._client,
+            store=store,
+            settings=self._settings,
+            badge=badge,
+            burst=self._burst,
+            state=state,
+            supervisor=self.task,
+            dealer=self._dealer,
+            leases=leases,
+            outage=Outage(),
+            look_everywhere=self._look_everywhere,
+        )
+
+
+def _lifespan(app: App) -> AbstractAsyncContextManager[Any]:
+    made: Any = app._lifespan or nullcontext()
+    if callable(made) and not isinstance(made, AbstractAsyncContextManager):
+        if inspect.isasyncgenfunction(made):
+            made = asynccontextmanager(made)
+        made = made(app) if checks.signature(made).parameters else made()
+    elif hasattr(made, "_recreate_cm"):  # what @asynccontextmanager makes can be entered only once
+        made = made._recreate_cm()
+    if not isinstance(made, AbstractAsyncContextManager):
+        raise ConfigurationError(
+            "lifespan= must be an async context manager, or a function that makes one, "
+            "such as one decorated with @asynccontextmanager"
+        )
+    return made
