@@ -110,7 +110,7 @@ class Job(Generic[R_co]):
         )
 
     async def _read(self, *, bodies: bool) -> StoredJob:
-        job = await self._client.persist(
+        job = await self._client.with_retries(
             lambda session: (session.full_reads if bodies else session.reads).submit(
                 self.queue, self.id
             )

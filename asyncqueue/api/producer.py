@@ -45,7 +45,9 @@ class Producer:
             return (await self.send([call]))[0]
         queue, new = call._options.queue, self.check(call)._job({})
         job: Job[R] = Job(self.client, queue, new.id, call._decode)
-        job.created = await self.client.persist(lambda session: session.adds.submit(queue, new))
+        job.created = await self.client.with_retries(
+            lambda session: session.adds.submit(queue, new)
+        )
         return job
 
     async def send(self, calls: Sequence[Call[R]]) -> list[Job[R]]:
@@ -65,7 +67,9 @@ class Producer:
             async with self.client.session() as session:
                 return await session.store.add_in(tx, queue, jobs)
         if len(jobs) == 1:
-            return [await self.client.persist(lambda session: session.adds.submit(queue, jobs[0]))]
+            return [
+                await self.client.with_retries(lambda session: session.adds.submit(queue, jobs[0]))
+            ]
         return await self.client.ask(lambda store: store.add(queue, jobs))
 
     def _add_sync(self, tx: object, queue: str, jobs: list[NewJob]) -> list[bool]:

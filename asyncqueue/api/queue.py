@@ -10,7 +10,7 @@ from typing import Any
 
 from asyncqueue.api.job import Job, describe
 from asyncqueue.client import Client
-from asyncqueue.client.presence import Badge
+from asyncqueue.client.presence import WorkerMetadata
 from asyncqueue.errors import ConfigurationError
 from asyncqueue.stores.contract.records import QueueState, StoredJob
 from asyncqueue.stores.contract.store import BATCH, HISTORY_MINUTES, Action
@@ -69,7 +69,7 @@ class Queue:
             limit=limits.limit,
             group_limit=limits.group_limit,
             limits_overridden=state.override is not None,
-            workers=tuple(Badge.of(worker).describe(worker) for worker in state.workers),
+            workers=tuple(WorkerMetadata.of(worker).describe(worker) for worker in state.workers),
         )
 
     async def history(self, *, minutes: int = 60) -> list[Sample]:

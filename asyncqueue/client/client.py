@@ -75,10 +75,10 @@ class Client:
         return session
 
     async def ask(self, request: Callable[[Store], Awaitable[T]]) -> T:
-        """`persist` for a request that needs only the store."""
-        return await self.persist(lambda session: request(session.store))
+        """`with_retries` for a request that needs only the store."""
+        return await self.with_retries(lambda session: request(session.store))
 
-    async def persist(self, request: Callable[[Session], Awaitable[T]]) -> T:
+    async def with_retries(self, request: Callable[[Session], Awaitable[T]]) -> T:
         """Send a request, again and again while the store is away, for at most `timeout`."""
         last: StoreUnavailable | None = None
         async with self.session() as session:

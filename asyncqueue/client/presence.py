@@ -9,7 +9,7 @@ from asyncqueue.values import checks
 from asyncqueue.values.model import WorkerInfo
 
 
-class Badge(BaseModel, frozen=True, defer_build=True):
+class WorkerMetadata(BaseModel, frozen=True, defer_build=True):
     host: str = "?"
     pid: int = 0
     queues: tuple[str, ...] = ()
@@ -22,7 +22,7 @@ class Badge(BaseModel, frozen=True, defer_build=True):
     and of each one's id."""
 
     @classmethod
-    def of(cls, worker: StoredWorker) -> Badge:
+    def of(cls, worker: StoredWorker) -> WorkerMetadata:
         try:
             return cls.model_validate_json(worker.info)
         except ValidationError:

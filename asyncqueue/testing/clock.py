@@ -11,8 +11,8 @@ from typing import Any
 from asyncqueue import Finding
 from asyncqueue.client import blocking
 from asyncqueue.stores.contract.records import (
-    Claim,
     Exchange,
+    ExchangeResult,
     NewJob,
     ScheduleWrite,
     StoredSchedule,
@@ -119,7 +119,7 @@ class _Store(SqlStore):
     async def diagnose(self) -> list[Finding]:
         return []  # that jobs end with the process is no news in a test
 
-    async def exchange(self, queue: str, request: Exchange) -> Claim:
+    async def exchange(self, queue: str, request: Exchange) -> ExchangeResult:
         claim = await super().exchange(queue, request)
         claim.prunable = False  # a result must still be there when the test comes to read it
         claim.schedules_due &= not self._virtual.hold_schedules

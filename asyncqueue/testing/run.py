@@ -14,7 +14,7 @@ from asyncqueue.stores.contract.records import Exchange
 from asyncqueue.stores.contract.store import Store
 from asyncqueue.testing.clock import VirtualBackend
 from asyncqueue.values import checks
-from asyncqueue.worker.run import Shift
+from asyncqueue.worker.run import WorkerRun
 
 _LEASE = checks.MAX_SECONDS
 """Neither a jump of the clock nor a pause in a debugger may cost a handler its lock."""
@@ -80,10 +80,10 @@ class Run:
         worker = Worker(self._app, queues=queues, lease=_LEASE, grace=0, log_jobs=False)
         self._worker = worker
         async with worker:
-            assert worker._shift is not None
+            assert worker._current is not None
             while True:
                 before = self._attempts
-                await self._rest(worker._shift, store, queues)
+                await self._rest(worker._current, store, queues)
                 if await self._queues() != queues:
                     return False
                 outlook = await self._look_ahead(store, queues)
@@ -103,19 +103,19 @@ class Run:
         self._clock.advance(span)
         return span > 0
 
-    async def _rest(self, shift: Shift, store: Store, queues: list[str]) -> None:
+    async def _rest(self, run: WorkerRun, store: Store, queues: list[str]) -> None:
         """Wait until the worker has nothing to do at this time."""
-        idle = asyncio.create_task(shift.idle())
+        idle = asyncio.create_task(run.idle())
         try:
             while not idle.done():
                 before = self._attempts
                 await asyncio.wait(
-                    [idle, shift.task], timeout=_STALL, return_when=asyncio.FIRST_COMPLETED
+                    [idle, run.task], timeout=_STALL, return_when=asyncio.FIRST_COMPLETED
                 )
                 if self._tasks.total() > self._budget:
                     self._give_up()
-                if shift.task.done():
-                    shift.task.result()  # raises what killed the worker
+                if run.task.done():
+                    run.task.result()  # raises what killed the worker
                     raise asyncio.CancelledError
                 if not idle.done() and self._attempts == before and self._clock.watchers:
                     outlook = await self._look_ahead(store, queues)

@@ -41,7 +41,7 @@ _abandoned: set[asyncio.Task[None]] = set()  # the event loop holds tasks only w
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Site:
+class AttemptContext:
     """What all the attempts on one queue share."""
 
     app: App
@@ -59,20 +59,20 @@ class Attempt(JobContext):
 
     __slots__ = (
         "_began",
+        "_context",
         "_interruption",
         "_now",
         "_outcome",
         "_running",
-        "_site",
         "_timer",
         "_token",
         "_took",
     )
 
-    def __init__(self, site: Site, job: ClaimedJob, token: str, now: int) -> None:
-        self.queue = site.queue
-        self.state = site.state
-        self._site = site
+    def __init__(self, context: AttemptContext, job: ClaimedJob, token: str, now: int) -> None:
+        self.queue = context.queue
+        self.state = context.state
+        self._context = context
         self._claimed = job
         self._meta = meta.load(job.meta)
         self._token = token
@@ -81,7 +81,7 @@ class Attempt(JobContext):
         self._outcome: Outcome | None = None
         self._interruption: Interruption | None = None
         self._timer: asyncio.TimerHandle | None = None
-        self._loop = site.supervisor.get_loop()
+        self._loop = context.supervisor.get_loop()
         # Not create_task: an eager task factory would run the handler before its lock is listed.
         self._running: asyncio.Task[None] | None = asyncio.Task(self._run(), loop=self._loop)
 
@@ -104,7 +104,7 @@ class Attempt(JobContext):
         _LOG_TASK.set(job.task)
         _LOG_QUEUE.set(self.queue)
         _LOG_ATTEMPT.set(job.attempt)
-        task = self._site.app._tasks.get(job.task)
+        task = self._context.app._tasks.get(job.task)
         if self._interruption:
             self._end(outcomes.released(job, self._token))
         elif not job.task or not job.payload:
@@ -132,7 +132,7 @@ class Attempt(JobContext):
             return self._after_error(task, error)
         try:
             result = task._codec.encode_result(value)
-            if len(result) > (limit := self._site.app._producer.max_payload):
+            if len(result) > (limit := self._context.app._producer.max_payload):
                 raise InvalidResult(
                     f"{task.name}(): the result takes {len(result):,} bytes, over the limit of "
                     f"{limit:,}; return a reference to the data, or raise App(max_payload=...)"
@@ -145,13 +145,15 @@ class Attempt(JobContext):
         call: Callable[[], Awaitable[Any]] = partial(task._function, *args, **kwargs)
         if type(task) is SyncTask:
             call = partial(_in_thread, call)
-        for middleware in reversed(self._site.app._middleware):
+        for middleware in reversed(self._context.app._middleware):
             call = partial(middleware, self, call)
         return call()
 
     def _after_error(self, task: AnyTask, error: BaseException) -> Outcome:
         # When a program ends without stopping its worker, asyncio cancels every task at once.
-        closing = isinstance(error, asyncio.CancelledError) and self._site.supervisor.cancelling()
+        closing = (
+            isinstance(error, asyncio.CancelledError) and self._context.supervisor.cancelling()
+        )
         if self._interruption == "timeout":
             timeout = self._meta.get("timeout") or task.timeout
             late = TimeoutError(f"the attempt exceeded its timeout of {timeout:g} s")
@@ -166,7 +168,7 @@ class Attempt(JobContext):
         log.warning("handler ignored cancellation; going on without it", **self._fields())
         _abandoned.add(self._running)
         self._running.add_done_callback(_abandoned.discard)
-        task = self._site.app._tasks.get(self.task)
+        task = self._context.app._tasks.get(self.task)
         if task is None:
             self._end(outcomes.released(self._claimed, self._token))
         else:
@@ -182,9 +184,9 @@ class Attempt(JobContext):
         outcome.waited = max(0, self._now - self._claimed.ready_at)
         if self._interruption != "lost":
             self._outcome = outcome
-            if self._site.log_jobs or outcome.verdict != "complete":
+            if self._context.log_jobs or outcome.verdict != "complete":
                 self._log(outcome)
-        self._site.on_end(self)
+        self._context.on_end(self)
 
     def _set_timer(self, delay: float, action: Callable[[], None]) -> None:
         if self._timer is not None:
@@ -206,12 +208,12 @@ class Attempt(JobContext):
         elif outcome.verdict == "fail":
             fields["error"] = "no attempts are left, and the last one never finished"
         level, event = _EVENTS[outcomes.name_of(outcome)]
-        if error or level != "info" or self._site.log_jobs:
+        if error or level != "info" or self._context.log_jobs:
             getattr(log, "warning" if error and level == "info" else level)(event, **fields)
 
     async def _report(self, progress: bytes) -> bool:
         try:
-            return await self._site.store.progress(self.queue, self.id, self._token, progress)
+            return await self._context.store.progress(self.queue, self.id, self._token, progress)
         except StoreError:
             return False
 

@@ -13,7 +13,7 @@ _WINDOW = 0.02
 """Seconds. A single cycle misleads: the first one after a split runs no handler."""
 
 
-class Pace:
+class BatchSizer:
     """When handlers return at once, a batch that fills every slot makes the worker and the store
     take turns. With two halves, one runs while the other is at the store.
 

@@ -11,15 +11,15 @@ from time import monotonic
 from asyncqueue.client.client import backoff
 from asyncqueue.errors import IncompatibleStore, StoreAccessDenied, StoreError
 from asyncqueue.logs import log
-from asyncqueue.stores.contract.records import Claim, Exchange, Outcome, Signal
+from asyncqueue.stores.contract.records import Exchange, ExchangeResult, Outcome, Signal
 from asyncqueue.stores.contract.store import BATCH, BATCH_BYTES
 from asyncqueue.values import checks
 from asyncqueue.worker import outcomes
-from asyncqueue.worker.attempt import Attempt, Site
-from asyncqueue.worker.batch_size import Pace
-from asyncqueue.worker.context import Crew
+from asyncqueue.worker.attempt import Attempt, AttemptContext
+from asyncqueue.worker.batch_size import BatchSizer
+from asyncqueue.worker.context import WorkerContext
 from asyncqueue.worker.leases import warn_lost
-from asyncqueue.worker.maintenance import Upkeep
+from asyncqueue.worker.maintenance import Maintenance
 
 _SAFETY_POLL = 6.0
 """The longest that a queue goes without a look, in seconds; the look is also the heartbeat."""
@@ -32,27 +32,27 @@ _REQUEUE_WEIGHT = 2048
 _Ended = tuple[Outcome, Attempt | None]
 
 
-class Fetcher:
-    def __init__(self, crew: Crew, queue: str) -> None:
+class QueueConsumer:
+    def __init__(self, context: WorkerContext, queue: str) -> None:
         self.queue = queue
-        self.upkeep = Upkeep(crew, queue, self.look)
+        self.maintenance = Maintenance(context, queue, self.look)
         self.problem: StoreError | None = None
         """Why the last exchange failed, if it did."""
         self.joined = False
-        self._crew = crew
-        self._dealer = crew.dealer
-        self._held = crew.leases.held[queue]
-        self._site = Site(
-            app=crew.app,
-            store=crew.store,
+        self._context = context
+        self._allocator = context.allocator
+        self._held = context.leases.held[queue]
+        self._attempt_context = AttemptContext(
+            app=context.app,
+            store=context.store,
             queue=queue,
-            state=crew.state,
-            log_jobs=crew.settings.log_jobs,
-            supervisor=crew.supervisor,
+            state=context.state,
+            log_jobs=context.settings.log_jobs,
+            supervisor=context.supervisor,
             on_end=self._attempt_ended,
         )
-        self._poll = min(_SAFETY_POLL, max(crew.leases.lease, 0.5))
-        self._pace = Pace(crew.settings.concurrency)
+        self._poll = min(_SAFETY_POLL, max(context.leases.lease, 0.5))
+        self._sizer = BatchSizer(context.settings.concurrency)
         self._loop = asyncio.get_running_loop()
         self._wake = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
@@ -82,14 +82,14 @@ class Fetcher:
         return self._request is not None and self.problem is None
 
     @property
-    def entangled(self) -> bool:
+    def has_unsettled_claims(self) -> bool:
         """The store is there, and may hold locks for this worker whose jobs never started."""
         return self.problem is None and bool(self.claiming or self._ended or self._settling)
 
     @property
     def idle(self) -> bool:
         """There is nothing to send, and nothing that may be claimed now."""
-        return not (self._ready or self._ended or self._request or self.upkeep.busy)
+        return not (self._ready or self._ended or self._request or self.maintenance.busy)
 
     @property
     def drained(self) -> bool:
@@ -103,7 +103,7 @@ class Fetcher:
 
     def look(self) -> None:
         self._ready = self._told = True
-        self._dealer.stir()
+        self._allocator.allocate_soon()
 
     def hear(self, signal: Signal, jobs: Sequence[str]) -> None:
         if signal is Signal.STANDBY:
@@ -115,7 +115,7 @@ class Fetcher:
         if signal is Signal.REVOKED and self.claiming:
             self._revoked = True
         if signal in (Signal.REVOKED, Signal.RESET) and self._held:
-            self._crew.leases.check_soon()
+            self._context.leases.check_soon()
 
     async def run(self) -> None:
         while True:
@@ -134,8 +134,8 @@ class Fetcher:
                 else:  # nothing is known to be at stake, so an absent store isn't waited for
                     await self._exchange()
             if self.joined:
-                farewell = Exchange(self._crew.worker, self._sequence + 1, leaving=True)
-                await self._crew.store.exchange(self.queue, farewell)
+                farewell = Exchange(self._context.worker, self._sequence + 1, leaving=True)
+                await self._context.store.exchange(self.queue, farewell)
         except StoreError:
             pass
         finally:
@@ -144,7 +144,7 @@ class Fetcher:
 
     def _has_business(self) -> bool:
         # A full worker answers a signal too, so that the store passes it on to another.
-        return bool(self._grant or self._ended or (self._told and not self._dealer.granted))
+        return bool(self._grant or self._ended or (self._told and not self._allocator.granted))
 
     async def _persist(self) -> None:
         """Exchange, repeating the same request for as long as the store is away."""
@@ -156,17 +156,17 @@ class Fetcher:
                 fatal = isinstance(error, StoreAccessDenied) and not self.joined
                 if fatal or isinstance(error, IncompatibleStore):
                     raise
-                self._crew.outage.began(self.queue, error)
+                self._context.outage.began(self.queue, error)
                 self.problem = error
                 self._return_grant()
                 pauses = pauses or backoff()
                 await asyncio.sleep(next(pauses))
                 # Our own locks may have run out meanwhile, and the exchange would take them over.
-                await self._crew.leases.refresh(self.queue)
+                await self._context.leases.refresh(self.queue)
             else:
                 if self.problem is not None:
                     self.problem = None
-                    self._crew.outage.ended(self.queue)
+                    self._context.outage.ended(self.queue)
                 return
 
     async def _exchange(self) -> None:
@@ -174,15 +174,15 @@ class Fetcher:
         replay = self._request and replace(self._request, count=0, replay=True)
         request = self._request = replay or self._compose()
         sent_at = monotonic()
-        claim = await self._crew.store.exchange(self.queue, request)
+        claim = await self._context.store.exchange(self.queue, request)
         if request.presence and (claim.joined or request.replay or not self.joined):
-            await self.upkeep.join(claim)
+            await self.maintenance.join(claim)
             self.joined = True
-        if claim.jobs and monotonic() - sent_at > self._crew.leases.lease / 2:
+        if claim.jobs and monotonic() - sent_at > self._context.leases.lease / 2:
             # These locks may be someone else's by now. The jobs keep their slots while that is
             # checked, or on a link that is always this slow none would ever start.
             request = replace(request, replay=True)
-            claim = await self._crew.store.exchange(self.queue, replace(request, count=0))
+            claim = await self._context.store.exchange(self.queue, replace(request, count=0))
         self._request = None
         self._record(claim)
         self._ready = claim.more or self._told or request.replay
@@ -190,14 +190,14 @@ class Fetcher:
         self._start(claim, request)
         if self._revoked:
             self._revoked = False
-            self._crew.leases.check_soon()
-        self.upkeep.notice(claim)
+            self._context.leases.check_soon()
+        self.maintenance.notice(claim)
         self._plan_next_look(claim)
-        if self._pace.halving:  # send the other half before these jobs run
+        if self._sizer.halving:  # send the other half before these jobs run
             self._wake.set()
         else:  # wait for the deal, so that they can join the next batch
             self._wake.clear()
-        self._dealer.stir()
+        self._allocator.allocate_soon()
 
     def _compose(self) -> Exchange:
         self._told = False
@@ -208,19 +208,19 @@ class Fetcher:
             size += _weight(ended[0])
         presence = None
         if (now := monotonic()) - self._present_at >= self._poll / 2 or not self.joined:
-            presence, self._present_at = self.upkeep.presence, now
-        count = min(self._grant, self._pace.next_batch(), self._dealer.allowance)
+            presence, self._present_at = self.maintenance.presence, now
+        count = min(self._grant, self._sizer.next_batch(), self._allocator.allowance)
         return Exchange(
-            self._crew.worker,
+            self._context.worker,
             self._sequence,
             _latest(self._settling),
             count if self.joined else 0,  # limits are declared on joining, before any claim
-            self._crew.leases.lease_ms,
+            self._context.leases.lease_ms,
             presence,
         )
 
-    def _record(self, claim: Claim) -> None:
-        rejected, observers = set(claim.rejected), self._crew.app._observers
+    def _record(self, claim: ExchangeResult) -> None:
+        rejected, observers = set(claim.rejected), self._context.app._observers
         for outcome, attempt in self._settling:
             if attempt is not None:
                 del self._held[attempt]
@@ -230,15 +230,15 @@ class Fetcher:
                     self._observe(attempt, "lost" if lost else outcomes.name_of(outcome))
         self._settling = []
 
-    def _start(self, claim: Claim, request: Exchange) -> None:
+    def _start(self, claim: ExchangeResult, request: Exchange) -> None:
         # Slots that were dealt during the round trip are this queue's turns, and stay with it.
-        going_on = self._ready and self._dealer.allowance
+        going_on = self._ready and self._allocator.allowance
         slots = min(request.count, self._grant) if going_on else self._grant
         self._grant -= slots
-        seated = self._dealer.admit(len(claim.jobs), slots)
-        site, token, now = self._site, request.token, claim.now
+        seated = self._allocator.admit(len(claim.jobs), slots)
+        context, token, now = self._attempt_context, request.token, claim.now
         for job in claim.jobs[:seated]:
-            self._held[Attempt(site, job, token, now)] = None
+            self._held[Attempt(context, job, token, now)] = None
         # The rest came with a replay that found the slots taken, or after the order to stop.
         self._ended.extend((outcomes.released(job, token), None) for job in claim.jobs[seated:])
 
@@ -249,25 +249,25 @@ class Fetcher:
         else:
             self._ended.append((attempt._outcome, attempt))
         self._ready = True
-        if self._crew.burst:  # the job may have enqueued on any queue, and no signal is awaited
-            self._crew.look_everywhere()
-        self._dealer.vacate()
+        if self._context.burst:  # the job may have enqueued on any queue, and no signal is awaited
+            self._context.look_everywhere()
+        self._allocator.release()
 
     def _observe(self, attempt: Attempt, outcome: str) -> None:
         waited = max(0, attempt._now - attempt._claimed.ready_at) / 1000
-        for observer in self._crew.app._observers:
+        for observer in self._context.app._observers:
             try:
                 observer(attempt, outcome, waited, attempt._took)
             except Exception as error:
                 log.warning("telemetry failed", error=checks.brief(error, 200))
 
     def _return_grant(self) -> None:
-        self._dealer.take_back(self._grant)
+        self._allocator.take_back(self._grant)
         self._grant = 0
 
-    def _plan_next_look(self, claim: Claim) -> None:
+    def _plan_next_look(self, claim: ExchangeResult) -> None:
         # Hurrying empty queues too would keep one of many always busy, and the burst from ending.
-        poll = _BURST_POLL if self._crew.burst and claim.backlog else self._poll
+        poll = _BURST_POLL if self._context.burst and claim.backlog else self._poll
         wait = poll if claim.wait is None else min(claim.wait / 1000, poll)
         if self._timer is not None:
             self._timer.cancel()

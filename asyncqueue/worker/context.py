@@ -10,13 +10,13 @@ from typing import Any
 
 from asyncqueue.api.app import App
 from asyncqueue.client import Client
-from asyncqueue.client.presence import Badge
+from asyncqueue.client.presence import WorkerMetadata
 from asyncqueue.errors import StoreError
 from asyncqueue.logs import log
 from asyncqueue.stores.contract.store import Store
 from asyncqueue.worker.leases import Leases
 from asyncqueue.worker.settings import Settings
-from asyncqueue.worker.slots import Dealer
+from asyncqueue.worker.slots import SlotAllocator
 
 _REMINDER = 30.0
 
@@ -41,17 +41,17 @@ class Outage:
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Crew:
+class WorkerContext:
     worker: str
     app: App
     client: Client
     store: Store
     settings: Settings
-    badge: Badge
+    metadata: WorkerMetadata
     burst: bool
     state: Any
     supervisor: asyncio.Task[Any]
-    dealer: Dealer
+    allocator: SlotAllocator
     leases: Leases
     outage: Outage
     look_everywhere: Callable[[], None]

@@ -12,14 +12,14 @@ import hashlib
 
 from asyncqueue.api.schedules import Plan, Schedules
 from asyncqueue.client.batching import batches
-from asyncqueue.client.presence import Badge
+from asyncqueue.client.presence import WorkerMetadata
 from asyncqueue.errors import ConfigurationError
 from asyncqueue.logs import log
-from asyncqueue.stores.contract.records import Claim, ScheduleWrite, StoredSchedule
+from asyncqueue.stores.contract.records import ExchangeResult, ScheduleWrite, StoredSchedule
 from asyncqueue.stores.contract.store import BATCH
 from asyncqueue.values.meta import new_id
 from asyncqueue.values.model import FINISHED
-from asyncqueue.worker.context import Crew
+from asyncqueue.worker.context import WorkerContext
 
 _MISSED_AFTER = 60_000
 """A tick this late was missed, even if the worker was up."""
@@ -46,27 +46,27 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
-class Ticker:
-    def __init__(self, crew: Crew, queue: str) -> None:
-        self._crew = crew
+class CronScheduler:
+    def __init__(self, context: WorkerContext, queue: str) -> None:
+        self._context = context
         self._queue = queue
-        self._schedules = Schedules(crew.client, queue)
+        self._schedules = Schedules(context.client, queue)
         plans = {
             id: Plan.of(cron, task.call())
-            for id, (cron, task) in sorted(crew.app._crons.items())
+            for id, (cron, task) in sorted(context.app._crons.items())
             if task.queue == queue
         }
         text = repr([(id, plan.model_dump_json()) for id, plan in plans.items()])
         self._owner = _digest(text) if plans else ""
         self.digest = " ".join([self._owner, *map(_digest, plans)])
-        """What this worker's badge says of its schedules."""
+        """What this worker's metadata says of its schedules."""
         self._plans = {id: p.model_copy(update={"owner": self._owner}) for id, p in plans.items()}
         self._up_since: int | None = None
         self._declare = False
         self._review = False
         self._saw_others = False
 
-    def joined(self, claim: Claim) -> None:
+    def joined(self, claim: ExchangeResult) -> None:
         if self._up_since is None:
             # A tick just before this worker came wasn't missed if another was there to fire it.
             self._up_since = claim.now - (_ON_TIME if claim.peers > 1 else 0)
@@ -99,8 +99,10 @@ class Ticker:
         if not foreign:
             return schedules
         self._saw_others = True
-        state = await self._crew.client.ask(lambda store: store.inspect(self._queue))
-        live = {digest for worker in state.workers for digest in Badge.of(worker).crons.split()}
+        state = await self._context.client.ask(lambda store: store.inspect(self._queue))
+        live = {
+            digest for worker in state.workers for digest in WorkerMetadata.of(worker).crons.split()
+        }
         foreign -= live
         orphans = {
             s.id: s
@@ -117,7 +119,7 @@ class Ticker:
         plans = [(schedule, Plan.read(schedule)) for schedule in due]
         last = [plan.last_job for _, plan in plans if plan and plan.last_job and not plan.overlap]
         jobs = (
-            await self._crew.client.ask(lambda s: s.find(self._queue, last, bodies=False))
+            await self._context.client.ask(lambda s: s.find(self._queue, last, bodies=False))
             if last
             else []
         )

@@ -20,16 +20,16 @@ from typing import Any
 import anyio
 
 from asyncqueue.api.app import App
-from asyncqueue.client.presence import Badge
+from asyncqueue.client.presence import WorkerMetadata
 from asyncqueue.errors import ConfigurationError, StoreError
 from asyncqueue.logs import log
 from asyncqueue.stores.contract.store import Store
 from asyncqueue.values import checks, meta
-from asyncqueue.worker.consumer import Fetcher
-from asyncqueue.worker.context import Crew, Outage
+from asyncqueue.worker.consumer import QueueConsumer
+from asyncqueue.worker.context import Outage, WorkerContext
 from asyncqueue.worker.leases import Leases
 from asyncqueue.worker.settings import Settings
-from asyncqueue.worker.slots import Dealer
+from asyncqueue.worker.slots import SlotAllocator
 from asyncqueue.worker.watchdog import Watchdog
 
 _LANDING_TIME = 0.5
@@ -38,7 +38,7 @@ _LEAVING_TIME = 2.0
 """Seconds for the last outcomes to reach the store."""
 
 
-class Shift:
+class WorkerRun:
     """Runs in a task of its own, so that starting and stopping needn't share one."""
 
     def __init__(
@@ -52,8 +52,8 @@ class Shift:
         self._weights = weights
         self._settings = settings
         self._burst = burst
-        self._fetchers: list[Fetcher] = []
-        self._dealer = Dealer(weights, settings, self._take_stock)
+        self._consumers: list[QueueConsumer] = []
+        self._allocator = SlotAllocator(weights, settings, self._take_stock)
         self._changed = asyncio.Event()
         self._deadline: float | None = None
         self._grace: asyncio.Timeout | None = None
@@ -62,25 +62,27 @@ class Shift:
 
     @property
     def healthy(self) -> bool:
-        serving = bool(self._fetchers) and self._deadline is None and not self.task.done()
-        return serving and all(f.joined and f.problem is None for f in self._fetchers)
+        serving = bool(self._consumers) and self._deadline is None and not self.task.done()
+        return serving and all(f.joined and f.problem is None for f in self._consumers)
 
     def stop(self, grace: float) -> None:
         """Claim no more, and hand back what still runs after `grace`. The sooner stop wins."""
         deadline = self.task.get_loop().time() + grace
         if self.task.done() or (self._deadline is not None and self._deadline <= deadline):
             return
-        log.info("worker stopping", worker=self.id, running=self._dealer.running, grace=grace)
+        log.info("worker stopping", worker=self.id, running=self._allocator.running, grace=grace)
         self._deadline = deadline
-        self._dealer.close()
-        self._dealer.stir()
+        self._allocator.close()
+        self._allocator.allocate_soon()
         if self._grace is not None and not self._grace.expired():
             self._grace.reschedule(deadline)
 
     async def idle(self) -> None:
         """Look at every queue, and wait until whatever can run now has run."""
         self._look_everywhere()
-        await self._until(lambda: not self._dealer.running and all(f.idle for f in self._fetchers))
+        await self._until(
+            lambda: not self._allocator.running and all(f.idle for f in self._consumers)
+        )
 
     async def _run(self) -> None:
         session = await self._client.session().hold()
@@ -96,9 +98,9 @@ class Shift:
 
     async def _serve(self, store: Store, state: Any) -> None:
         leases = Leases(store, self._weights, self._settings.lease)
-        crew = self._assemble(store, leases, state)
-        self._fetchers = [Fetcher(crew, queue) for queue in self._weights]
-        self._dealer.hands = {fetcher.queue: fetcher for fetcher in self._fetchers}
+        context = self._assemble(store, leases, state)
+        self._consumers = [QueueConsumer(context, queue) for queue in self._weights]
+        self._allocator.consumers = {consumer.queue: consumer for consumer in self._consumers}
         backend = self._client.backend
         log.info(
             "worker started",
@@ -109,11 +111,11 @@ class Shift:
         )
         async with AsyncExitStack() as stack:
             await stack.enter_async_context(
-                Watchdog(backend, leases, self._fetchers, self._settings.max_stall)
+                Watchdog(backend, leases, self._consumers, self._settings.max_stall)
             )
             stack.push_async_callback(self._leave, leases)
-            for fetcher in self._fetchers:
-                stack.callback(store.listen(fetcher.queue, fetcher.hear, worker=self.id))
+            for consumer in self._consumers:
+                stack.callback(store.listen(consumer.queue, consumer.hear, worker=self.id))
             try:
                 await self._supervise(store, leases)
             except BaseExceptionGroup as group:
@@ -124,37 +126,37 @@ class Shift:
         async with anyio.create_task_group() as fibers:
             fibers.start_soon(leases.run)
             fibers.start_soon(self._warn_of_risks, store)
-            for fetcher in self._fetchers:
-                fibers.start_soon(fetcher.run)
-                for chore in fetcher.upkeep.chores:
-                    fibers.start_soon(chore.run)
-            self._dealer.stir()
+            for consumer in self._consumers:
+                fibers.start_soon(consumer.run)
+                for background in consumer.maintenance.background_tasks:
+                    fibers.start_soon(background.run)
+            self._allocator.allocate_soon()
             async with self._within_grace():
                 await self._until(lambda: not leases and self._has_finished())
             await self._interrupt_handlers(leases)
             with suppress(TimeoutError):  # anyio's deadline never fires on a task woken each turn
                 async with asyncio.timeout(_LANDING_TIME):
-                    await self._until(lambda: not any(f.in_flight for f in self._fetchers))
+                    await self._until(lambda: not any(f.in_flight for f in self._consumers))
             fibers.cancel_scope.cancel()
 
     def _has_finished(self) -> bool:
-        if not self._dealer.allowance:
-            return not any(fetcher.entangled for fetcher in self._fetchers)
-        return self._burst and all(fetcher.drained for fetcher in self._fetchers)
+        if not self._allocator.allowance:
+            return not any(consumer.has_unsettled_claims for consumer in self._consumers)
+        return self._burst and all(consumer.drained for consumer in self._consumers)
 
     async def _interrupt_handlers(self, leases: Leases) -> None:
-        self._dealer.close()
+        self._allocator.close()
         # In the order of their claims, so that they return to the front in that order.
         for attempt in leases.attempts():
             attempt._interrupt("shutdown")
-        await self._until(lambda: not self._dealer.running)
+        await self._until(lambda: not self._allocator.running)
 
     async def _leave(self, leases: Leases) -> None:
         """Runs however the fibers ended, even if by a crash or a cancellation."""
         await self._interrupt_handlers(leases)
         with suppress(TimeoutError):
             async with asyncio.timeout(_LEAVING_TIME):
-                await asyncio.gather(*(f.leave() for f in self._fetchers), return_exceptions=True)
+                await asyncio.gather(*(f.leave() for f in self._consumers), return_exceptions=True)
         if leases:
             log.warning(
                 "stopping without the store; these jobs run again when their locks expire",
@@ -171,8 +173,8 @@ class Shift:
     def _take_stock(self) -> None:
         self._changed.set()
         self._changed.clear()
-        starting = self._fetchers and not self.started.done()
-        if starting and all(fetcher.joined or fetcher.problem for fetcher in self._fetchers):
+        starting = self._consumers and not self.started.done()
+        if starting and all(consumer.joined or consumer.problem for consumer in self._consumers):
             self.started.set_result(None)
 
     async def _until(self, condition: Callable[[], bool]) -> None:
@@ -193,28 +195,28 @@ class Shift:
             self._grace = None
 
     def _look_everywhere(self) -> None:
-        for fetcher in self._fetchers:
-            fetcher.look()
+        for consumer in self._consumers:
+            consumer.look()
 
-    def _assemble(self, store: Store, leases: Leases, state: Any) -> Crew:
-        badge = Badge(
+    def _assemble(self, store: Store, leases: Leases, state: Any) -> WorkerContext:
+        metadata = WorkerMetadata(
             host=socket.gethostname(),
             pid=os.getpid(),
             queues=tuple(self._weights),
             concurrency=self._settings.concurrency,
             started_at=int(time.time() * 1000),
         )
-        return Crew(
+        return WorkerContext(
             worker=self.id,
             app=self._app,
             client=self._client,
             store=store,
             settings=self._settings,
-            badge=badge,
+            metadata=metadata,
             burst=self._burst,
             state=state,
             supervisor=self.task,
-            dealer=self._dealer,
+            allocator=self._allocator,
             leases=leases,
             outage=Outage(),
             look_everywhere=self._look_everywhere,

@@ -11,8 +11,8 @@ from asyncqueue.worker.rotation import Rotation
 from asyncqueue.worker.settings import Settings
 
 
-class Hand(Protocol):
-    """A queue, as the dealer sees it."""
+class SlotConsumer(Protocol):
+    """A queue, as the allocator sees it."""
 
     @property
     def wants_slots(self) -> bool: ...
@@ -21,7 +21,7 @@ class Hand(Protocol):
         """Take these slots, perhaps none, and get on with whatever there is to send."""
 
 
-class Dealer:
+class SlotAllocator:
     """Each slot is free, granted to a queue for a claim, or running a job.
 
     Deals happen once for each turn of the event loop, after the handlers that could finish in it
@@ -29,28 +29,28 @@ class Dealer:
     """
 
     def __init__(
-        self, weights: Mapping[str, int], settings: Settings, after_deal: Callable[[], None]
+        self, weights: Mapping[str, int], settings: Settings, after_allocation: Callable[[], None]
     ) -> None:
-        self.hands: dict[str, Hand] = {}
+        self.consumers: dict[str, SlotConsumer] = {}
         self.granted = 0
         self.running = 0
         self.allowance = settings.max_tasks or sys.maxsize
         """How many more jobs may start."""
         self._concurrency = settings.concurrency
         self._rotation = Rotation(weights)
-        self._after_deal = after_deal
+        self._after_allocation = after_allocation
         self._loop = asyncio.get_running_loop()
-        self._stirred = False
+        self._allocation_due = False
 
-    def stir(self) -> None:
+    def allocate_soon(self) -> None:
         """Something changed: deal soon."""
-        if not self._stirred:
-            self._stirred = True
-            self._loop.call_soon(self._deal)
+        if not self._allocation_due:
+            self._allocation_due = True
+            self._loop.call_soon(self._allocate)
 
     def take_back(self, slots: int) -> None:
         self.granted -= slots
-        self.stir()
+        self.allocate_soon()
 
     def admit(self, jobs: int, slots: int) -> int:
         """Trade granted slots for as many of these jobs as there is room for; return how many.
@@ -65,9 +65,9 @@ class Dealer:
             self._rotation.confirm()
         return seated
 
-    def vacate(self) -> None:
+    def release(self) -> None:
         self.running -= 1
-        self.stir()
+        self.allocate_soon()
 
     def close(self) -> None:
         self.allowance = 0
@@ -75,13 +75,13 @@ class Dealer:
     def _free(self) -> int:
         return max(0, min(self._concurrency - self.running, self.allowance) - self.granted)
 
-    def _deal(self) -> None:
-        self._stirred = False
-        ready = {queue for queue, hand in self.hands.items() if hand.wants_slots}
+    def _allocate(self) -> None:
+        self._allocation_due = False
+        ready = {queue for queue, consumer in self.consumers.items() if consumer.wants_slots}
         if not ready and not self.granted:
             self._rotation.rewind()
         shares = self._rotation.deal(self._free(), ready)
         self.granted += sum(shares.values())
-        for queue, hand in self.hands.items():
-            hand.offer(shares.get(queue, 0))
-        self._after_deal()
+        for queue, consumer in self.consumers.items():
+            consumer.offer(shares.get(queue, 0))
+        self._after_allocation()

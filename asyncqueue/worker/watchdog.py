@@ -16,7 +16,7 @@ from time import monotonic
 
 from asyncqueue.logs import log
 from asyncqueue.stores.contract.store import Backend
-from asyncqueue.worker.consumer import Fetcher
+from asyncqueue.worker.consumer import QueueConsumer
 from asyncqueue.worker.leases import Leases
 
 _STACK_DEPTH = 12
@@ -24,11 +24,11 @@ _STACK_DEPTH = 12
 
 class Watchdog:
     def __init__(
-        self, backend: Backend, leases: Leases, fetchers: Sequence[Fetcher], max_stall: float
+        self, backend: Backend, leases: Leases, consumers: Sequence[QueueConsumer], max_stall: float
     ) -> None:
         self._backend = backend
         self._leases = leases
-        self._fetchers = fetchers
+        self._consumers = consumers
         self._max_stall = max_stall
         self._period = min(leases.lease / 8, 1.0)
         self._loop = asyncio.get_running_loop()
@@ -84,7 +84,7 @@ class Watchdog:
         """Step in whenever the refresh fiber is late, whatever the reason."""
         now = monotonic()
         late = now - max(self._leases.refreshed_at, self._covered_at) > self._leases.lease / 2
-        if late and (self._leases or any(fetcher.claiming for fetcher in self._fetchers)):
+        if late and (self._leases or any(consumer.claiming for consumer in self._consumers)):
             with suppress(Exception):
                 if asyncio.run(self._extend_all()):
                     self._covered_at = now
@@ -93,9 +93,9 @@ class Watchdog:
         store = self._backend.open()
         # A claim whose reply lies unread holds locks too, and replaying it renews them.
         calls = [
-            store.exchange(fetcher.queue, replace(request, count=0, replay=True))
-            for fetcher in self._fetchers
-            if (request := fetcher.claiming)
+            store.exchange(consumer.queue, replace(request, count=0, replay=True))
+            for consumer in self._consumers
+            if (request := consumer.claiming)
         ]
         extends = [self._leases.extend(store, queue) for queue in self._leases.held]
         try:

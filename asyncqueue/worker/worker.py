@@ -15,7 +15,7 @@ from asyncqueue.logs import log
 from asyncqueue.values import checks
 from asyncqueue.values.checks import Duration
 from asyncqueue.worker import outcomes
-from asyncqueue.worker.run import Shift
+from asyncqueue.worker.run import WorkerRun
 from asyncqueue.worker.settings import Settings, weigh
 
 _SHORTEST_LEASE = 0.1
@@ -27,7 +27,7 @@ class Worker:
     queues       names, or names with weights; by default, every queue that the app names
     concurrency  how many jobs run at once
     lease        how long a lock outlives a crashed worker; not a limit on a job's length
-    grace        how long a stop lets running jobs finish before it hands them back
+    grace        how long a stop lets running jobs finish before it consumers them back
     max_stall    how long locks are kept alive while the event loop is blocked
     max_tasks    stop after this many jobs
     log_jobs     whether to log jobs that go well; failures are always logged
@@ -59,22 +59,22 @@ class Worker:
         )
         if self._settings.lease < _SHORTEST_LEASE:
             raise ConfigurationError(f"lease must be at least {_SHORTEST_LEASE} seconds")
-        self._shift: Shift | None = None
+        self._current: WorkerRun | None = None
 
     @property
     def id(self) -> str | None:
         """The id under which the worker is listed, new with each start; None before the first."""
-        return self._shift.id if self._shift else None
+        return self._current.id if self._current else None
 
     @property
     def healthy(self) -> bool:
         """False while the worker can't claim: not started, stopping, dead, or without its store."""
-        return self._shift is not None and self._shift.healthy
+        return self._current is not None and self._current.healthy
 
     async def run(self, *, burst: bool = False) -> None:
         """Work until stopped or, with `burst`, until nothing is due.
 
-        Cancelling this hands running jobs back at once.
+        Cancelling this consumers running jobs back at once.
         """
         await _wait_for_end(self._begin(burst))
 
@@ -84,9 +84,9 @@ class Worker:
         This raises if the lifespan fails or the store refuses the worker. If the store is merely
         away it returns, and the worker waits for it.
         """
-        shift = self._begin(burst=False)
-        await _wait_for_end(shift, unless=shift.started)
-        shift.task.add_done_callback(_announce_death)
+        run = self._begin(burst=False)
+        await _wait_for_end(run, unless=run.started)
+        run.task.add_done_callback(_announce_death)
 
     async def stop(self, *, grace: Duration | None = None) -> None:
         """Stop claiming, let jobs finish within the grace period, and hand the rest back.
@@ -94,14 +94,14 @@ class Worker:
         If the worker had died in the background, this raises what killed it.
         """
         self.request_stop(grace=grace)
-        if self._shift is not None:
-            await _wait_for_end(self._shift)
+        if self._current is not None:
+            await _wait_for_end(self._current)
 
     def request_stop(self, *, grace: Duration | None = None) -> None:
         """`stop` without waiting, for a callback on the worker's loop. The sooner stop wins."""
         seconds = self._settings.grace if grace is None else checks.seconds("grace", grace)
-        if self._shift is not None:
-            self._shift.stop(seconds)
+        if self._current is not None:
+            self._current.stop(seconds)
 
     async def __aenter__(self) -> Self:
         await self.start()
@@ -116,29 +116,29 @@ class Worker:
         async with self:
             yield
 
-    def _begin(self, burst: bool) -> Shift:
-        if self._shift is not None and not self._shift.task.done():
+    def _begin(self, burst: bool) -> WorkerRun:
+        if self._current is not None and not self._current.task.done():
             raise ConfigurationError("this worker is already running; stop it first")
         for task in self._app._tasks.values():
             task._codec.check()
         weights = self._weights or weigh(self._app._queue_names())
-        self._shift = Shift(self._app, weights, self._settings, burst=burst)
-        return self._shift
+        self._current = WorkerRun(self._app, weights, self._settings, burst=burst)
+        return self._current
 
 
-async def _wait_for_end(shift: Shift, unless: asyncio.Future[None] | None = None) -> None:
-    """Wait for a shift to end, and raise what ended it. A caller that is cancelled ends it."""
-    events = [shift.task] if unless is None else [shift.task, unless]
+async def _wait_for_end(run: WorkerRun, unless: asyncio.Future[None] | None = None) -> None:
+    """Wait for a run to end, and raise what ended it. A caller that is cancelled ends it."""
+    events = [run.task] if unless is None else [run.task, unless]
     try:
-        if not shift.task.done():
+        if not run.task.done():
             await asyncio.wait(events, return_when=asyncio.FIRST_COMPLETED)
     except asyncio.CancelledError:
-        shift.stop(0)
+        run.stop(0)
         with anyio.CancelScope(shield=True):
-            await asyncio.wait([shift.task])
+            await asyncio.wait([run.task])
         raise
-    if shift.task.done() and not shift.task.cancelled():
-        shift.task.result()
+    if run.task.done() and not run.task.cancelled():
+        run.task.result()
 
 
 def _announce_death(task: asyncio.Task[None]) -> None:

@@ -22,7 +22,7 @@ _DEFAULTS = {
 }
 
 
-class Crew(ExitStack):
+class WorkerContext(ExitStack):
     """Processes of one contender, with the same orders and one report. See contenders/probe.py."""
 
     def __init__(self, contender, url, *, size=1, ending=signal.SIGKILL, **orders):
@@ -60,7 +60,7 @@ class Crew(ExitStack):
 
 def produce(contender, url, *steps, **orders):
     """Run a producer through (routine, jobs) steps, and return each one's jobs per second."""
-    with Crew(contender, url, steps=steps, **orders) as crew:
+    with WorkerContext(contender, url, steps=steps, **orders) as crew:
         rates = [report["rate"] for report in crew.wait_for(len(steps))]
         crew.processes[0].wait_sync(DEADLINE)
         return rates
@@ -72,7 +72,7 @@ def fill(contender, url, jobs, **orders):
 
 def drain(contender, url, jobs, **orders):
     """Jobs per second, from the first handler's start to the last one's."""
-    with Crew(contender, url, every=jobs, **orders) as crew:
+    with WorkerContext(contender, url, every=jobs, **orders) as crew:
         first, last = crew.wait_for(2)
     return (jobs - 1) / (last["at"] - first["at"])
 

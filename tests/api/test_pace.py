@@ -6,7 +6,7 @@ import pytest
 
 from asyncqueue import App, Worker
 from asyncqueue.worker import batch_size
-from asyncqueue.worker.consumer import Fetcher
+from asyncqueue.worker.consumer import QueueConsumer
 
 
 @pytest.mark.parametrize(
@@ -17,13 +17,13 @@ async def test_only_a_busy_worker_with_many_slots_claims_in_halves(
 ):
     monkeypatch.setattr(batch_size, "monotonic", count().__next__)
     monkeypatch.setattr(batch_size, "thread_time", count(step=busy_share).__next__)
-    claims, start = [], Fetcher._start
+    claims, start = [], QueueConsumer._start
 
     def counting(fetcher, claim, request):
         claims.append(len(claim.jobs))
         start(fetcher, claim, request)
 
-    monkeypatch.setattr(Fetcher, "_start", counting)
+    monkeypatch.setattr(QueueConsumer, "_start", counting)
     app, ran = App("memory://"), []
 
     @app.task

@@ -9,7 +9,7 @@ import threading
 from pathlib import Path
 
 from asyncqueue.stores import StoreOptions, load_backend
-from asyncqueue.stores.sql.verbs.locked_queue import Ledger
+from asyncqueue.stores.sql.verbs.locked_queue import LockedQueue
 from tests.conformance.contract.driver import Claimer, add, job
 
 
@@ -61,7 +61,7 @@ async def churn(store, name, count, go):
 
 async def freeze_with_the_lock(store):
     async def work(db):
-        await Ledger.open(db, "q")
+        await LockedQueue.open(db, "q")
         print("locked", flush=True)
         # Sent to this thread, which might otherwise run on and commit before the stop reached it.
         signal.raise_signal(signal.SIGSTOP)

@@ -134,8 +134,8 @@ async def test_the_schema_and_the_sessions_own_statements_parse_as_t_sql():
 
     link = Recorder(DIALECT, None)
     await link.set_up()
-    await link.begin("hasty")
-    await link.hurry(False)
+    await link.begin("nowait")
+    await link.set_nowait(False)
     await DIALECT.lock_schema(link)
     await DIALECT.diagnose(link)
     await link.fetch(DIALECT.whereabouts)

@@ -20,7 +20,7 @@ from asyncqueue import (
 from asyncqueue.stores.contract.records import Exchange, Signal
 from asyncqueue.stores.sql.engines import server
 from asyncqueue.stores.sql.signals import channels
-from asyncqueue.stores.sql.verbs.locked_queue import Ledger
+from asyncqueue.stores.sql.verbs.locked_queue import LockedQueue
 from tests.conformance.contract.driver import HOUR, Claimer, add, find, job, let_pass, listed
 from tests.sql.helpers import SERVERS, hearing, opened, program
 from tests.support import MariaDB, PgBouncer, Port, Postgres, Proxy, eventually
@@ -68,10 +68,10 @@ async def test_a_deadlock_is_retried_inside_the_store(store, store_url, prefix):
 
     async def lock(db, first, second):
         tries.append(first)
-        await Ledger.open(db, first)
+        await LockedQueue.open(db, first)
         holding.add(first)
         await eventually(lambda: len(holding), 2)
-        await Ledger.open(db, second)
+        await LockedQueue.open(db, second)
         return first
 
     both = store.run(lambda db: lock(db, "a", "b")), store.run(lambda db: lock(db, "b", "a"))

@@ -122,7 +122,7 @@ class Exchange:
 
 
 @dataclass(slots=True)
-class Claim:
+class ExchangeResult:
     """The answer to an exchange."""
 
     now: int

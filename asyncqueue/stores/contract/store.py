@@ -17,8 +17,8 @@ from typing import Literal
 
 from asyncqueue.errors import ConfigurationError
 from asyncqueue.stores.contract.records import (
-    Claim,
     Exchange,
+    ExchangeResult,
     Failure,
     NewJob,
     QueueState,
@@ -86,7 +86,7 @@ class Store(ABC):
         """
 
     @abstractmethod
-    async def exchange(self, queue: str, request: Exchange) -> Claim:
+    async def exchange(self, queue: str, request: Exchange) -> ExchangeResult:
         """Settle, tidy and claim, in that order, even with a `count` of 0.
 
         Settle: apply each outcome whose token holds the job's lock, expired or not. Count it in

@@ -18,9 +18,9 @@ from asyncqueue.errors import (
 )
 from asyncqueue.logs import log
 from asyncqueue.stores.contract.records import (
-    Claim,
     ClaimedJob,
     Exchange,
+    ExchangeResult,
     NewJob,
     QueueState,
     ScheduleWrite,
@@ -42,7 +42,7 @@ from asyncqueue.stores.redis import encoding, keys, scripts
 from asyncqueue.stores.redis.connection import doctor
 from asyncqueue.stores.redis.connection.endpoint import Endpoint
 from asyncqueue.stores.redis.connection.errors import FORMAT
-from asyncqueue.stores.redis.connection.pipeline import Argument, Command, Link
+from asyncqueue.stores.redis.connection.pipeline import Argument, Command, Pipeline
 from asyncqueue.stores.redis.connection.router import Purpose, Router
 from asyncqueue.values import checks
 from asyncqueue.values.limits import Limits
@@ -77,7 +77,7 @@ class RedisStore(Store):
             log.warning("this Redis user has no channel rights; workers will poll for its jobs")
         return [bool(flag) for flag in created]
 
-    async def exchange(self, queue: str, request: Exchange) -> Claim:
+    async def exchange(self, queue: str, request: Exchange) -> ExchangeResult:
         presence = request.presence
         arguments: Command = (
             request.worker,
@@ -98,7 +98,7 @@ class RedisStore(Store):
         jobs = [encoding.unpack_claimed(id, next(pairs), now) for id in pairs]
         if large := [job for job in jobs if job.payload[:1] == encoding.ELSEWHERE]:
             await self._fetch_payloads(queue, large, request, jobs)
-        return Claim(
+        return ExchangeResult(
             now,
             jobs,
             [id.decode() for id in rejected],
@@ -130,7 +130,7 @@ class RedisStore(Store):
                 listener(Signal.CHANGED, message.decode(errors="replace").split("\0"))
 
         channel = f"added:{worker}" if worker else "changed"
-        return self._router.listener.listen(self._stem(queue) + channel.encode(), hear)
+        return self._router.subscriber.listen(self._stem(queue) + channel.encode(), hear)
 
     async def find(self, queue: str, ids: Sequence[str], *, bodies: bool) -> list[StoredJob | None]:
         found = await self._run("find", queue, (int(bodies), *ids))
@@ -285,20 +285,20 @@ class RedisStore(Store):
         stem = self._stem(queue)
         command = (*scripts.invocation(verb, stem), *arguments)
 
-        async def talk(link: Link) -> Any:
+        async def talk(pipeline: Pipeline) -> Any:
             try:
-                reply = await link.call(command)
+                reply = await pipeline.call(command)
             except NoScriptError:
                 source = scripts.script(verb).source
-                reply = await link.call(("EVAL", source, *command[2:]))
+                reply = await pipeline.call(("EVAL", source, *command[2:]))
             if purpose == "replicated":
-                await self._await_replicas(link)
+                await self._await_replicas(pipeline)
             return reply
 
         return await self._router.use(stem, purpose, talk)
 
-    async def _await_replicas(self, link: Link) -> None:
-        copies = await link.call(("WAIT", self._replicas, _REPLICA_WAIT))
+    async def _await_replicas(self, pipeline: Pipeline) -> None:
+        copies = await pipeline.call(("WAIT", self._replicas, _REPLICA_WAIT))
         if copies < self._replicas:
             raise StoreUnavailable(
                 f"{copies} of the {self._replicas} replicas asked for confirmed the job at "

@@ -12,8 +12,8 @@ from typing import Literal
 
 from asyncqueue.errors import StoreUnavailable
 from asyncqueue.stores.contract.records import (
-    Claim,
     Exchange,
+    ExchangeResult,
     NewJob,
     QueueState,
     ScheduleWrite,
@@ -21,24 +21,24 @@ from asyncqueue.stores.contract.records import (
     StoredSchedule,
 )
 from asyncqueue.stores.contract.store import BATCH, Action, Backend, Listener, Store, StoreOptions
-from asyncqueue.stores.sql.dialects.base import Connection, Dialect, Held, T, Work, drive
-from asyncqueue.stores.sql.engines.caller import Borrowed, borrow
+from asyncqueue.stores.sql.dialects.base import Connection, Dialect, RowLocked, T, Work, drive
+from asyncqueue.stores.sql.engines.caller import CallerConnection, wrap_connection
 from asyncqueue.stores.sql.schema import migrations
 from asyncqueue.stores.sql.schema.tables import key_of
 from asyncqueue.stores.sql.signals.polling import Read
-from asyncqueue.stores.sql.signals.subscribers import Audience
+from asyncqueue.stores.sql.signals.subscribers import Subscribers
 from asyncqueue.stores.sql.verbs import exchange, reading, writing
 from asyncqueue.stores.sql.verbs.locked_queue import ADMIT
 from asyncqueue.values.limits import Limits
 from asyncqueue.values.model import Finding, Sample, State
 
-Mode = Literal["read", "write", "urgent", "hasty", "schema"]
-"""An `urgent` write waits behind no other verb. A `hasty` one raises `Held` rather than wait for
-a locked row. A change of `schema` may take long."""
+Mode = Literal["read", "write", "urgent", "nowait", "schema"]
+"""An `urgent` write waits behind no other verb. A `nowait` one raises `RowLocked` rather than wait
+for a locked row. A change of `schema` may take long."""
 
 SHORT_WAIT, LONG_WAIT = 1, 6
-"""Seconds for which a verb that meets `Held` is tried again."""
-WARY_TIME = 3
+"""Seconds for which a verb that meets `RowLocked` is tried again."""
+FAIL_FAST_TIME = 3
 """Longer than callers pause between their tries."""
 
 EXTEND_PAUSES = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.1, 0.2)
@@ -56,8 +56,8 @@ class Engine(ABC):
         """Run work in a transaction, again if it loses a race, and publish its notices."""
 
     @abstractmethod
-    async def signal(self, audience: Audience, read: Read) -> None:
-        """Keep an audience informed until cancelled."""
+    async def signal(self, listeners: Subscribers, read: Read) -> None:
+        """Keep an listeners informed until cancelled."""
 
     @abstractmethod
     async def close(self) -> None: ...
@@ -79,7 +79,7 @@ class SqlBackend(Backend):
     def engine(self) -> Engine: ...
 
     @abstractmethod
-    async def guest(self, store: SqlStore) -> Work[None]:
+    async def prepare_caller(self, store: SqlStore) -> Work[None]:
         """What checks a caller's connection, and makes it fit to add jobs with."""
 
 
@@ -87,12 +87,12 @@ class SqlStore(Store):
     def __init__(self, backend: SqlBackend) -> None:
         self._backend = backend
         self._engine = backend.engine()
-        self.welcome: Work[None] | None = None
+        self.validate: Work[None] | None = None
         """What the backend has prepared for callers' connections."""
         self._ready = False
         self._closed = False
-        self._wary_until = 0.0
-        self._audience: Audience | None = None
+        self._fail_fast_until = 0.0
+        self._subscribers: Subscribers | None = None
         self._signalling: asyncio.Task[None] | None = None
 
     async def run(self, work: Work[T], mode: Mode = "write") -> T:
@@ -122,17 +122,19 @@ class SqlStore(Store):
         # A caller's open transaction may hold one of the ids for long, and a process's enqueues
         # to a queue go out one batch at a time. So once waiting has been in vain, adds fail at
         # once for a while: their callers try again, each in its own time, and the rest get by.
-        wary = monotonic() < self._wary_until
+        fail_fast = monotonic() < self._fail_fast_until
         # A large batch may also meet its like, which keeps its ids until it has had the queue.
-        patience = 0 if wary else LONG_WAIT if len(jobs) > writing.CROWD else SHORT_WAIT
+        patience = 0 if fail_fast else LONG_WAIT if len(jobs) > writing.CROWD else SHORT_WAIT
 
         def attempt(again: bool) -> Awaitable[list[bool]]:
-            return self.run(lambda db: writing.add(db, queue, jobs, wary=wary or again), "hasty")
+            return self.run(
+                lambda db: writing.add(db, queue, jobs, fail_fast=fail_fast or again), "nowait"
+            )
 
         try:
             return await self._outwait(attempt, patience)
-        except Held:
-            self._wary_until = monotonic() + WARY_TIME
+        except RowLocked:
+            self._fail_fast_until = monotonic() + FAIL_FAST_TIME
             raise
 
     async def _outwait(self, attempt: Callable[[bool], Awaitable[T]], patience: float) -> T:
@@ -144,23 +146,23 @@ class SqlStore(Store):
         while True:
             try:
                 return await attempt(deadline is not None)
-            except Held:
+            except RowLocked:
                 deadline = deadline or monotonic() + patience
                 if monotonic() >= deadline:
-                    raise Held.at(self._backend.description) from None
+                    raise RowLocked.at(self._backend.description) from None
             pause = min(2 * pause, 0.25)
             await asyncio.sleep(random.uniform(0, pause))
 
     async def add_in(self, tx: object, queue: str, jobs: Sequence[NewJob]) -> list[bool]:
-        db = borrow(tx, self._backend.dialect, blocking=False)
-        return await _add_as_guest(db, await self._backend.guest(self), queue, jobs)
+        db = wrap_connection(tx, self._backend.dialect, blocking=False)
+        return await _add_as_caller(db, await self._backend.prepare_caller(self), queue, jobs)
 
     async def prepare_sync(self, tx: object) -> Callable[[str, Sequence[NewJob]], list[bool]]:
-        db = borrow(tx, self._backend.dialect, blocking=True)
-        welcome = await self._backend.guest(self)
-        return lambda queue, jobs: drive(_add_as_guest(db, welcome, queue, jobs))
+        db = wrap_connection(tx, self._backend.dialect, blocking=True)
+        validate = await self._backend.prepare_caller(self)
+        return lambda queue, jobs: drive(_add_as_caller(db, validate, queue, jobs))
 
-    async def exchange(self, queue: str, request: Exchange) -> Claim:
+    async def exchange(self, queue: str, request: Exchange) -> ExchangeResult:
         return await self.run(lambda db: exchange.exchange(db, queue, request))
 
     async def extend(
@@ -184,13 +186,13 @@ class SqlStore(Store):
         return await self.run(lambda db: exchange.progress(db, queue, job, token, data))
 
     def listen(self, queue: str, listener: Listener, *, worker: str = "") -> Callable[[], None]:
-        if self._audience is None:
-            self._audience = Audience()
+        if self._subscribers is None:
+            self._subscribers = Subscribers()
         if self._signalling is None and not self._closed:
             self._signalling = asyncio.create_task(
-                self._engine.signal(self._audience, self._read), name="asyncqueue-sql-signals"
+                self._engine.signal(self._subscribers, self._read), name="asyncqueue-sql-signals"
             )
-        return self._audience.add(key_of(queue), listener, worker)
+        return self._subscribers.add(key_of(queue), listener, worker)
 
     async def find(self, queue: str, ids: Sequence[str], *, bodies: bool) -> list[StoredJob | None]:
         return await self._read(lambda db: reading.find(db, queue, ids, bodies)) if ids else []
@@ -291,10 +293,10 @@ async def _diagnose(db: Connection) -> list[Finding]:
     return [*await db.dialect.diagnose(db), Finding(check="schema", level="ok", message=schema)]
 
 
-async def _add_as_guest(
-    db: Borrowed, welcome: Work[None], queue: str, jobs: Sequence[NewJob]
+async def _add_as_caller(
+    db: CallerConnection, validate: Work[None], queue: str, jobs: Sequence[NewJob]
 ) -> list[bool]:
     db.notices.clear()
     await db.open()
-    await welcome(db)
+    await validate(db)
     return await writing.add_in(db, queue, jobs)

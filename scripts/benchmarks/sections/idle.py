@@ -27,7 +27,7 @@ def measure(run):
         for row, size in [(ONE, 1), (MANY, min(50, run.scaled(50, 3)))]:
             redis = stack.enter_context(RedisServer())
             run.note_server("Redis", redis.info("server")["redis_version"])
-            crew = stack.enter_context(driving.Crew(OURS, redis.url, size=size))
+            crew = stack.enter_context(driving.WorkerContext(OURS, redis.url, size=size))
             crew.wait_until(lambda url=redis.url, size=size: asyncio.run(_live(url)) == size)
             driving.warm_up(OURS, redis.url, crew)
             sides[row] = redis, crew

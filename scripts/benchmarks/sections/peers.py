@@ -77,7 +77,7 @@ def _wake(run, contenders):
                 url = stack.enter_context(RedisServer()).url
                 # This job's start shows that the worker is up.
                 driving.produce(contender, url, ("one", 1))
-                crew = stack.enter_context(driving.Crew(contender, url, concurrency=10))
+                crew = stack.enter_context(driving.WorkerContext(contender, url, concurrency=10))
                 crew.wait_for(1)
                 sides[contender] = url, crew, []
         for _, (contender, (url, crew, lags)) in product(range(3), sides.items()):

@@ -20,7 +20,7 @@ FORMAT = 1
 
 _PASSING = ("BUSY ", "LOADING", "MISCONF", "NOREPLICAS", "MASTERDOWN", "CLUSTERDOWN", "UNBLOCKED")
 _PASSING_KINDS = (exceptions.AskError, exceptions.TryAgainError, exceptions.ClusterDownError)
-_DEMOTED = ("READONLY", "readonly replica", "used with replica instances", "Link with MASTER")
+_DEMOTED = ("READONLY", "readonly replica", "used with replica instances", "Pipeline with MASTER")
 _DENIED = ("NOPERM", "ACL failure", "The user executing the script")
 
 

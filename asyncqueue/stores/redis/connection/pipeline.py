@@ -35,13 +35,13 @@ def spawn(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
     return task
 
 
-class Link(asyncio.Protocol):
+class Pipeline(asyncio.Protocol):
     """Once broken it stays broken, and nothing is ever resent: callers decide that.
 
-    redis-py connects and logs in. The link then takes over the transport, and feeds hiredis
+    redis-py connects and logs in. The pipeline then takes over the transport, and feeds hiredis
     itself, because redis-py's streams can't tell a slow reply from silence.
 
-    A subscribed link gives `on_message` each channel and message.
+    A subscribed pipeline gives `on_message` each channel and message.
     """
 
     def __init__(
@@ -131,7 +131,7 @@ class Link(asyncio.Protocol):
                 reply.set_result(value)
 
     async def _hold(self, connection: AbstractConnection) -> None:
-        """Connect, and keep the connection until the link breaks."""
+        """Connect, and keep the connection until the pipeline breaks."""
         try:
             await connection.connect()  # type: ignore[no-untyped-call]
             if self.error is None:  # redis-py can swallow a cancellation

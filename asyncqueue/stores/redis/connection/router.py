@@ -1,4 +1,4 @@
-"""Sends each command to the server that holds its key, over the link meant for its kind of work."""
+"""Sends each command to the server that holds its key, on the connection for its kind of work."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from asyncqueue.errors import AsyncQueueError, ConfigurationError, StoreUnavaila
 from asyncqueue.stores.redis import keys
 from asyncqueue.stores.redis.connection.endpoint import Address, Endpoint, show
 from asyncqueue.stores.redis.connection.errors import is_demoted, translate
-from asyncqueue.stores.redis.connection.pipeline import Command, Link
-from asyncqueue.stores.redis.connection.subscriber import Listener
+from asyncqueue.stores.redis.connection.pipeline import Command, Pipeline
+from asyncqueue.stores.redis.connection.subscriber import Subscriber
 from asyncqueue.stores.redis.connection.topology import topology_of
 
 Purpose = Literal["main", "locks", "replicated"]
@@ -29,16 +29,18 @@ class Router:
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
         self._topology = topology_of(endpoint, self._drop_all)
-        self._links: dict[tuple[Address, Purpose], Link] = {}
+        self._pipelines: dict[tuple[Address, Purpose], Pipeline] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._discovery: asyncio.Task[None] | None = None
         self._closed = False
         self._listening_at: Address | None = None
         # Classic pub/sub reaches every node of a cluster, so one subscriber serves all queues.
-        self.listener = Listener(self._dial_listener, endpoint.timeout, self._listener_cut_off)
+        self.subscriber = Subscriber(
+            self._dial_subscriber, endpoint.timeout, self._subscriber_cut_off
+        )
 
     async def call(self, key: bytes, command: Command) -> Any:
-        return await self.use(key, "main", lambda link: link.call(command))
+        return await self.use(key, "main", lambda pipeline: pipeline.call(command))
 
     async def attempt(self, key: bytes, command: Command) -> bool:
         """`call`, for a command that must not hold up a cluster's other nodes. True if it ran."""
@@ -53,17 +55,17 @@ class Router:
         return True
 
     async def use(
-        self, key: bytes, purpose: Purpose, talk: Callable[[Link], Awaitable[Any]]
+        self, key: bytes, purpose: Purpose, talk: Callable[[Pipeline], Awaitable[Any]]
     ) -> Any:
-        """Hold a conversation on the right link. Whatever goes wrong is one of our own errors."""
+        """Run `talk` on the right connection. Whatever goes wrong is one of our own errors."""
         slot = keys.slot(key)
         for _ in range(_REDIRECTS):
             address = self._topology.known(slot) or await self._locate(slot)
-            link = self._links.get((address, purpose))
-            if link is None or link.error is not None:
-                link = self._open(address, purpose)
+            pipeline = self._pipelines.get((address, purpose))
+            if pipeline is None or pipeline.error is not None:
+                pipeline = self._open(address, purpose)
             try:
-                return await talk(link)
+                return await talk(pipeline)
             except exceptions.MovedError as moved:
                 if not self._topology.redirect(slot, (moved.host or address[0], moved.port)):
                     raise ConfigurationError(
@@ -72,7 +74,7 @@ class Router:
             except AsyncQueueError:
                 raise
             except Exception as error:
-                self._react(error, address, link)
+                self._react(error, address, pipeline)
                 raise translate(error, address) from None
         raise StoreUnavailable("the Redis Cluster's nodes disagree about who holds this queue")
 
@@ -82,15 +84,15 @@ class Router:
         if self._discovery is not None:
             self._discovery.cancel()
         await asyncio.gather(
-            self.listener.close(), self._topology.close(), *self._tasks, return_exceptions=True
+            self.subscriber.close(), self._topology.close(), *self._tasks, return_exceptions=True
         )
 
-    def _open(self, address: Address, purpose: Purpose) -> Link:
+    def _open(self, address: Address, purpose: Purpose) -> Pipeline:
         self._check_open()
-        link = Link(self._connection(address), self._endpoint.timeout)
-        self._links[address, purpose] = link
-        self._track(link.task)
-        return link
+        pipeline = Pipeline(self._connection(address), self._endpoint.timeout)
+        self._pipelines[address, purpose] = pipeline
+        self._track(pipeline.task)
+        return pipeline
 
     def _connection(self, address: Address) -> AbstractConnection:
         try:
@@ -111,28 +113,32 @@ class Router:
                 return address
         raise StoreUnavailable(f"no server of {self._endpoint.description} holds this queue now")
 
-    def _react(self, error: Exception, address: Address, link: Link) -> None:
+    def _react(self, error: Exception, address: Address, pipeline: Pipeline) -> None:
         if is_demoted(error) or (
-            isinstance(error, exceptions.TimeoutError) and link in self._links.values()
+            isinstance(error, exceptions.TimeoutError) and pipeline in self._pipelines.values()
         ):
             self._drop(address)
-        elif link.error is not None or isinstance(error, exceptions.ClusterDownError):
+        elif pipeline.error is not None or isinstance(error, exceptions.ClusterDownError):
             self._topology.doubt(address)
 
     def _drop(self, address: Address) -> None:
         """Reopen every connection to a server: each stale one would cost a timeout of its own."""
         self._topology.doubt(address)
-        for key in [key for key in self._links if key[0] == address]:
-            self._links.pop(key).break_off(exceptions.ConnectionError("the connection went stale"))
+        for key in [key for key in self._pipelines if key[0] == address]:
+            self._pipelines.pop(key).break_off(
+                exceptions.ConnectionError("the connection went stale")
+            )
         if address == self._listening_at:
-            self.listener.reconnect()
+            self.subscriber.reconnect()
 
     def _drop_all(self) -> None:
-        while self._links:
-            self._links.popitem()[1].break_off(exceptions.ConnectionError("connection replaced"))
-        self.listener.reconnect()
+        while self._pipelines:
+            self._pipelines.popitem()[1].break_off(
+                exceptions.ConnectionError("connection replaced")
+            )
+        self.subscriber.reconnect()
 
-    async def _dial_listener(self) -> AbstractConnection:
+    async def _dial_subscriber(self) -> AbstractConnection:
         # Any node of a cluster will do, and the last one may be why there is a next.
         slots = random.sample(range(keys.SLOTS), 32)
         known = (self._topology.known(slot) for slot in slots)
@@ -140,7 +146,7 @@ class Router:
         self._listening_at = other or self._topology.known(slots[0]) or await self._locate(slots[0])
         return self._connection(self._listening_at)
 
-    def _listener_cut_off(self) -> None:
+    def _subscriber_cut_off(self) -> None:
         if self._listening_at is not None:
             self._drop(self._listening_at)
 

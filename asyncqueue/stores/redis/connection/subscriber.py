@@ -11,7 +11,7 @@ from redis.asyncio.connection import AbstractConnection
 
 from asyncqueue.logs import log
 from asyncqueue.stores.redis.connection.errors import text_of
-from asyncqueue.stores.redis.connection.pipeline import Command, Link, spawn
+from asyncqueue.stores.redis.connection.pipeline import Command, Pipeline, spawn
 
 Callback = Callable[[bytes | None], None]
 """Gets each message, and None whenever the subscription has just become live."""
@@ -22,7 +22,7 @@ _DEAF_POLLS = 120
 _LONGEST_PAUSE = 1.0
 
 
-class Listener:
+class Subscriber:
     """`dial` makes a connection; `on_silence` hears that it stopped answering."""
 
     def __init__(
@@ -37,7 +37,7 @@ class Listener:
         self._callbacks: dict[bytes, list[Callback]] = {}
         self._live: set[bytes] = set()
         self._changed = asyncio.Event()
-        self._link: Link | None = None
+        self._pipeline: Pipeline | None = None
         self._warned = False
         self._closed = False
         self._task: asyncio.Task[None] | None = None
@@ -60,8 +60,8 @@ class Listener:
         return stop
 
     def reconnect(self) -> None:
-        if self._link is not None:
-            self._link.break_off(exceptions.ConnectionError("connection replaced"))
+        if self._pipeline is not None:
+            self._pipeline.break_off(exceptions.ConnectionError("connection replaced"))
 
     async def close(self) -> None:
         self._closed = True
@@ -88,8 +88,8 @@ class Listener:
 
     async def _converse(self) -> None:
         """Keep the subscriptions as wanted, and PING, until the connection fails."""
-        link = self._link = Link(await self._dial(), self._timeout, self._tell)
-        link.task.add_done_callback(lambda _: self._changed.set())
+        pipeline = self._pipeline = Pipeline(await self._dial(), self._timeout, self._tell)
+        pipeline.task.add_done_callback(lambda _: self._changed.set())
         try:
             while True:
                 self._changed.clear()
@@ -98,7 +98,7 @@ class Listener:
                 self._live -= old
                 commands: list[Command] = [(b"SUBSCRIBE", channel) for channel in new]
                 commands += [(b"UNSUBSCRIBE", channel) for channel in old]
-                await asyncio.gather(*map(link.call, commands or [(b"PING",)]))
+                await asyncio.gather(*map(pipeline.call, commands or [(b"PING",)]))
                 self._live |= new
                 for channel in new:
                     self._tell(channel, None)
@@ -106,7 +106,7 @@ class Listener:
                     async with asyncio.timeout(_PING_INTERVAL):
                         await self._changed.wait()
         finally:
-            await link.close()
+            await pipeline.close()
 
     def _tell(self, channel: bytes, message: bytes | None) -> None:
         for callback in tuple(self._callbacks.get(channel, ())):

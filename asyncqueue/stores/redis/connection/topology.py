@@ -14,8 +14,8 @@ from asyncqueue.errors import StoreUnavailable
 from asyncqueue.stores.redis import keys
 from asyncqueue.stores.redis.connection.endpoint import Address, Dialer, Endpoint, show
 from asyncqueue.stores.redis.connection.errors import translate
-from asyncqueue.stores.redis.connection.pipeline import Command, Link
-from asyncqueue.stores.redis.connection.subscriber import Listener
+from asyncqueue.stores.redis.connection.pipeline import Command, Pipeline
+from asyncqueue.stores.redis.connection.subscriber import Subscriber
 
 _STRAGGLER_TIME = 0.5
 _FAILOVER_HOLD = 5.0
@@ -51,13 +51,13 @@ class Topology:
         """Ask several servers at once. After the first answer, the others get a moment only."""
 
         async def ask(address: Address) -> tuple[Address, list[Any]]:
-            link = Link(dialer.connection(address), self._endpoint.timeout)
+            pipeline = Pipeline(dialer.connection(address), self._endpoint.timeout)
             try:
-                return address, [await link.call(command) for command in commands]
+                return address, [await pipeline.call(command) for command in commands]
             except Exception as error:
                 raise translate(error, address) from None
             finally:
-                await link.close()
+                await pipeline.close()
 
         asks = [asyncio.create_task(ask(address)) for address in addresses]
         try:
@@ -85,14 +85,14 @@ class SentinelTopology(Topology):
         self._trusted = False
         self._switches = 0
         self._hold_until = 0.0
-        self._listeners: list[Listener] = []
+        self._subscribers: list[Subscriber] = []
 
     def known(self, slot: int) -> Address | None:
         return self._primary if self._trusted else None
 
     async def discover(self) -> None:
-        if not self._listeners:
-            self._listeners = [self._listen(address) for address in self._endpoint.addresses]
+        if not self._subscribers:
+            self._subscribers = [self._listen(address) for address in self._endpoint.addresses]
         self._check_hold()
         service, switches = self._endpoint.service, self._switches
         answers = await self._ask(
@@ -119,16 +119,16 @@ class SentinelTopology(Topology):
             self._trusted = False
 
     async def close(self) -> None:
-        await asyncio.gather(*(listener.close() for listener in self._listeners))
+        await asyncio.gather(*(subscriber.close() for subscriber in self._subscribers))
 
-    def _listen(self, address: Address) -> Listener:
+    def _listen(self, address: Address) -> Subscriber:
         async def dial() -> AbstractConnection:
             return self._dialer.connection(address)
 
-        listener = Listener(dial, self._endpoint.timeout, lambda: None)
+        subscriber = Subscriber(dial, self._endpoint.timeout, lambda: None)
         for channel in (b"+try-failover", b"+switch-master"):
-            listener.listen(channel, partial(self._hear, channel))
-        return listener
+            subscriber.listen(channel, partial(self._hear, channel))
+        return subscriber
 
     def _hear(self, channel: bytes, message: bytes | None) -> None:
         words, service = (message or b"").decode().split(), self._endpoint.service

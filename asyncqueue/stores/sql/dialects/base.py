@@ -34,11 +34,11 @@ _PLACE = re.compile(r"\{(\w+)(?:@(\w+))?\}")
 _PARAMETER = re.compile(r"(\bIN )?(?<![:\w]):([a-z_]+)")
 
 
-class Held(StoreUnavailable):
+class RowLocked(StoreUnavailable):
     """Another transaction has locked a row, and this one didn't wait for it to the end."""
 
     @classmethod
-    def at(cls, place: str) -> Held:
+    def at(cls, place: str) -> RowLocked:
         return cls(
             f"{place}: an open transaction holds a row that this needs, as one does that has "
             "enqueued the same id with tx="
@@ -195,7 +195,7 @@ class Dialect(ABC):
         return []
 
     async def refuse_held(self, db: Connection, key: int, ids: Sequence[str]) -> None:
-        """Fail at once where inserting these ids would wait, if a `hasty` insert doesn't."""
+        """Fail at once where inserting these ids would wait, if a `nowait` insert doesn't."""
         return
 
     async def undeletable(self, db: Connection, key: int, ids: Sequence[str]) -> set[str]:
@@ -271,8 +271,8 @@ class Connection(ABC):
     async def execute(self, sql: str, **params: Any) -> int:
         return await self.run(self.dialect.bind(sql, params))
 
-    async def hurry(self, hasty: bool) -> None:
-        """Set whether the rest of the transaction raises `Held` rather than wait for a row."""
+    async def set_nowait(self, nowait: bool) -> None:
+        """Set whether the rest of the transaction raises `RowLocked` rather than wait for a row."""
         return
 
     async def may_have_news(self) -> bool:

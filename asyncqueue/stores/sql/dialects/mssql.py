@@ -21,19 +21,19 @@ from asyncqueue.stores.contract.store import Store, StoreOptions
 from asyncqueue.stores.sql.dialects.base import (
     Connection,
     Dialect,
-    Held,
     Row,
+    RowLocked,
     Rows,
     Statement,
     finding,
 )
 from asyncqueue.stores.sql.engines.server import (
-    HASTY_WAIT_MS,
     LOCK_WAIT,
+    NOWAIT_MS,
     PATIENCE,
     Conflict,
-    Link,
     ServerBackend,
+    ServerConnection,
 )
 from asyncqueue.stores.sql.engines.urls import Url
 from asyncqueue.stores.sql.schema.tables import Table, Type
@@ -140,7 +140,7 @@ class SqlServer(Dialect):
         return [finding("version", f"SQL Server {version}; {EXPERIMENTAL}", "")]
 
 
-class SqlServerLink(Link):
+class SqlServerConnection(ServerConnection):
     def __init__(self, dialect: SqlServer, raw: Any) -> None:
         super().__init__(dialect)
         self._raw = raw
@@ -156,12 +156,12 @@ class SqlServerLink(Link):
             )
 
     async def begin(self, mode: Mode) -> None:
-        wait = {"schema": -1, "hasty": HASTY_WAIT_MS}.get(mode, LOCK_WAIT * 1000)
+        wait = {"schema": -1, "nowait": NOWAIT_MS}.get(mode, LOCK_WAIT * 1000)
         await self.run(Statement(f"SET LOCK_TIMEOUT {wait}"))
         await self.run(Statement("BEGIN TRANSACTION"))
 
-    async def hurry(self, hasty: bool) -> None:
-        wait = HASTY_WAIT_MS if hasty else LOCK_WAIT * 1000
+    async def set_nowait(self, nowait: bool) -> None:
+        wait = NOWAIT_MS if nowait else LOCK_WAIT * 1000
         await self.run(Statement(f"SET LOCK_TIMEOUT {wait}"))
 
     async def rollback(self) -> None:
@@ -220,7 +220,7 @@ class SqlServerBackend(ServerBackend):
             log.warning(EXPERIMENTAL, store=self.description)
         return super().open()
 
-    async def connect(self) -> SqlServerLink:
+    async def connect(self) -> SqlServerConnection:
         try:
             import aioodbc
         except ModuleNotFoundError:
@@ -228,13 +228,13 @@ class SqlServerBackend(ServerBackend):
         except ImportError as error:
             raise ConfigurationError(f"SQL Server needs unixODBC and a driver ({error})") from None
         raw = await aioodbc.connect(dsn=self._dsn, autocommit=True, timeout=PATIENCE)
-        link = SqlServerLink(self.dialect, raw)
+        connection = SqlServerConnection(self.dialect, raw)
         try:
-            await link.set_up()
+            await connection.set_up()
         except BaseException:
-            await link.close()
+            await connection.close()
             raise
-        return link
+        return connection
 
     def classify(self, error: Exception) -> AsyncQueueError | Conflict | None:
         if type(error).__module__ != "pyodbc":
@@ -253,7 +253,7 @@ class SqlServerBackend(ServerBackend):
         if state == "42S02":
             return MissingSchema(problem)
         if 1222 in numbers:
-            return Held.at(self.description)
+            return RowLocked.at(self.description)
         if state.startswith(("08", "HYT")) or numbers & {3906, 40197, 40501, 40613}:
             return self.unreachable(error)
         return StoreError(problem)

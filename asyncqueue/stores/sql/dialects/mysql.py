@@ -25,8 +25,8 @@ from asyncqueue.stores.contract.store import BATCH, StoreOptions
 from asyncqueue.stores.sql.dialects.base import (
     Connection,
     Dialect,
-    Held,
     Row,
+    RowLocked,
     Rows,
     Statement,
     Work,
@@ -38,8 +38,8 @@ from asyncqueue.stores.sql.engines.server import (
     LOCK_WAIT,
     MIGRATION_PATIENCE,
     Conflict,
-    Link,
     ServerBackend,
+    ServerConnection,
 )
 from asyncqueue.stores.sql.engines.urls import Url
 from asyncqueue.stores.sql.schema.tables import Table, Type, key_of
@@ -218,7 +218,7 @@ class _QuietCursor(Cursor):
         """asyncmy would fetch and log one for each duplicate id, and on MySQL for each upsert."""
 
 
-class MySqlLink(Link):
+class MySqlConnection(ServerConnection):
     dialect: MySql
 
     def __init__(self, dialect: MySql, raw: Any) -> None:
@@ -229,13 +229,13 @@ class MySqlLink(Link):
 
     async def begin(self, mode: Mode) -> None:
         # MySQL can limit how long a connection idles, but not how long a transaction does.
-        wait = self.dialect.least_wait if mode == "hasty" else LOCK_WAIT
+        wait = self.dialect.least_wait if mode == "nowait" else LOCK_WAIT
         limits = f"wait_timeout = {ABANDONED}, innodb_lock_wait_timeout = {wait}"
         await self.query(Statement(f"SET SESSION {limits}; START TRANSACTION"))
         self._ending = "; DO RELEASE_ALL_LOCKS()" if mode == "schema" else ""
 
-    async def hurry(self, hasty: bool) -> None:
-        wait = self.dialect.least_wait if hasty else LOCK_WAIT
+    async def set_nowait(self, nowait: bool) -> None:
+        wait = self.dialect.least_wait if nowait else LOCK_WAIT
         await self.query(Statement(f"SET SESSION innodb_lock_wait_timeout = {wait}"))
 
     async def commit(self) -> None:
@@ -327,10 +327,10 @@ class MySqlBackend(ServerBackend):
         self._arguments = secure
         return raw
 
-    async def connect(self) -> MySqlLink:
-        link = MySqlLink(self.dialect, await self._log_in())
+    async def connect(self) -> MySqlConnection:
+        connection = MySqlConnection(self.dialect, await self._log_in())
         try:
-            [(version, self.dialect.max_packet)] = await link.query(Statement(_SET_UP))
+            [(version, self.dialect.max_packet)] = await connection.query(Statement(_SET_UP))
             self.dialect.least_wait = 0 if "MariaDB" in version else 1
             number = tuple(map(int, re.findall(r"\d+", version)[:3]))
             if number < ((10, 6) if "MariaDB" in version else (8, 0, 17)):
@@ -339,14 +339,14 @@ class MySqlBackend(ServerBackend):
                     "MariaDB 10.6, or later"
                 )
         except BaseException:
-            await link.close()
+            await connection.close()
             raise
-        return link
+        return connection
 
-    async def prepare_welcome(self, own: Connection) -> Work[None]:
-        check = await super().prepare_welcome(own)
+    async def prepare_validation(self, own: Connection) -> Work[None]:
+        check = await super().prepare_validation(own)
 
-        async def welcome(db: Connection) -> None:
+        async def validate(db: Connection) -> None:
             await check(db)
             [(charset,)] = await db.fetch("SELECT @@character_set_connection")
             if charset != "utf8mb4":
@@ -355,7 +355,7 @@ class MySqlBackend(ServerBackend):
                     "open it with charset=utf8mb4"
                 )
 
-        return welcome
+        return validate
 
     def classify(self, error: Exception) -> AsyncQueueError | Conflict | None:
         if not isinstance(error, asyncmy.errors.MySQLError):
@@ -377,7 +377,7 @@ class MySqlBackend(ServerBackend):
         if code == 1146:
             return MissingSchema(problem)
         if code in (1205, 3572):
-            return Held.at(self.description)
+            return RowLocked.at(self.description)
         if code in _AWAY or code == 0 or 2000 <= code < 3000:
             return self.unreachable(error)
         return StoreError(problem)

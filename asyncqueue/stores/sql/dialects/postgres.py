@@ -25,8 +25,8 @@ from asyncqueue.errors import (
 from asyncqueue.stores.contract.store import StoreOptions
 from asyncqueue.stores.sql.dialects.base import (
     Connection,
-    Held,
     Row,
+    RowLocked,
     Rows,
     RowValues,
     Statement,
@@ -37,18 +37,18 @@ from asyncqueue.stores.sql.dialects.base import (
 )
 from asyncqueue.stores.sql.engines.server import (
     ABANDONED,
-    HASTY_WAIT_MS,
     LOCK_WAIT,
+    NOWAIT_MS,
     Conflict,
-    Link,
     ServerBackend,
+    ServerConnection,
     ServerEngine,
 )
 from asyncqueue.stores.sql.engines.urls import Url
 from asyncqueue.stores.sql.schema.tables import Index, Table, Type, key_of
 from asyncqueue.stores.sql.signals import channels
 from asyncqueue.stores.sql.signals.polling import Read
-from asyncqueue.stores.sql.signals.subscribers import Audience, Notice
+from asyncqueue.stores.sql.signals.subscribers import Notice, Subscribers
 from asyncqueue.stores.sql.store import Engine, MissingSchema, Mode
 from asyncqueue.values.model import Finding
 
@@ -71,9 +71,9 @@ _BEGIN_MIGRATION = (
     f"{_START}; SET LOCAL statement_timeout = 0; SET LOCAL lock_timeout = 0; "
     f"SET LOCAL idle_in_transaction_session_timeout = {ABANDONED * 1000}"
 )
-_HASTY = f"SET LOCAL lock_timeout = {HASTY_WAIT_MS}"
+_NOWAIT = f"SET LOCAL lock_timeout = {NOWAIT_MS}"
 _PATIENT = f"SET LOCAL lock_timeout = {LOCK_WAIT * 1000}"
-_BEGIN_HASTY = f"{_BEGIN}; {_HASTY}"
+_BEGIN_NOWAIT = f"{_BEGIN}; {_NOWAIT}"
 # Equal keys share an index entry, so a batch fits in one page, which the next batch reuses. Keyed
 # by `seq` itself, the inbox left a dead page for every 500 jobs, which each verb then walked over.
 _INBOX_KEY = "(seq / 128)"
@@ -204,25 +204,25 @@ def _as_one(texts: tuple[str, ...], sizes: tuple[int, ...]) -> str:
     return f"WITH {', '.join(parts)} SELECT"
 
 
-class PostgresLink(Link):
+class PostgresConnection(ServerConnection):
     def __init__(self, dialect: Postgres, raw: asyncpg.Connection[Any], *, pooled: bool) -> None:
         super().__init__(dialect)
         self.raw = raw
         self.pooled = pooled
-        self._hasty = False
+        self._nowait = False
 
     async def begin(self, mode: Mode) -> None:
-        self._hasty = mode == "hasty"
-        script = _BEGIN_MIGRATION if mode == "schema" else _BEGIN_HASTY if self._hasty else _BEGIN
+        self._nowait = mode == "nowait"
+        script = _BEGIN_MIGRATION if mode == "schema" else _BEGIN_NOWAIT if self._nowait else _BEGIN
         await self.in_time(self.raw.execute(script))
 
-    async def hurry(self, hasty: bool) -> None:
-        self._hasty = hasty
-        await self.in_time(self.raw.execute(_HASTY if hasty else _PATIENT))
+    async def set_nowait(self, nowait: bool) -> None:
+        self._nowait = nowait
+        await self.in_time(self.raw.execute(_NOWAIT if nowait else _PATIENT))
 
     async def commit(self) -> None:
         # Commits that notify take turns on a lock.
-        patience = [_PATIENT] if self._hasty else []
+        patience = [_PATIENT] if self._nowait else []
         script = "; ".join([*patience, *self.dialect.announce(self.notices), "COMMIT"])
         await self.in_time(self.raw.execute(script))
 
@@ -295,7 +295,7 @@ class PostgresBackend(ServerBackend):
                     raise ConfigurationError(f"cannot read the URL's TLS file {path}") from None
             raise
 
-    async def connect(self) -> PostgresLink:
+    async def connect(self) -> PostgresConnection:
         raw = await self._log_in(cache=512)
         try:
             # A pooler makes up the process id that it greets a client with.
@@ -304,25 +304,25 @@ class PostgresBackend(ServerBackend):
             raw.terminate()
             raise
         if same == "SELECT 1":
-            return PostgresLink(self.dialect, raw, pooled=False)
+            return PostgresConnection(self.dialect, raw, pooled=False)
         # Behind a pooler, a prepared statement doesn't outlast its transaction.
         raw.terminate()
         raw = await self._log_in(cache=0)
-        return PostgresLink(self.dialect, raw, pooled=True)
+        return PostgresConnection(self.dialect, raw, pooled=True)
 
     def engine(self) -> Engine:
         return _PostgresEngine(self)
 
-    async def prepare_welcome(self, own: Connection) -> Work[None]:
-        check = await super().prepare_welcome(own)
+    async def prepare_validation(self, own: Connection) -> Work[None]:
+        check = await super().prepare_validation(own)
         [(schema,)] = await own.fetch(self.dialect.has_table, name=self.dialect.name("format"))
         dialect = self.dialect.within(schema)
 
-        async def welcome(db: Connection) -> None:
+        async def validate(db: Connection) -> None:
             await check(db)
             db.dialect = dialect
 
-        return welcome
+        return validate
 
     def classify(self, error: Exception) -> AsyncQueueError | Conflict | None:
         problem = f"{self.description}: {self.url.one_line(error)}"
@@ -343,7 +343,7 @@ class PostgresBackend(ServerBackend):
         if code == "42P01":
             return MissingSchema(problem)
         if code == "55P03":
-            return Held.at(self.description)
+            return RowLocked.at(self.description)
         if code.startswith(("08", "25", "53", "57", "58")):
             return self.unreachable(error)
         return StoreError(problem)
@@ -352,28 +352,28 @@ class PostgresBackend(ServerBackend):
 class _PostgresEngine(ServerEngine):
     _backend: PostgresBackend
 
-    async def signal(self, audience: Audience, read: Read) -> None:
+    async def signal(self, listeners: Subscribers, read: Read) -> None:
         backend, pause = self._backend, 0.0
         while True:
-            link = None
+            connection = None
             try:
                 async with asyncio.timeout(channels.PING_DEADLINE):
-                    link = await backend.connect()
-                if link.pooled:
+                    connection = await backend.connect()
+                if connection.pooled:
                     break
                 pause = 0
-                await channels.listen(link.raw, backend.dialect.prefix, audience)
+                await channels.listen(connection.raw, backend.dialect.prefix, listeners)
             except Exception:
                 # Listeners meet the error themselves when they react to this.
                 self.distrust_idle_connections()
-                topics, newcomers = audience.survey()
-                audience.reset(newcomers if pause else topics)
+                topics, newcomers = listeners.survey()
+                listeners.reset(newcomers if pause else topics)
             finally:
-                if link is not None:
-                    await link.close()
+                if connection is not None:
+                    await connection.close()
             pause = min(1.0, pause * 2 or 0.05)
             await asyncio.sleep(pause)
-        await super().signal(audience, read)
+        await super().signal(listeners, read)
 
 
 def load(scheme: str, rest: str, options: StoreOptions) -> PostgresBackend:

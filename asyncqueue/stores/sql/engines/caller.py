@@ -32,7 +32,7 @@ async def _ready(value: Any) -> Any:
     return await value if inspect.isawaitable(value) else value
 
 
-class Borrowed(Connection):
+class CallerConnection(Connection):
     """A DB-API connection, or the asynchronous likeness of one."""
 
     def __init__(self, tx: Any, dialect: Dialect, marker: str) -> None:
@@ -75,14 +75,14 @@ class Borrowed(Connection):
             await _ready(cursor.close())
 
 
-class _Asyncpg(Borrowed):
+class _Asyncpg(CallerConnection):
     async def _send(self, statement: Statement, *, fetch: bool) -> tuple[Sequence[Any], int]:
         if fetch:
             return await self._tx.fetch(statement.text, *statement.args), 0
         return (), rows_changed(await self._tx.execute(statement.text, *statement.args))
 
 
-class _Alchemy(Borrowed):
+class _Alchemy(CallerConnection):
     """Goes through SQLAlchemy, which begins its transaction only on a statement that it sees."""
 
     async def open(self) -> None:
@@ -109,19 +109,21 @@ def _check_database(name: str, dialect: Dialect) -> None:
         )
 
 
-def borrow(tx: object, dialect: Dialect, *, blocking: bool) -> Borrowed:
+def wrap_connection(tx: object, dialect: Dialect, *, blocking: bool) -> CallerConnection:
     """Wrap `tx` without touching it, since it may belong to another thread."""
     kind = type(tx)
-    borrowed: Borrowed
+    wrapped: CallerConnection
     for base in kind.__mro__:
         package, name = base.__module__.partition(".")[0], base.__name__.lower()
         if package == "sqlalchemy" and name in _ALCHEMY:
-            borrowed = _Alchemy(tx, dialect, "")
+            wrapped = _Alchemy(tx, dialect, "")
         elif package in _DATABASES and name.endswith(("connection", "connectionproxy")):
             _check_database(package, dialect)
             marker = "?" if _DATABASES[package] in ("SQLite", "SQL Server") else "%s"
             asyncpg = package == "asyncpg"
-            borrowed = _Asyncpg(tx, dialect, "$") if asyncpg else Borrowed(tx, dialect, marker)
+            wrapped = (
+                _Asyncpg(tx, dialect, "$") if asyncpg else CallerConnection(tx, dialect, marker)
+            )
         else:
             continue
         asynchronous = package in _ASYNC_PACKAGES or name.startswith("async")
@@ -132,7 +134,7 @@ def borrow(tx: object, dialect: Dialect, *, blocking: bool) -> Borrowed:
             raise ConfigurationError(
                 f"tx= is a {package} {kind.__name__}, which is {nature}; use {call} with it"
             )
-        return borrowed
+        return wrapped
     raise ConfigurationError(
         "tx= takes a SQLAlchemy session or connection, or a connection of a driver such as "
         f"asyncpg, psycopg or sqlite3, got {kind.__name__}"

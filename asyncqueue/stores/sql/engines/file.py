@@ -20,7 +20,7 @@ from asyncqueue.stores.sql.dialects.base import Connection, T, Work
 from asyncqueue.stores.sql.dialects.sqlite import Busy, Sqlite, SqliteConnection, explain
 from asyncqueue.stores.sql.schema import migrations
 from asyncqueue.stores.sql.signals.polling import Read, poll
-from asyncqueue.stores.sql.signals.subscribers import Audience
+from asyncqueue.stores.sql.signals.subscribers import Subscribers
 from asyncqueue.stores.sql.store import Engine, Mode, SqlBackend, SqlStore
 
 POLL = 0.05
@@ -39,10 +39,10 @@ class FileBackend(SqlBackend):
     def engine(self) -> Engine:
         return _FileEngine(self)
 
-    async def guest(self, store: SqlStore) -> Work[None]:
-        return self._welcome
+    async def prepare_caller(self, store: SqlStore) -> Work[None]:
+        return self._validate
 
-    async def _welcome(self, db: Connection) -> None:
+    async def _validate(self, db: Connection) -> None:
         path = (await db.fetch(self.dialect.whereabouts))[0][2]
         if not path or os.path.realpath(path) != self.place[0]:
             raise ConfigurationError(
@@ -92,8 +92,8 @@ class _FileEngine(Engine):
         self._thread.inbox.put(_Request(work, mode, future, time.monotonic() + LOCK_PATIENCE))
         return await future
 
-    async def signal(self, audience: Audience, read: Read) -> None:
-        await poll(audience, read, self._backend.place, POLL, POLL)
+    async def signal(self, listeners: Subscribers, read: Read) -> None:
+        await poll(listeners, read, self._backend.place, POLL, POLL)
 
     async def close(self) -> None:
         thread, self._thread = self._thread, None

@@ -15,7 +15,7 @@ from asyncqueue.stores.sql.dialects.base import T, Work
 from asyncqueue.stores.sql.dialects.sqlite import Sqlite, SqliteConnection, explain
 from asyncqueue.stores.sql.signals import subscribers
 from asyncqueue.stores.sql.signals.polling import Read
-from asyncqueue.stores.sql.signals.subscribers import Audience, Notice
+from asyncqueue.stores.sql.signals.subscribers import Notice, Subscribers
 from asyncqueue.stores.sql.store import Engine, Mode, SqlBackend, SqlStore
 from asyncqueue.values import checks
 
@@ -48,8 +48,8 @@ class MemoryBackend(SqlBackend):
         """Move the store's clock forward, and have its workers look at it again."""
         with _lock:
             self._offset[0] += checks.integer("ms", ms, 0, 2**53)
-        for audience in subscribers.audiences(self.place):
-            keys = {topic.queue_key for topic in audience.topics.copy()}
+        for listeners in subscribers.subscribers_at(self.place):
+            keys = {topic.queue_key for topic in listeners.topics.copy()}
             subscribers.publish(self.place, [Notice(key, Signal.ADDED) for key in keys])
 
     def transact(self, work: Work[T], mode: Mode) -> T:
@@ -68,7 +68,7 @@ class MemoryBackend(SqlBackend):
     def engine(self) -> Engine:
         return _MemoryEngine(self)
 
-    async def guest(self, store: SqlStore) -> Work[None]:
+    async def prepare_caller(self, store: SqlStore) -> Work[None]:
         raise ConfigurationError(
             "tx= can't be used with memory://, which no other connection can reach; "
             "point the app at the database that the transaction is on"
@@ -83,14 +83,14 @@ class _MemoryEngine(Engine):
         await asyncio.sleep(0)  # so that a loop of verbs starves nobody, and can be cancelled
         return self._backend.transact(work, mode)
 
-    async def signal(self, audience: Audience, read: Read) -> None:
-        subscribers.join(self._backend.place, audience)
+    async def signal(self, listeners: Subscribers, read: Read) -> None:
+        subscribers.join(self._backend.place, listeners)
         try:
             while True:
-                audience.reset(audience.survey()[1])
-                await audience.changed.wait()
+                listeners.reset(listeners.survey()[1])
+                await listeners.changed.wait()
         finally:
-            subscribers.leave(self._backend.place, audience)
+            subscribers.leave(self._backend.place, listeners)
 
     async def close(self) -> None:
         """The data stays with the backend."""

@@ -20,17 +20,17 @@ from typing import Any
 
 from asyncqueue.errors import AsyncQueueError, ConfigurationError, StoreError, StoreUnavailable
 from asyncqueue.stores.contract.store import StoreOptions
-from asyncqueue.stores.sql.dialects.base import Connection, Dialect, Held, T, Work
+from asyncqueue.stores.sql.dialects.base import Connection, Dialect, RowLocked, T, Work
 from asyncqueue.stores.sql.engines.urls import Url
 from asyncqueue.stores.sql.signals import subscribers
 from asyncqueue.stores.sql.signals.polling import Read, poll
-from asyncqueue.stores.sql.signals.subscribers import Audience
+from asyncqueue.stores.sql.signals.subscribers import Subscribers
 from asyncqueue.stores.sql.store import Engine, Mode, SqlBackend, SqlStore
 
 ABANDONED = 5
 """Seconds after which the server ends a transaction whose client has frozen or been cut off."""
 LOCK_WAIT = ABANDONED + 1
-HASTY_WAIT_MS = 10
+NOWAIT_MS = 10
 PATIENCE = LOCK_WAIT + 2
 """Seconds that one round trip may take."""
 MIGRATION_PATIENCE = 3600
@@ -44,7 +44,7 @@ class Conflict(Exception):
     """The server chose this transaction to end a deadlock. It can simply run again."""
 
 
-class Link(Connection):
+class ServerConnection(Connection):
     """One of the store's own connections to a server."""
 
     patience: float = PATIENCE
@@ -75,7 +75,7 @@ class ServerBackend(SqlBackend):
         self.place = (url.hosts, url.database, options.prefix)
 
     @abstractmethod
-    async def connect(self) -> Link: ...
+    async def connect(self) -> ServerConnection: ...
 
     @abstractmethod
     def classify(self, error: Exception) -> AsyncQueueError | Conflict | None:
@@ -102,15 +102,15 @@ class ServerBackend(SqlBackend):
     def engine(self) -> Engine:
         return ServerEngine(self)
 
-    async def guest(self, store: SqlStore) -> Work[None]:
-        if store.welcome is None:
-            store.welcome = await store.run(self.prepare_welcome, "read")
-        return store.welcome
+    async def prepare_caller(self, store: SqlStore) -> Work[None]:
+        if store.validate is None:
+            store.validate = await store.run(self.prepare_validation, "read")
+        return store.validate
 
-    async def prepare_welcome(self, own: Connection) -> Work[None]:
+    async def prepare_validation(self, own: Connection) -> Work[None]:
         [(home,)] = await own.fetch(self.dialect.whereabouts)
 
-        async def welcome(db: Connection) -> None:
+        async def validate(db: Connection) -> None:
             [(database,)] = await db.fetch(self.dialect.whereabouts)
             if database != home:
                 raise ConfigurationError(
@@ -118,7 +118,7 @@ class ServerBackend(SqlBackend):
                     f"{self.description}; a job can join only a transaction on that database"
                 )
 
-        return welcome
+        return validate
 
 
 class ServerEngine(Engine):
@@ -133,8 +133,8 @@ class ServerEngine(Engine):
             weakref.finalize(self, self._pool.stop).atexit = False
         return await asyncio.wrap_future(self._pool.submit(work, mode))
 
-    async def signal(self, audience: Audience, read: Read) -> None:
-        await poll(audience, read, self._backend.place, *POLL)
+    async def signal(self, listeners: Subscribers, read: Read) -> None:
+        await poll(listeners, read, self._backend.place, *POLL)
 
     def distrust_idle_connections(self) -> None:
         if self._pool is not None:
@@ -154,7 +154,7 @@ class _Pool:
 
     def __init__(self, backend: ServerBackend) -> None:
         self._backend = backend
-        self._idle: list[Link] = []
+        self._idle: list[ServerConnection] = []
         self._slots = asyncio.Semaphore(POOL_SIZE)
         self._urgent_slot = asyncio.Semaphore(1)
         self._stopped = asyncio.Event()
@@ -228,66 +228,66 @@ class _Pool:
             slots.release()
 
     async def _attempt(self, work: Work[T], mode: Mode) -> T:
-        link: Link | None = None
+        connection: ServerConnection | None = None
         try:
-            link = await self._begin(mode)
-            result = await work(link)
-            await link.commit()
+            connection = await self._begin(mode)
+            result = await work(connection)
+            await connection.commit()
         except BaseException as error:
             explained = self._backend.explain(error) if isinstance(error, Exception) else error
-            if link is not None and isinstance(explained, Held) and mode != "schema":
-                await self._salvage(link)
+            if connection is not None and isinstance(explained, RowLocked) and mode != "schema":
+                await self._salvage(connection)
             else:
-                self._discard([] if link is None else [link])
+                self._discard([] if connection is None else [connection])
                 if isinstance(explained, StoreUnavailable):
                     self.drop_idle()  # or each of them would cost a timeout of its own
             if explained is error:
                 raise
             raise explained from None
-        subscribers.publish(self._backend.place, link.notices)
-        self._keep(link)
+        subscribers.publish(self._backend.place, connection.notices)
+        self._keep(connection)
         return result
 
-    def _keep(self, link: Link) -> None:
-        link.idle_since = self._loop.time()
-        self._idle.append(link)
+    def _keep(self, connection: ServerConnection) -> None:
+        connection.idle_since = self._loop.time()
+        self._idle.append(connection)
 
-    async def _salvage(self, link: Link) -> None:
+    async def _salvage(self, connection: ServerConnection) -> None:
         try:
-            await link.rollback()
+            await connection.rollback()
         except BaseException as error:
-            self._discard([link])
+            self._discard([connection])
             if not isinstance(error, Exception):
                 raise
         else:
-            self._keep(link)
+            self._keep(connection)
 
-    async def _begin(self, mode: Mode) -> Link:
+    async def _begin(self, mode: Mode) -> ServerConnection:
         while True:
             if reused := bool(self._idle):
-                link = self._idle.pop()
+                connection = self._idle.pop()
             else:
                 async with asyncio.timeout(PATIENCE):
-                    link = await self._backend.connect()
-            link.notices, link.patience = [], PATIENCE
+                    connection = await self._backend.connect()
+            connection.notices, connection.patience = [], PATIENCE
             try:
-                await link.begin(mode)
+                await connection.begin(mode)
             except BaseException as error:
-                self._discard([link])
+                self._discard([connection])
                 # A connection that the server closed while it was idle is no outage.
                 if not reused or isinstance(error, TimeoutError | asyncio.CancelledError):
                     raise
             else:
-                link.patience = MIGRATION_PATIENCE if mode == "schema" else PATIENCE
-                return link
+                connection.patience = MIGRATION_PATIENCE if mode == "schema" else PATIENCE
+                return connection
 
     def drop_idle(self, for_longer_than: float = -1) -> None:
         limit = self._loop.time() - for_longer_than
-        self._discard([link for link in self._idle if link.idle_since < limit])
-        self._idle = [link for link in self._idle if link.idle_since >= limit]
+        self._discard([connection for connection in self._idle if connection.idle_since < limit])
+        self._idle = [connection for connection in self._idle if connection.idle_since >= limit]
 
-    def _discard(self, links: Sequence[Link]) -> None:
-        for link in links:
-            task = self._loop.create_task(link.close())
+    def _discard(self, connections: Sequence[ServerConnection]) -> None:
+        for connection in connections:
+            task = self._loop.create_task(connection.close())
             self._closing.add(task)
             task.add_done_callback(self._closing.discard)

@@ -47,7 +47,7 @@ QUEUE_ROW = ", ".join(field.name for field in fields(QueueRow))
 
 
 @dataclass(slots=True)
-class Job:
+class JobRow:
     """What it takes to move a job: the columns in `JOB`."""
 
     seq: int

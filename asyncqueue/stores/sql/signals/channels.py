@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from asyncqueue.stores.contract.records import Signal
 from asyncqueue.stores.sql.schema.tables import key_of
-from asyncqueue.stores.sql.signals.subscribers import Audience, Notice, Topic
+from asyncqueue.stores.sql.signals.subscribers import Notice, Subscribers, Topic
 
 if TYPE_CHECKING:
     import asyncpg
@@ -22,8 +22,8 @@ _MAX_NAMES = 5_900
 
 def channel(prefix: str, topic: Topic) -> str:
     """Made of hashes, because a channel's name ends after 63 bytes."""
-    audience = "jobs" if topic.watching else "work"
-    return f"asyncqueue_{audience}_{key_of(prefix):x}_{topic.queue_key:x}"
+    listeners = "jobs" if topic.watching else "work"
+    return f"asyncqueue_{listeners}_{key_of(prefix):x}_{topic.queue_key:x}"
 
 
 def notify(prefix: str, notice: Notice) -> list[str]:
@@ -40,33 +40,33 @@ def notify(prefix: str, notice: Notice) -> list[str]:
             return statements
 
 
-async def listen(connection: asyncpg.Connection[Any], prefix: str, audience: Audience) -> None:
-    """Keep the audience subscribed, until the connection fails or misses a deadline."""
+async def listen(connection: asyncpg.Connection[Any], prefix: str, listeners: Subscribers) -> None:
+    """Keep the listeners subscribed, until the connection fails or misses a deadline."""
     live: dict[str, Topic] = {}
 
     def hear(_: object, pid: int, name: str, payload: object) -> None:
         signal, _, names = str(payload).partition(" ")
         with suppress(ValueError, KeyError):  # not one of ours, or from a later release
             decoded = b64decode(names).decode().split("\n") if names else []
-            audience.tell([Notice(live[name].queue_key, Signal(signal), decoded)])
+            listeners.tell([Notice(live[name].queue_key, Signal(signal), decoded)])
 
-    connection.add_termination_listener(lambda _: audience.changed.set())
+    connection.add_termination_listener(lambda _: listeners.changed.set())
     while True:
-        topics, newcomers = audience.survey()
+        topics, newcomers = listeners.survey()
         wanted = {channel(prefix, topic): topic for topic in topics}
         for name in wanted.keys() - live.keys():
             live[name] = wanted[name]
             newcomers.add(wanted[name])
             async with asyncio.timeout(PING_DEADLINE):
                 await connection.add_listener(name, hear)
-        audience.reset(newcomers)
+        listeners.reset(newcomers)
         for name in live.keys() - wanted.keys():
             async with asyncio.timeout(PING_DEADLINE):
                 await connection.remove_listener(name, hear)
             del live[name]
         with suppress(TimeoutError):
             async with asyncio.timeout(PING_INTERVAL):
-                await audience.changed.wait()
-        if connection.is_closed() or not audience.changed.is_set():
+                await listeners.changed.wait()
+        if connection.is_closed() or not listeners.changed.is_set():
             async with asyncio.timeout(PING_DEADLINE):
                 await connection.execute("SELECT")

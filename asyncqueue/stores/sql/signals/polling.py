@@ -12,19 +12,19 @@ from asyncqueue.stores.contract.records import Signal
 from asyncqueue.stores.contract.store import BATCH
 from asyncqueue.stores.sql.dialects.base import Connection, Work
 from asyncqueue.stores.sql.signals import subscribers
-from asyncqueue.stores.sql.signals.subscribers import Audience, Notice, Topic
+from asyncqueue.stores.sql.signals.subscribers import Notice, Subscribers, Topic
 
-Pulse = dict[tuple[int, Signal], object]
+ChangeCounters = dict[tuple[int, Signal], object]
 """For each queue and signal, a value that changes whenever the signal is due."""
-Read = Callable[[Work[Pulse | None]], Awaitable[Pulse | None]]
+Read = Callable[[Work[ChangeCounters | None]], Awaitable[ChangeCounters | None]]
 
 RETRY = 0.5
 
 
-async def _take_pulse(db: Connection, topics: set[Topic], force: bool) -> Pulse | None:
+async def _read_counters(db: Connection, topics: set[Topic], force: bool) -> ChangeCounters | None:
     if not await db.may_have_news() and not force:
         return None
-    pulse: Pulse = {}
+    counts: ChangeCounters = {}
     keys = sorted({topic.queue_key for topic in topics})
     for start in range(0, len(keys), BATCH):
         some = keys[start : start + BATCH]
@@ -39,46 +39,46 @@ async def _take_pulse(db: Connection, topics: set[Topic], force: bool) -> Pulse 
         counters = {row[0]: row[1:] for row in await db.fetch(sql, keys=some)}
         for key in some:
             added, revoked, changed = counters.get(key, (0, 0, 0))
-            pulse[key, Signal.ADDED] = added, inbox.get(key)
-            pulse[key, Signal.REVOKED] = revoked
-            pulse[key, Signal.CHANGED] = changed
-    return pulse
+            counts[key, Signal.ADDED] = added, inbox.get(key)
+            counts[key, Signal.REVOKED] = revoked
+            counts[key, Signal.CHANGED] = changed
+    return counts
 
 
 async def poll(
-    audience: Audience, read: Read, place: object, quickest: float, slowest: float
+    listeners: Subscribers, read: Read, place: object, quickest: float, slowest: float
 ) -> None:
-    """Signal an audience until cancelled, looking less often the longer nothing happens."""
-    last: Pulse | None = None
+    """Signal an listeners until cancelled, looking less often the longer nothing happens."""
+    last: ChangeCounters | None = None
     interval = quickest
-    subscribers.join(place, audience)
+    subscribers.join(place, listeners)
     try:
         while True:
-            topics, newcomers = audience.survey()
+            topics, newcomers = listeners.survey()
             if not topics:
-                await audience.changed.wait()
+                await listeners.changed.wait()
                 continue
             force = bool(newcomers) or last is None
             try:
-                pulse = await read(partial(_take_pulse, topics=topics, force=force))
+                counts = await read(partial(_read_counters, topics=topics, force=force))
             except AsyncQueueError:
                 # Listeners meet the error themselves when they react to this.
-                audience.reset(newcomers if last is None else topics)
+                listeners.reset(newcomers if last is None else topics)
                 last = None
                 await asyncio.sleep(RETRY)
                 continue
             interval = min(slowest, interval * 1.25)
-            if pulse is not None:
+            if counts is not None:
                 news = [
-                    Notice(*at) for at, was in (last or {}).items() if pulse.get(at, was) != was
+                    Notice(*at) for at, was in (last or {}).items() if counts.get(at, was) != was
                 ]
-                audience.reset(topics if last is None else newcomers)
-                last = pulse
-                audience.tell(news)
+                listeners.reset(topics if last is None else newcomers)
+                last = counts
+                listeners.tell(news)
                 if news or newcomers:
                     interval = quickest
             with suppress(TimeoutError):
                 async with asyncio.timeout(interval):
-                    await audience.changed.wait()
+                    await listeners.changed.wait()
     finally:
-        subscribers.leave(place, audience)
+        subscribers.leave(place, listeners)

@@ -25,7 +25,7 @@ class Topic(NamedTuple):
     """Watchers hear of changes to jobs; workers hear everything else."""
 
 
-class Audience:
+class Subscribers:
     """The listeners of one store, all on its event loop."""
 
     def __init__(self) -> None:
@@ -70,31 +70,31 @@ class Audience:
 
 
 # Each step on this list is atomic, so threads need no lock that a fork could leave held.
-_audiences: list[tuple[object, Audience]] = []
+_local: list[tuple[object, Subscribers]] = []
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_audiences.clear)
+    os.register_at_fork(after_in_child=_local.clear)
 
 
-def join(place: object, audience: Audience) -> None:
-    """Let an audience hear at once of what this process commits in `place`."""
-    _audiences.append((place, audience))
+def join(place: object, listeners: Subscribers) -> None:
+    """Let an listeners hear at once of what this process commits in `place`."""
+    _local.append((place, listeners))
 
 
-def leave(place: object, audience: Audience) -> None:
+def leave(place: object, listeners: Subscribers) -> None:
     with suppress(ValueError):
-        _audiences.remove((place, audience))
+        _local.remove((place, listeners))
 
 
-def audiences(place: object) -> list[Audience]:
-    return [audience for where, audience in _audiences.copy() if where == place]
+def subscribers_at(place: object) -> list[Subscribers]:
+    return [listeners for where, listeners in _local.copy() if where == place]
 
 
 def publish(place: object, notices: Sequence[Notice]) -> None:
     """Tell this process's listeners, from any thread."""
-    for audience in audiences(place) if notices else ():
-        topics = audience.topics
+    for listeners in subscribers_at(place) if notices else ():
+        topics = listeners.topics
         if any((key, signal is Signal.CHANGED) in topics for key, signal, _ in notices):
             try:
-                audience.loop.call_soon_threadsafe(audience.tell, notices)
+                listeners.loop.call_soon_threadsafe(listeners.tell, notices)
             except RuntimeError:  # its loop was closed with the store still open
-                leave(place, audience)
+                leave(place, listeners)

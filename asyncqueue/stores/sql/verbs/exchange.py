@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from asyncqueue.stores.contract.records import Claim, Exchange, Failure, Outcome
+from asyncqueue.stores.contract.records import Exchange, ExchangeResult, Failure, Outcome
 from asyncqueue.stores.contract.store import BATCH, HISTORY_MINUTES, LOCK_EXPIRED
 from asyncqueue.stores.sql.dialects.base import Connection
 from asyncqueue.stores.sql.schema.encoding import Tally, pack
-from asyncqueue.stores.sql.schema.rows import JOB, Job
+from asyncqueue.stores.sql.schema.rows import JOB, JobRow
 from asyncqueue.stores.sql.schema.tables import HISTORY, NEVER, WORKERS, key_of
 from asyncqueue.stores.sql.verbs.claim import BODY, LOCKED_ROW_RETRY, Claimer, claimed
-from asyncqueue.stores.sql.verbs.locked_queue import OPENING, Ledger
+from asyncqueue.stores.sql.verbs.locked_queue import OPENING, LockedQueue
 
 RECEIPT_TIME = 3_600_000
 """How long a silent worker's last exchange can still be replayed."""
@@ -46,29 +46,29 @@ _PRUNABLE = (
 )
 
 
-async def exchange(db: Connection, queue: str, request: Exchange) -> Claim:
-    ledger = Ledger(db, queue)
-    await ledger.lock()
-    [opening] = await ledger.fetch(_OPEN, worker=request.worker)
-    await ledger.begin(opening[:3])
+async def exchange(db: Connection, queue: str, request: Exchange) -> ExchangeResult:
+    locked = LockedQueue(db, queue)
+    await locked.lock()
+    [opening] = await locked.fetch(_OPEN, worker=request.worker)
+    await locked.begin(opening[:3])
     last, live_until, joined_in = opening[3:]
-    now, row = ledger.now, ledger.row
-    answer = Claim(now)
+    now, row = locked.now, locked.row
+    answer = ExchangeResult(now)
 
     repeated = last is not None and request.sequence <= last
     if not repeated:
-        await _settle(ledger, request, answer)
+        await _settle(locked, request, answer)
     elif request.sequence == last:
-        await _replay(ledger, request, answer)
-    untidy = await _tidy(ledger)
-    await ledger.hand_on_slots()
-    await ledger.flush()
+        await _replay(locked, request, answer)
+    untidy = await _tidy(locked)
+    await locked.hand_on_slots()
+    await locked.flush()
 
-    next_schedule, peers = await _look(ledger, request, answer)
+    next_schedule, peers = await _look(locked, request, answer)
     deadlines = [next_schedule, row.next_due]
     seqs: list[int] = []
     if row.waiting and not row.paused:
-        claimer = Claimer(ledger, request, answer, alone=not peers)
+        claimer = Claimer(locked, request, answer, alone=not peers)
         await claimer.run(0 if repeated else request.count)
         deadlines += [claimer.look_again_at, row.next_reopening]
         seqs = claimer.seqs
@@ -77,7 +77,7 @@ async def exchange(db: Connection, queue: str, request: Exchange) -> Claim:
     deadline = min(*deadlines, now + LOCKED_ROW_RETRY if skipped else row.next_expiry)
     answer.wait = None if deadline == NEVER else max(0, deadline - now)
     answer.backlog = row.waiting > 0 and not row.paused
-    answer.more |= not row.paused and (ledger.inbox_pending or deadline <= now)
+    answer.more |= not row.paused and (locked.inbox_pending or deadline <= now)
 
     record: dict[str, Any] = {}
     # An exchange that changes nothing needs no receipt, and so costs no write. A replay
@@ -88,40 +88,40 @@ async def exchange(db: Connection, queue: str, request: Exchange) -> Claim:
     if presence := request.presence:
         answer.joined = (live_until or 0) <= now or joined_in == request.sequence
         answer.peers = peers + (not request.leaving)
-        [stale] = await ledger.fetch(_PRUNABLE, now=now)
+        [stale] = await locked.fetch(_PRUNABLE, now=now)
         answer.prunable = tuple(stale) != (None, None)
         record |= {"seen_at": now, "live_until": now + presence.ttl, "info": presence.info}
         if answer.joined:
             record["joined_in"] = request.sequence
-            forget_workers(ledger, but=request.worker)
+            forget_workers(locked, but=request.worker)
     if request.leaving:
         record["live_until"] = 0
-        ledger.wake = True
+        locked.wake = True
     if record:
-        ledger.pending.put(
+        locked.writes.put(
             WORKERS, [{"id": request.worker, "keep_until": now + RECEIPT_TIME, **record}]
         )
-    await ledger.close(request.worker)
+    await locked.close(request.worker)
     return answer
 
 
-def forget_workers(ledger: Ledger, but: str = "") -> None:
-    ledger.pending.execute(
+def forget_workers(locked: LockedQueue, but: str = "") -> None:
+    locked.writes.execute(
         "DELETE FROM {workers} WHERE queue_key = :key AND id <> :but AND keep_until <= :now "
         "AND COALESCE(live_until, 0) <= :now",
         but=but,
-        now=ledger.now,
+        now=locked.now,
     )
 
 
-async def _settle(ledger: Ledger, request: Exchange, answer: Claim) -> None:
-    jobs = await ledger.jobs([outcome.id for outcome in request.outcomes])
-    held: list[tuple[Job, Outcome]] = []
+async def _settle(locked: LockedQueue, request: Exchange, answer: ExchangeResult) -> None:
+    jobs = await locked.jobs([outcome.id for outcome in request.outcomes])
+    held: list[tuple[JobRow, Outcome]] = []
     for outcome in request.outcomes:
         job = jobs.pop(outcome.id, None)
         if job is None or job.token != outcome.token:
             answer.rejected.append(outcome.id)
-        elif reason := ledger.db.dialect.refusal(outcome.result):
+        elif reason := locked.db.dialect.refusal(outcome.result):
             # Refusing the exchange instead would hold up every other outcome for ever.
             error = Failure("InvalidResult", f"the result {reason}")
             held.append((job, replace(outcome, verdict="fail", error=error, keep=None)))
@@ -129,34 +129,34 @@ async def _settle(ledger: Ledger, request: Exchange, answer: Claim) -> None:
             held.append((job, outcome))
     if not held:
         return
-    await ledger.add_errors([(job, outcome.error) for job, outcome in held if outcome.error])
-    await ledger.load_lanes(j.grp for j, o in held if o.verdict not in ("complete", "fail"))
-    _count_in_history(ledger, [outcome for _, outcome in held])
+    await locked.add_errors([(job, outcome.error) for job, outcome in held if outcome.error])
+    await locked.load_lanes(j.grp for j, o in held if o.verdict not in ("complete", "fail"))
+    _count_in_history(locked, [outcome for _, outcome in held])
 
-    now = ledger.now
-    released: list[tuple[Job, dict[str, Any]]] = []
+    now = locked.now
+    released: list[tuple[JobRow, dict[str, Any]]] = []
     for job, outcome in held:
         columns: dict[str, Any] = {"note": outcome.note.encode()}
         if outcome.refund:
             columns["attempts"] = max(0, job.attempts - 1)
         if outcome.verdict == "complete":
-            ledger.finish(job, "completed", outcome.keep, result=outcome.result, **columns)
+            locked.finish(job, "completed", outcome.keep, result=outcome.result, **columns)
         elif outcome.verdict == "fail":
-            ledger.finish(job, "failed", outcome.keep, **columns)
+            locked.finish(job, "failed", outcome.keep, **columns)
         elif outcome.verdict == "release":
             released.append((job, columns))
         elif outcome.verdict == "requeue":
             columns |= {"requeued_by": request.worker, "requeue_offset": outcome.offset}
-            await ledger.requeue(job, outcome.offset, ready_at=now, passed_at=None, **columns)
+            await locked.requeue(job, outcome.offset, ready_at=now, passed_at=None, **columns)
         elif outcome.delay > 0:
-            ledger.schedule(job, now + outcome.delay, ready_at=now + outcome.delay, **columns)
+            locked.schedule(job, now + outcome.delay, ready_at=now + outcome.delay, **columns)
         else:
-            ledger.to_back(job, ready_at=now, **columns)
+            locked.to_back(job, ready_at=now, **columns)
     for job, columns in reversed(released):
-        ledger.to_front(job, **columns)
+        locked.to_front(job, **columns)
 
 
-def _count_in_history(ledger: Ledger, outcomes: Sequence[Outcome]) -> None:
+def _count_in_history(locked: LockedQueue, outcomes: Sequence[Outcome]) -> None:
     ended = [
         outcome
         for outcome in outcomes
@@ -166,83 +166,83 @@ def _count_in_history(ledger: Ledger, outcomes: Sequence[Outcome]) -> None:
     if not ended:
         return
     # The current minute rides on the queue's row, which is written anyway.
-    tally, minute = Tally.unpack(ledger.row.tally), ledger.now // 60_000
+    tally, minute = Tally.unpack(locked.row.tally), locked.now // 60_000
     if minute > tally.minute:
         oldest = minute - HISTORY_MINUTES
-        ledger.pending.execute(
+        locked.writes.execute(
             "DELETE FROM {history} WHERE queue_key = :key AND at_minute < :at", at=oldest
         )
         if tally.minute >= oldest:
-            ledger.pending.put(HISTORY, [{"at_minute": tally.minute, "tally": tally.pack()}])
+            locked.writes.put(HISTORY, [{"at_minute": tally.minute, "tally": tally.pack()}])
         tally = Tally(minute)
     verdicts = [outcome.verdict for outcome in ended]
     tally.completed += verdicts.count("complete")
     tally.failed += verdicts.count("fail")
     tally.retried += verdicts.count("retry") + verdicts.count("requeue")
     tally.waited += sum(outcome.waited for outcome in ended)
-    ledger.row.tally = tally.pack()
+    locked.row.tally = tally.pack()
 
 
-async def _replay(ledger: Ledger, request: Exchange, answer: Claim) -> None:
+async def _replay(locked: LockedQueue, request: Exchange, answer: ExchangeResult) -> None:
     sql = "SELECT receipt FROM {workers} WHERE queue_key = :key AND id = :worker"
-    [(receipt,)] = await ledger.fetch(sql, worker=request.worker)
+    [(receipt,)] = await locked.fetch(sql, worker=request.worker)
     answer.rejected, seqs = json.loads(receipt)
     if not seqs:
         return
     sql = f"SELECT {BODY} FROM {{jobs@seq}} WHERE seq IN :seqs AND token = :token"
-    held = {row[0]: row for row in await ledger.fetch(sql, seqs=seqs, token=request.token)}
+    held = {row[0]: row for row in await locked.fetch(sql, seqs=seqs, token=request.token)}
     for seq in filter(held.__contains__, seqs):
         answer.jobs.append(claimed(held[seq], held[seq][5]))
-        _renew(ledger, seq, request.lease)
+        _renew(locked, seq, request.lease)
 
 
-def _renew(ledger: Ledger, seq: int, lease: int) -> None:
-    ledger.pending.update(seq, {"locked_until": ledger.now + lease})
-    ledger.row.next_expiry = min(ledger.row.next_expiry, ledger.now + lease)
+def _renew(locked: LockedQueue, seq: int, lease: int) -> None:
+    locked.writes.update(seq, {"locked_until": locked.now + lease})
+    locked.row.next_expiry = min(locked.row.next_expiry, locked.now + lease)
 
 
-async def _tidy(ledger: Ledger) -> bool:
+async def _tidy(locked: LockedQueue) -> bool:
     """Returns whether more locks had expired than fit in a batch."""
-    row, now = ledger.row, ledger.now
-    jobs: list[Job] = []
+    row, now = locked.row, locked.now
+    jobs: list[JobRow] = []
     if min(row.next_expiry, row.next_due, row.next_reopening) > now:
         return False
-    await ledger.flush()
+    await locked.flush()
     if row.next_reopening <= now:
-        await ledger.reopen_until(now)
+        await locked.reopen_until(now)
     if row.next_expiry <= now:
         # A row that is locked is having its lease renewed.
-        rows = await ledger.fetch(
+        rows = await locked.fetch(
             f"SELECT {JOB}, pos FROM {_LOCKED} AND locked_until <= :now "
             f"ORDER BY locked_until LIMIT {BATCH} FOR UPDATE SKIP LOCKED",
             expiry=row.next_expiry,
             now=now,
         )
-        jobs = [Job(*each[:7]) for each in sorted(rows, key=lambda each: -each[7])]
-        await ledger.add_errors([(job, LOCK_EXPIRED) for job in jobs])
-        await ledger.load_lanes(job.grp for job in jobs)
+        jobs = [JobRow(*each[:7]) for each in sorted(rows, key=lambda each: -each[7])]
+        await locked.add_errors([(job, LOCK_EXPIRED) for job in jobs])
+        await locked.load_lanes(job.grp for job in jobs)
         for job in jobs:
-            ledger.revoke(job)
-            ledger.to_front(job, ready_at=now)
+            locked.revoke(job)
+            locked.to_front(job, ready_at=now)
     if row.next_due <= now:
-        rows = await ledger.fetch(
+        rows = await locked.fetch(
             f"SELECT {JOB} FROM {_SCHEDULED} AND state_at <= :now "
             f"ORDER BY state_at, pos LIMIT {BATCH}",
             due=row.next_due,
             now=now,
         )
-        await ledger.load_lanes(each[4] for each in rows)
+        await locked.load_lanes(each[4] for each in rows)
         for each in rows:
-            ledger.to_back(Job(*each))
+            locked.to_back(JobRow(*each))
     return len(jobs) == BATCH
 
 
-async def _look(ledger: Ledger, request: Exchange, answer: Claim) -> tuple[int, int]:
+async def _look(locked: LockedQueue, request: Exchange, answer: ExchangeResult) -> tuple[int, int]:
     """Refresh the queue's deadlines. Return the next schedule's, and the number of peers."""
-    row = ledger.row
-    [found] = await ledger.fetch(
+    row = locked.row
+    [found] = await locked.fetch(
         _LOOK,
-        now=ledger.now,
+        now=locked.now,
         due=row.next_due,
         expiry=row.next_expiry,
         reopening=row.next_reopening,
@@ -289,25 +289,25 @@ async def extend(
 
 async def _shorten(db: Connection, queue: str, locks: Sequence[Lock], lease: int) -> list[Lock]:
     """Bringing an expiry forward changes the queue's deadline, so it takes the queue's lock."""
-    ledger = await Ledger.open(db, queue)
-    jobs = await ledger.jobs([job for job, _ in locks])
+    locked = await LockedQueue.open(db, queue)
+    jobs = await locked.jobs([job for job, _ in locks])
     lost = []
     for name, token in locks:
         if name in jobs and jobs[name].token == token:
-            _renew(ledger, jobs[name].seq, lease)
+            _renew(locked, jobs[name].seq, lease)
         else:
             lost.append((name, token))
-    await ledger.close()
+    await locked.close()
     return lost
 
 
 async def progress(db: Connection, queue: str, name: str, token: str, data: bytes) -> bool:
-    ledger = await Ledger.open_existing(db, queue)
-    if ledger is None:
+    locked = await LockedQueue.open_existing(db, queue)
+    if locked is None:
         return False
-    job = (await ledger.jobs([name])).get(name)
+    job = (await locked.jobs([name])).get(name)
     held = job is not None and job.token == token
     if job and held:
-        ledger.report(job, data)
-    await ledger.close()
+        locked.report(job, data)
+    await locked.close()
     return held

@@ -7,13 +7,13 @@ from collections.abc import Iterable
 
 from asyncqueue.stores.sql.schema.encoding import pack
 from asyncqueue.stores.sql.schema.tables import NEVER, RATES
-from asyncqueue.stores.sql.verbs.locked_queue import Ledger
+from asyncqueue.stores.sql.verbs.locked_queue import LockedQueue
 from asyncqueue.values.limits import Limit
 
 _NO_LIMIT = Limit()
 
 
-class Gate:
+class LimitCheck:
     """How many more jobs one limit lets start now."""
 
     def __init__(self, limit: Limit, now: int, active: int = 0, starts: bytes | None = None):
@@ -35,7 +35,7 @@ class Gate:
         return min(self._slots, self._tokens) - self.started
 
     def reopens_at(self) -> int:
-        """When a gate without room has some again; `NEVER` if that takes a freed slot."""
+        """When a check without room has some again; `NEVER` if that takes a freed slot."""
         if self._slots <= self.started:
             return NEVER
         tokens = self._tokens - self.started
@@ -57,28 +57,28 @@ class Gate:
         return pack([*self._window, [self._now, self.started]])
 
 
-class Gates:
-    """The queue's own gate, and those of the groups that a claim has come to."""
+class LimitChecks:
+    """The queue's own check, and those of the groups that a claim has come to."""
 
-    def __init__(self, ledger: Ledger) -> None:
-        limits, row = ledger.limits, ledger.row
-        self.queue = Gate(limits.limit, ledger.now, row.active, row.starts)
-        self._ledger = ledger
+    def __init__(self, locked: LockedQueue) -> None:
+        limits, row = locked.limits, locked.row
+        self.queue = LimitCheck(limits.limit, locked.now, row.active, row.starts)
+        self._locked = locked
         self._group_limit = limits.group_limit
-        self._groups: dict[str, Gate] = {}
-        self._open = Gate(_NO_LIMIT, ledger.now)
+        self._groups: dict[str, LimitCheck] = {}
+        self._open = LimitCheck(_NO_LIMIT, locked.now)
 
-    def of(self, group: str) -> Gate:
+    def of(self, group: str) -> LimitCheck:
         return self._groups.get(group, self._open)
 
     async def load(self, groups: Iterable[str]) -> None:
-        ledger, limit = self._ledger, self._group_limit
+        locked, limit = self._locked, self._group_limit
         if limit == _NO_LIMIT or not (missing := list({*groups} - {"", *self._groups})):
             return
         active: dict[str, int] = {}
         starts: dict[str, bytes] = {}
         if limit.concurrency:
-            rows = await ledger.fetch(
+            rows = await locked.fetch(
                 "SELECT grp, COUNT(*) FROM {jobs@busy} WHERE queue_key = :key "
                 "AND state = 'active' AND grp <> '' AND grp IN :groups GROUP BY grp",
                 groups=missing,
@@ -86,18 +86,20 @@ class Gates:
             active = {row[0]: row[1] for row in rows}
         if limit.rate:
             sql = "SELECT grp, starts FROM {rates} WHERE grp IN :groups AND queue_key = :key"
-            starts = {row[0]: row[1] for row in await ledger.fetch(sql, groups=missing)}
+            starts = {row[0]: row[1] for row in await locked.fetch(sql, groups=missing)}
         for group in missing:
-            self._groups[group] = Gate(limit, ledger.now, active.get(group, 0), starts.get(group))
+            self._groups[group] = LimitCheck(
+                limit, locked.now, active.get(group, 0), starts.get(group)
+            )
 
     def save(self) -> None:
         if self.queue.has_rate and self.queue.started:
-            self._ledger.row.starts = self.queue.starts()
-        self._ledger.pending.put(
+            self._locked.row.starts = self.queue.starts()
+        self._locked.writes.put(
             RATES,
             [
-                {"grp": group, "spent_at": gate.spent_at, "starts": gate.starts()}
-                for group, gate in self._groups.items()
-                if gate.has_rate and gate.started
+                {"grp": group, "spent_at": check.spent_at, "starts": check.starts()}
+                for group, check in self._groups.items()
+                if check.has_rate and check.started
             ],
         )

@@ -20,10 +20,10 @@ from asyncqueue.stores.contract.records import Failure, Signal
 from asyncqueue.stores.contract.store import BATCH
 from asyncqueue.stores.sql.dialects.base import Connection, Row
 from asyncqueue.stores.sql.schema import encoding, migrations
-from asyncqueue.stores.sql.schema.rows import INBOX, JOB, LANE, QUEUE_ROW, Job, Lane, QueueRow
+from asyncqueue.stores.sql.schema.rows import INBOX, JOB, LANE, QUEUE_ROW, JobRow, Lane, QueueRow
 from asyncqueue.stores.sql.schema.tables import LANES, NEVER, QUEUES, key_of
 from asyncqueue.stores.sql.signals.subscribers import Notice
-from asyncqueue.stores.sql.verbs.write_buffer import Pending
+from asyncqueue.stores.sql.verbs.write_buffer import WriteBuffer
 from asyncqueue.values.limits import Limits
 
 STRIDE = 1024
@@ -41,12 +41,12 @@ _SAVE = f"UPDATE {{queues}} SET {', '.join(f'{f} = :{f}' for f in _FIELDS)} WHER
 OPENING = f"{{now}}, {migrations.VERSION}, (SELECT seq FROM {INBOX} ORDER BY seq LIMIT 1)"
 
 
-class Ledger:
+class LockedQueue:
     def __init__(self, db: Connection, queue: str) -> None:
         self.db = db
         self.queue = queue
         self.key = key_of(queue)
-        self.pending = Pending(db, self.key)
+        self.writes = WriteBuffer(db, self.key)
         self.row = QueueRow()
         self.now = 0
         self.inbox_pending = False
@@ -61,16 +61,16 @@ class Ledger:
         self._revoked: set[str] = set()
 
     @classmethod
-    async def open(cls, db: Connection, queue: str) -> Ledger:
+    async def open(cls, db: Connection, queue: str) -> LockedQueue:
         """Lock a queue, creating it if need be, and admit its inbox."""
-        ledger = cls(db, queue)
-        await ledger.lock()
-        [opening] = await db.fetch(f"SELECT {OPENING}", key=ledger.key)
-        await ledger.begin(opening)
-        return ledger
+        locked = cls(db, queue)
+        await locked.lock()
+        [opening] = await db.fetch(f"SELECT {OPENING}", key=locked.key)
+        await locked.begin(opening)
+        return locked
 
     @classmethod
-    async def open_existing(cls, db: Connection, queue: str) -> Ledger | None:
+    async def open_existing(cls, db: Connection, queue: str) -> LockedQueue | None:
         [found] = await db.fetch(
             "SELECT (SELECT paused FROM {queues} WHERE queue_key = :key), "
             f"(SELECT seq FROM {INBOX} ORDER BY seq LIMIT 1)",
@@ -100,7 +100,7 @@ class Ledger:
             key=self.key,
             first=first,
         )
-        jobs = [Job(*row[:7]) for row in rows]
+        jobs = [JobRow(*row[:7]) for row in rows]
         await self.load_lanes(job.grp for job in jobs)
         for job, row in zip(jobs, rows, strict=True):
             if row[8] > row[7]:
@@ -122,9 +122,9 @@ class Ledger:
     async def fetch(self, sql: str, **params: Any) -> Sequence[Row]:
         return await self.db.fetch(sql, key=self.key, **params)
 
-    async def jobs(self, ids: Sequence[str]) -> dict[str, Job]:
+    async def jobs(self, ids: Sequence[str]) -> dict[str, JobRow]:
         sql = f"SELECT {JOB} FROM {{jobs@id}} WHERE id IN :ids AND queue_key = :key"
-        return {row[1]: Job(*row) for row in await self.fetch(sql, ids=ids)} if ids else {}
+        return {row[1]: JobRow(*row) for row in await self.fetch(sql, ids=ids)} if ids else {}
 
     def tick(self) -> int:
         self.row.tick += STRIDE
@@ -182,7 +182,7 @@ class Ledger:
         )
         self._lanes.clear()
 
-    def _enter(self, job: Job, columns: dict[str, Any]) -> Lane:
+    def _enter(self, job: JobRow, columns: dict[str, Any]) -> Lane:
         self.move(job, "waiting", columns)
         self.wake = True
         lane = self.lane(job.tier, job.grp)
@@ -192,22 +192,22 @@ class Ledger:
         lane.size += 1
         return lane
 
-    def to_back(self, job: Job, **columns: Any) -> None:
+    def to_back(self, job: JobRow, **columns: Any) -> None:
         self._enter(job, columns)
-        self.pending.update(job.seq, {"pos": self.tick()})
+        self.writes.update(job.seq, {"pos": self.tick()})
 
-    def to_front(self, job: Job, **columns: Any) -> None:
+    def to_front(self, job: JobRow, **columns: Any) -> None:
         lane = self._enter(job, columns)
         lane.head -= STRIDE
-        self.pending.update(job.seq, {"pos": lane.head})
+        self.writes.update(job.seq, {"pos": lane.head})
 
-    async def requeue(self, job: Job, offset: int, **columns: Any) -> None:
+    async def requeue(self, job: JobRow, offset: int, **columns: Any) -> None:
         """Put a job behind the first `offset + 1` of its lane, or else at the back."""
         lane = self.lane(job.tier, job.grp)
         where = {"tier": lane.tier, "grp": lane.grp, "head": lane.head}
         pair: Sequence[Row] = ()
         if 0 < offset < lane.size - 1:
-            await self.pending.flush()
+            await self.writes.flush()
             sql = f"SELECT pos FROM {LANE} ORDER BY pos LIMIT 2 OFFSET :skip"
             pair = await self.fetch(sql, skip=offset, **where)
         if len(pair) < 2:
@@ -228,7 +228,7 @@ class Ledger:
 
     # Jobs
 
-    def withdraw(self, job: Job) -> dict[str, Any]:
+    def withdraw(self, job: JobRow) -> dict[str, Any]:
         """Take a job out of its state, and return the columns that this clears."""
         state, job.state = job.state, "new"
         self.count(state, -1)
@@ -239,40 +239,40 @@ class Ledger:
             self.lane(job.tier, job.grp).size -= 1
         return {"state_at": None}
 
-    def move(self, job: Job, state: str, columns: dict[str, Any]) -> None:
-        self.pending.update(job.seq, {**self.withdraw(job), "state": state, **columns})
+    def move(self, job: JobRow, state: str, columns: dict[str, Any]) -> None:
+        self.writes.update(job.seq, {**self.withdraw(job), "state": state, **columns})
         job.state = state
         self.count(state, 1)
         self._changed[job.id] = None
 
-    def schedule(self, job: Job, due: int, **columns: Any) -> None:
+    def schedule(self, job: JobRow, due: int, **columns: Any) -> None:
         self.move(job, "scheduled", {"state_at": due, "pos": self.tick(), **columns})
         if due < self.row.next_due:
             self.row.next_due = due
             self.wake = True
 
-    def finish(self, job: Job, state: str, keep: int | None, **columns: Any) -> None:
+    def finish(self, job: JobRow, state: str, keep: int | None, **columns: Any) -> None:
         expiry = None if keep is None else self.now + keep
         self.move(
             job, state, {"state_at": self.now, "pos": self.tick(), "expires_at": expiry, **columns}
         )
 
-    def delete(self, jobs: Sequence[Job]) -> None:
+    def delete(self, jobs: Sequence[JobRow]) -> None:
         for job in jobs:
             self.withdraw(job)
             self._changed[job.id] = None
-        self.pending.delete([job.seq for job in jobs])
+        self.writes.delete([job.seq for job in jobs])
 
-    def revoke(self, job: Job) -> None:
+    def revoke(self, job: JobRow) -> None:
         """Tell a job's worker, if it has one, that the lock is going."""
         if job.state == "active" and job.token:
             self._revoked.add(job.token.partition(":")[0])
 
-    def report(self, job: Job, progress: bytes) -> None:
-        self.pending.update(job.seq, {"progress": progress})
+    def report(self, job: JobRow, progress: bytes) -> None:
+        self.writes.update(job.seq, {"progress": progress})
         self._changed[job.id] = None
 
-    async def add_errors(self, failures: Sequence[tuple[Job, Failure]]) -> None:
+    async def add_errors(self, failures: Sequence[tuple[JobRow, Failure]]) -> None:
         if not failures:
             return
         sql = "SELECT seq, errors FROM {jobs@seq} WHERE seq IN :seqs"
@@ -280,7 +280,7 @@ class Ledger:
         earlier = {row[0]: row[1] for row in rows}
         for job, failure in failures:
             errors = encoding.append_error(earlier.get(job.seq), failure, job.attempts, self.now)
-            self.pending.update(job.seq, {"errors": errors})
+            self.writes.update(job.seq, {"errors": errors})
 
     # Writing
 
@@ -288,18 +288,18 @@ class Ledger:
         touched, self._touched = self._touched, {}
         columns = [field.name for field in fields(Lane)]
         kept = [lane for lane in touched if lane.size > 0]
-        self.pending.put(LANES, [{name: getattr(lane, name) for name in columns} for lane in kept])
+        self.writes.put(LANES, [{name: getattr(lane, name) for name in columns} for lane in kept])
         emptied = defaultdict(list)
         for lane in touched:
             if lane.size <= 0:
                 emptied[lane.tier].append(lane.grp)
         for tier, groups in emptied.items():
-            self.pending.execute(
+            self.writes.execute(
                 "DELETE FROM {lanes} WHERE grp IN :groups AND queue_key = :key AND tier = :tier",
                 groups=groups,
                 tier=tier,
             )
-        await self.pending.flush()
+        await self.writes.flush()
 
     async def hand_on_slots(self) -> None:
         """Let jobs that a concurrency limit held back have the slots that were freed."""
@@ -323,5 +323,5 @@ class Ledger:
             row.changed += 1
             notices.append(Notice(self.key, Signal.CHANGED, tuple(self._changed)))
         if (values := _values(row)) != self._stored:
-            self.pending.execute(_SAVE, **dict(zip(_FIELDS, values, strict=True)))
+            self.writes.execute(_SAVE, **dict(zip(_FIELDS, values, strict=True)))
         await self.flush()

@@ -10,7 +10,7 @@ from asyncqueue.stores.sql.dialects.base import Connection, Statement
 from asyncqueue.stores.sql.schema.tables import JOBS, Table
 
 
-class Pending:
+class WriteBuffer:
     """One queue's unsent writes. Those of one flush may run in any order, so apart from `update`,
     which merges them, no two may touch the same row."""
 

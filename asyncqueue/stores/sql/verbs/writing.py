@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from asyncqueue.errors import PayloadTooLarge
 from asyncqueue.stores.contract.records import NewJob, ScheduleWrite, Signal, StoredSchedule
 from asyncqueue.stores.contract.store import BATCH, Action
-from asyncqueue.stores.sql.dialects.base import Connection, Held
+from asyncqueue.stores.sql.dialects.base import Connection, RowLocked
 from asyncqueue.stores.sql.schema import encoding, migrations
-from asyncqueue.stores.sql.schema.rows import INBOX, JOB, Job
+from asyncqueue.stores.sql.schema.rows import INBOX, JOB, JobRow
 from asyncqueue.stores.sql.schema.tables import JOBS, NEVER, SCHEDULES, key_of
 from asyncqueue.stores.sql.signals.subscribers import Notice
 from asyncqueue.stores.sql.verbs.exchange import EXPIRED, SPENT, forget_workers
-from asyncqueue.stores.sql.verbs.locked_queue import Ledger
+from asyncqueue.stores.sql.verbs.locked_queue import LockedQueue
 from asyncqueue.values.limits import Limits
 from asyncqueue.values.model import STATES, State
 
@@ -35,14 +35,14 @@ _BEFORE_ADDING = (
 )
 
 
-async def add(db: Connection, queue: str, jobs: Sequence[NewJob], *, wary: bool) -> list[bool]:
+async def add(db: Connection, queue: str, jobs: Sequence[NewJob], *, fail_fast: bool) -> list[bool]:
     [(now, version, crowded)] = await db.fetch(_BEFORE_ADDING, key=key_of(queue))
     migrations.refuse_newer(version)
-    if wary:
+    if fail_fast:
         await db.dialect.refuse_held(db, key_of(queue), [job.id for job in jobs])
     answers = await _insert(db, queue, jobs, now, {})
     if crowded is not None or len(jobs) > CROWD:
-        await db.hurry(False)
+        await db.set_nowait(False)
         await admit(db, queue)
     return answers
 
@@ -97,9 +97,9 @@ async def _metas(db: Connection, queue: str, ids: Sequence[str]) -> dict[str, by
 
 async def admit(db: Connection, queue: str) -> bool:
     """Admit a batch from the inbox, and say whether more is left."""
-    ledger = await Ledger.open(db, queue)
-    await ledger.close()
-    return ledger.inbox_pending
+    locked = await LockedQueue.open(db, queue)
+    await locked.close()
+    return locked.inbox_pending
 
 
 async def change(
@@ -111,73 +111,73 @@ async def change(
     keep: int | None,
 ) -> int | None:
     """None means that one of the jobs is still in the inbox: nothing was done, so ask again."""
-    ledger = await Ledger.open_existing(db, queue)
-    if ledger is None:
+    locked = await LockedQueue.open_existing(db, queue)
+    if locked is None:
         return 0
-    found = await ledger.jobs(ids)
+    found = await locked.jobs(ids)
     if any(job.state == "new" for job in found.values()):
-        await ledger.close()
+        await locked.close()
         return None
     jobs = [found[name] for name in dict.fromkeys(ids) if name in found]
     jobs = [job for job in jobs if job.state in _FITS[action] and only in (None, job.state)]
-    if action == "delete" and await db.dialect.undeletable(db, ledger.key, [j.id for j in jobs]):
-        raise Held  # waiting here, with the queue locked, would stop its workers
-    await ledger.load_lanes(j.grp for j in jobs if action == "retry" or j.state == "waiting")
+    if action == "delete" and await db.dialect.undeletable(db, locked.key, [j.id for j in jobs]):
+        raise RowLocked  # waiting here, with the queue locked, would stop its workers
+    await locked.load_lanes(j.grp for j in jobs if action == "retry" or j.state == "waiting")
     for job in jobs:
-        ledger.revoke(job)
+        locked.revoke(job)
         if action == "cancel":
-            ledger.finish(job, "cancelled", keep, requeued_by=None, passed_at=None)
+            locked.finish(job, "cancelled", keep, requeued_by=None, passed_at=None)
         elif action == "retry":
             if job.state != "scheduled":
                 cleared = dict.fromkeys(["progress", "note", "expires_at", "started_at"])
-                ledger.pending.update(job.seq, {"attempts": 0, **cleared})
-            ledger.to_back(job, ready_at=ledger.now)
+                locked.writes.update(job.seq, {"attempts": 0, **cleared})
+            locked.to_back(job, ready_at=locked.now)
     if action == "delete":
-        ledger.delete(jobs)
-    await ledger.close()
+        locked.delete(jobs)
+    await locked.close()
     return len(jobs)
 
 
 async def prune(db: Connection, queue: str, limit: int) -> int:
-    ledger = await Ledger.open_existing(db, queue)
-    if ledger is None:
+    locked = await LockedQueue.open_existing(db, queue)
+    if locked is None:
         return 0
-    now = ledger.now
-    rows = await ledger.fetch(f"SELECT {JOB} FROM {EXPIRED} LIMIT :most", now=now, most=limit)
-    held = await db.dialect.undeletable(db, ledger.key, [row[1] for row in rows])
-    jobs = [Job(*row) for row in rows if row[1] not in held]
-    ledger.delete(jobs)
-    if spent := await ledger.fetch(f"SELECT grp FROM {SPENT} LIMIT {BATCH}", now=now):
+    now = locked.now
+    rows = await locked.fetch(f"SELECT {JOB} FROM {EXPIRED} LIMIT :most", now=now, most=limit)
+    held = await db.dialect.undeletable(db, locked.key, [row[1] for row in rows])
+    jobs = [JobRow(*row) for row in rows if row[1] not in held]
+    locked.delete(jobs)
+    if spent := await locked.fetch(f"SELECT grp FROM {SPENT} LIMIT {BATCH}", now=now):
         sql = "DELETE FROM {rates} WHERE grp IN :groups AND queue_key = :key"
-        ledger.pending.execute(sql, groups=[row[0] for row in spent])
-    forget_workers(ledger)
-    await ledger.close()
+        locked.writes.execute(sql, groups=[row[0] for row in spent])
+    forget_workers(locked)
+    await locked.close()
     return len(jobs)
 
 
 async def set_paused(db: Connection, queue: str, paused: bool) -> None:
-    ledger = await Ledger.open(db, queue)
-    ledger.row.paused = int(paused)
-    ledger.wake = True
-    await ledger.close()
+    locked = await LockedQueue.open(db, queue)
+    locked.row.paused = int(paused)
+    locked.wake = True
+    await locked.close()
 
 
 async def set_limits(db: Connection, queue: str, layer: str, limits: Limits | None) -> None:
-    ledger = await Ledger.open(db, queue)
-    before = ledger.limits.group_limit
-    setattr(ledger.row, f"{layer}_limits", encoding.pack_limits(limits))
-    if ledger.limits.group_limit != before:
-        await ledger.reopen_until(NEVER)
-    ledger.wake = True
-    await ledger.close()
+    locked = await LockedQueue.open(db, queue)
+    before = locked.limits.group_limit
+    setattr(locked.row, f"{layer}_limits", encoding.pack_limits(limits))
+    if locked.limits.group_limit != before:
+        await locked.reopen_until(NEVER)
+    locked.wake = True
+    await locked.close()
 
 
 async def write_schedules(
     db: Connection, queue: str, writes: Sequence[ScheduleWrite]
 ) -> list[bool]:
-    ledger = await Ledger.open(db, queue)
+    locked = await LockedQueue.open(db, queue)
     sql = "SELECT id, revision FROM {schedules} WHERE queue_key = :key AND id IN :ids"
-    rows = await ledger.fetch(sql, ids=[write.id for write in writes])
+    rows = await locked.fetch(sql, ids=[write.id for write in writes])
     revisions: dict[str, str | None] = {row[0]: row[1] for row in rows}
     final: dict[str, StoredSchedule | None] = {}
     jobs: list[NewJob] = []
@@ -188,7 +188,7 @@ async def write_schedules(
             revisions[write.id], final[write.id] = wanted, write.schedule
             jobs += write.jobs
         answers.append(revisions.get(write.id) == wanted)
-    ledger.pending.put(
+    locked.writes.put(
         SCHEDULES,
         [
             {"id": name, "revision": kept.revision, "due_at": kept.due_at, "data": kept.data}
@@ -197,15 +197,17 @@ async def write_schedules(
         ],
     )
     if removed := [name for name, kept in final.items() if kept is None]:
-        ledger.pending.execute(
+        locked.writes.execute(
             "DELETE FROM {schedules} WHERE queue_key = :key AND id IN :ids", ids=removed
         )
     if jobs:
-        await db.hurry(True)  # waiting for an id, with the queue locked, would stop its workers
-        await db.dialect.refuse_held(db, ledger.key, [job.id for job in jobs])
+        await db.set_nowait(
+            True
+        )  # waiting for an id, with the queue locked, would stop its workers
+        await db.dialect.refuse_held(db, locked.key, [job.id for job in jobs])
         for start in range(0, len(jobs), BATCH):
-            await _insert(db, queue, jobs[start : start + BATCH], ledger.now, {})
-        await db.hurry(False)
-    ledger.wake |= bool(final)
-    await ledger.close()
+            await _insert(db, queue, jobs[start : start + BATCH], locked.now, {})
+        await db.set_nowait(False)
+    locked.wake |= bool(final)
+    await locked.close()
     return answers
