@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 from asyncqueue.api import doctor
-from asyncqueue.api.call import Call, JobOptions, Options
-from asyncqueue.api.context import JobContext, Middleware
+from asyncqueue.api.call import Call, JobOptions, JobSpec, Options, spec_of
+from asyncqueue.api.context import Middleware
 from asyncqueue.api.job import Job
 from asyncqueue.api.producer import Producer
 from asyncqueue.api.queue import Queue
 from asyncqueue.api.registry import TaskSet
 from asyncqueue.api.schedules import Plan, ScheduleInfo, Schedules
-from asyncqueue.api.task import Task
+from asyncqueue.api.state import AppState, Lifespan
+from asyncqueue.api.task import Task, definition_of
 from asyncqueue.client import Client
 from asyncqueue.errors import ConfigurationError
 from asyncqueue.stores.contract.store import StoreOptions
@@ -32,15 +32,6 @@ if TYPE_CHECKING:
 
 R = TypeVar("R")
 T = TypeVar("T")
-
-Lifespan = (
-    Callable[["App"], AbstractAsyncContextManager[Any]]
-    | Callable[[], AbstractAsyncContextManager[Any]]
-    | AbstractAsyncContextManager[Any]
-)
-Observer = Callable[[JobContext, str, float, float], None]
-"""Hears how each attempt ended (completed, retried, failed, snoozed, released, or lost with its
-lock), how many seconds it had waited, and how many it ran."""
 
 
 class App(TaskSet):
@@ -81,18 +72,19 @@ class App(TaskSet):
             prefix=prefix, replicas=checks.integer("replicas", replicas, 0), migrate=migrate
         )
         timeout = checks.seconds("store_timeout", store_timeout, positive=True)
+        self._client = Client(url, options, timeout)
         self._producer = Producer(
-            Client(url, options, timeout), checks.integer("max_payload", max_payload, 2, 256 << 20)
+            self._client, checks.integer("max_payload", max_payload, 2, 256 << 20)
         )
-        self._lifespan = lifespan
-        self._middleware = _listed("middleware= takes a list of functions", middleware)
-        for layer in self._middleware:
+        layers = _listed("middleware= takes a list of functions", middleware)
+        for layer in layers:
             if not callable(layer):
                 raise ConfigurationError(
                     f"middleware= takes a list of functions, got {checks.brief(layer)} in it"
                 )
-        self._observers: list[Observer] = []
-        self._limits: dict[str, Limits] = {}
+        self._state = AppState(
+            client=self._client, producer=self._producer, lifespan=lifespan, middleware=layers
+        )
 
     async def __aenter__(self) -> Self:
         await self._client.session().hold()
@@ -108,30 +100,30 @@ class App(TaskSet):
         name = checks.name("a task's name", task)
         payload = encode_data(name, {} if arguments is None else arguments)
         defaults, decode = Options(), decode_data
-        if known := self._tasks.get(name):
-            known._codec.validate(payload)
-            defaults, decode = known._options, known._decode
-        return self._producer.check(Call(name, payload, defaults.merge(options), decode))
+        if known := self._state.tasks.get(name):
+            known.codec.validate(payload)
+            defaults, decode = known.options, known.codec.decode_result
+        return Call(self._producer.check(JobSpec(name, payload, defaults.merge(options), decode)))
 
     async def enqueue(
         self, task: str, arguments: Mapping[str, Any] | None = None, **options: Unpack[JobOptions]
     ) -> Job[Any]:
         """Add a job by its task's name. This process needn't have the task's code."""
-        return await self._producer.send_one(self.call(task, arguments, **options))
+        return await self._producer.send_one(spec_of(self.call(task, arguments, **options)))
 
     def enqueue_sync(
         self, task: str, arguments: Mapping[str, Any] | None = None, **options: Unpack[JobOptions]
     ) -> Job[Any]:
         """`enqueue`, for synchronous code in any thread."""
-        return self._producer.send_sync([self.call(task, arguments, **options)])[0]
+        return self._producer.send_sync([spec_of(self.call(task, arguments, **options))])[0]
 
     async def enqueue_many(self, calls: Iterable[Call[R]]) -> list[Job[R]]:
         """Add many jobs, in order. All are checked first; they are then sent in batches."""
-        return await self._producer.send(_listed("expected a list of calls", calls))
+        return await self._producer.send(_specs(calls))
 
     def enqueue_many_sync(self, calls: Iterable[Call[R]]) -> list[Job[R]]:
         """`enqueue_many`, for synchronous code in any thread."""
-        return self._producer.send_sync(_listed("expected a list of calls", calls))
+        return self._producer.send_sync(_specs(calls))
 
     def queue(
         self, name: str = "default", *, limit: Limit | None = None, group_limit: Limit | None = None
@@ -139,8 +131,8 @@ class App(TaskSet):
         """A handle on a queue. Limits given here are declared, and workers apply them at start."""
         queue = Queue(self._client, name)
         if limit is not None or group_limit is not None:
-            before = self._limits.get(queue.name, Limits())
-            self._limits[queue.name] = Limits(
+            before = self._state.limits.get(queue.name, Limits())
+            self._state.limits[queue.name] = Limits(
                 limit=before.limit if limit is None else limit,
                 group_limit=before.group_limit if group_limit is None else group_limit,
             )
@@ -149,7 +141,7 @@ class App(TaskSet):
     async def queues(self) -> list[Queue]:
         """Every queue that the store knows or this app names, by name."""
         stored = await self._client.ask(lambda store: store.queues())
-        return [self.queue(name) for name in sorted({*stored, *self._queue_names()})]
+        return [self.queue(name) for name in sorted({*stored, *self._state.queue_names()})]
 
     async def workers(self) -> list[WorkerInfo]:
         """The live workers, oldest first, with the jobs that they are running."""
@@ -171,9 +163,10 @@ class App(TaskSet):
             raise ConfigurationError(
                 f"schedule() takes a Cron, such as Cron('0 9 * * *'), got {checks.brief(cron)}"
             )
-        plan = Plan.of(cron, self._producer.check(call))
-        await Schedules(self._client, call._options.queue).put({id: plan})
-        await self._unschedule(id, spare=call._options.queue)
+        spec = self._producer.check(spec_of(call))
+        plan = Plan.of(cron, spec)
+        await Schedules(self._client, spec.options.queue).put({id: plan})
+        await self._unschedule(id, spare=spec.options.queue)
 
     async def unschedule(self, id: str) -> bool:
         """Remove a schedule. False if there was none. Jobs that it already made stay."""
@@ -201,19 +194,15 @@ class App(TaskSet):
         async with self._client.session() as session:
             return await session.store.migrate()  # no deadline: a migration takes what it takes
 
-    @property
-    def _client(self) -> Client:
-        return self._producer.client
-
-    def _queue_names(self) -> list[str]:
-        return list(dict.fromkeys([*(task.queue for task in self._tasks.values()), *self._limits]))
-
     def _add(
         self, tasks: dict[str, Task[..., Any]], crons: dict[str, tuple[Cron, Task[..., Any]]]
     ) -> None:
         super()._add(tasks, crons)
-        for task in tasks.values():
-            task._bound = self._producer
+        for name, task in tasks.items():
+            definition = self._state.tasks[name] = definition_of(task)
+            definition.producer = self._producer
+        for id, (cron, task) in crons.items():
+            self._state.crons[id] = cron, definition_of(task)
 
     def _run_time_id(self, id: str) -> str:
         if checks.name("a schedule's id", id) in self._crons:
@@ -223,6 +212,14 @@ class App(TaskSet):
     async def _unschedule(self, id: str, spare: str | None = None) -> bool:
         others = [queue.name for queue in await self.queues() if queue.name != spare]
         return any([await Schedules(self._client, name).remove(id) for name in others])
+
+
+def state_of(app: App) -> AppState:
+    return app._state
+
+
+def _specs(calls: Iterable[Call[Any]]) -> list[JobSpec]:
+    return [spec_of(call) for call in _listed("expected a list of calls", calls)]
 
 
 def _listed(expectation: str, items: Iterable[T]) -> list[T]:

@@ -68,25 +68,19 @@ class Options:
         return replace(self, **changes)
 
 
-class Call(Generic[R_co]):
-    """A task with checked arguments and options, for `app.enqueue_many` or `app.schedule`."""
+@dataclass(slots=True)
+class JobSpec:
+    """A task's name, encoded arguments and options: all that it takes to make a job."""
 
-    __slots__ = ("_decode", "_options", "_payload", "_task")
+    task: str
+    payload: bytes
+    options: Options
+    decode: Callable[[bytes], Any]
+    """Turns the stored result into what `job.result()` returns."""
 
-    def __init__(
-        self, task: str, payload: bytes, options: Options, decode: Callable[[bytes], Any]
-    ) -> None:
-        self._task = task
-        self._payload = payload
-        self._options = options
-        self._decode = decode
-
-    def __repr__(self) -> str:
-        return f"<Call of {self._task!r} in {self._options.queue!r}>"
-
-    def _job(self, extra: meta.Meta) -> NewJob:
-        """A new job for this call, with `extra` among its metadata."""
-        options, facts = self._options, extra.copy()
+    def new_job(self, extra: meta.Meta) -> NewJob:
+        """A job with a new identity, and with `extra` among its metadata."""
+        options, facts = self.options, extra.copy()
         if options.id is not None:
             facts["nonce"] = meta.new_id()
         if options.timeout is not None:
@@ -95,11 +89,31 @@ class Call(Generic[R_co]):
             facts["keep"] = options.keep
         return NewJob(
             options.id or meta.new_id(),
-            self._task,
-            self._payload,
+            self.task,
+            self.payload,
             meta.dump(facts),
             options.priority,
             options.group,
             options.delay,
             options.at,
         )
+
+
+class Call(Generic[R_co]):
+    """A task with checked arguments and options, for `app.enqueue_many` or `app.schedule`."""
+
+    __slots__ = ("_spec",)
+
+    def __init__(self, spec: JobSpec) -> None:
+        self._spec = spec
+
+    def __repr__(self) -> str:
+        return f"<Call of {self._spec.task!r} in {self._spec.options.queue!r}>"
+
+
+def spec_of(call: Call[Any]) -> JobSpec:
+    if not isinstance(call, Call):
+        raise ConfigurationError(
+            f"expected a call, such as task.call(1, 2), got a {type(call).__name__}"
+        )
+    return call._spec

@@ -4,19 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
-from asyncqueue.api.call import Call
+from asyncqueue.api.call import JobSpec
 from asyncqueue.api.job import Job
 from asyncqueue.client import Client, blocking
 from asyncqueue.client.batching import batches
-from asyncqueue.errors import ConfigurationError, PayloadTooLarge
+from asyncqueue.errors import PayloadTooLarge
 from asyncqueue.stores.contract.records import NewJob
 from asyncqueue.values import meta
 
-R = TypeVar("R")
-
-EnqueueHook = Callable[[Sequence[Call[Any]], dict[str, str]], AbstractContextManager[Any]]
+EnqueueHook = Callable[[Sequence[JobSpec], dict[str, str]], AbstractContextManager[Any]]
 """Wraps an enqueue. The headers that it adds on entry travel with each job."""
 
 
@@ -26,38 +24,34 @@ class Producer:
         self.max_payload = max_payload
         self.hooks: list[EnqueueHook] = []
 
-    def check(self, call: Call[R]) -> Call[R]:
-        if not isinstance(call, Call):
-            raise ConfigurationError(
-                f"expected a call, such as task.call(1, 2), got a {type(call).__name__}"
-            )
-        if len(call._payload) > self.max_payload:
+    def check(self, spec: JobSpec) -> JobSpec:
+        if len(spec.payload) > self.max_payload:
             raise PayloadTooLarge(
-                f"{call._task}(): the arguments take {len(call._payload):,} bytes, over the limit "
+                f"{spec.task}(): the arguments take {len(spec.payload):,} bytes, over the limit "
                 f"of {self.max_payload:,}; pass a reference to the data, or raise "
                 "App(max_payload=...)"
             )
-        return call
+        return spec
 
-    async def send_one(self, call: Call[R]) -> Job[R]:
+    async def send_one(self, spec: JobSpec) -> Job[Any]:
         """Concurrent calls share a round trip."""
-        if self.hooks or call._options.tx is not None:
-            return (await self.send([call]))[0]
-        queue, new = call._options.queue, self.check(call)._job({})
-        job: Job[R] = Job(self.client, queue, new.id, call._decode)
+        if self.hooks or spec.options.tx is not None:
+            return (await self.send([spec]))[0]
+        queue, new = spec.options.queue, self.check(spec).new_job({})
+        job: Job[Any] = Job(self.client, queue, new.id, spec.decode)
         job.created = await self.client.with_retries(
             lambda session: session.adds.submit(queue, new)
         )
         return job
 
-    async def send(self, calls: Sequence[Call[R]]) -> list[Job[R]]:
-        with self._sending(calls) as (jobs, parts):
+    async def send(self, specs: Sequence[JobSpec]) -> list[Job[Any]]:
+        with self._sending(specs) as (jobs, parts):
             for tx, queue, batch in parts:
                 _mark(batch, await self._add(tx, queue, [new for _, new in batch]))
         return jobs
 
-    def send_sync(self, calls: Sequence[Call[R]]) -> list[Job[R]]:
-        with self._sending(calls) as (jobs, parts):
+    def send_sync(self, specs: Sequence[JobSpec]) -> list[Job[Any]]:
+        with self._sending(specs) as (jobs, parts):
             for tx, queue, batch in parts:
                 _mark(batch, self._add_sync(tx, queue, [new for _, new in batch]))
         return jobs
@@ -79,21 +73,21 @@ class Producer:
 
     @contextmanager
     def _sending(
-        self, calls: Sequence[Call[R]]
-    ) -> Iterator[tuple[list[Job[R]], list[tuple[object, str, list[_Entry]]]]]:
+        self, specs: Sequence[JobSpec]
+    ) -> Iterator[tuple[list[Job[Any]], list[tuple[object, str, list[_Entry]]]]]:
         """The calls' handles, and their jobs in batches. One bad call, and none is sent."""
-        for call in calls:
-            self.check(call)
+        for spec in specs:
+            self.check(spec)
         with ExitStack() as stack:
             headers: dict[str, str] = {}
             for hook in self.hooks:
-                stack.enter_context(hook(calls, headers))
+                stack.enter_context(hook(specs, headers))
             extra: meta.Meta = {"headers": headers} if headers else {}
-            jobs: list[Job[R]] = []
+            jobs: list[Job[Any]] = []
             routes: dict[tuple[object, str], list[_Entry]] = {}
-            for call in calls:
-                options, new = call._options, call._job(extra)
-                jobs.append(Job(self.client, options.queue, new.id, call._decode))
+            for spec in specs:
+                options, new = spec.options, spec.new_job(extra)
+                jobs.append(Job(self.client, options.queue, new.id, spec.decode))
                 routes.setdefault((options.tx, options.queue), []).append((jobs[-1], new))
             yield (
                 jobs,

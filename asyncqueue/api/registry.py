@@ -8,7 +8,7 @@ from datetime import tzinfo
 from types import MappingProxyType
 from typing import Any, ParamSpec, Protocol, TypeVar, Unpack, cast, overload
 
-from asyncqueue.api.task import SyncTask, Task, TaskOptions
+from asyncqueue.api.task import SyncTask, Task, TaskOptions, define
 from asyncqueue.errors import ConfigurationError
 from asyncqueue.values import checks
 from asyncqueue.values.checks import Duration
@@ -57,8 +57,8 @@ class TaskSet:
             return lambda function: self.task(function, **options)
         if options.get("queue") is None:
             options["queue"] = self._queue
-        kind = Task if inspect.iscoroutinefunction(function) else SyncTask
-        task: Task[..., Any] = kind(function, options)
+        definition = define(function, options)
+        task: Task[..., Any] = Task(definition) if definition.is_async else SyncTask(definition)
         self._add({task.name: task}, {})
         return task
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from asyncqueue.api.call import Call, Options
+from asyncqueue.api.call import JobSpec, Options
 from asyncqueue.client import Client
 from asyncqueue.errors import ConfigurationError
 from asyncqueue.stores.contract.records import NewJob, ScheduleWrite, StoredSchedule
@@ -60,8 +60,8 @@ class Plan(BaseModel, frozen=True, defer_build=True, extra="allow"):
     last_job: str | None = None
 
     @classmethod
-    def of(cls, cron: Cron, call: Call[Any]) -> Plan:
-        options = call._options
+    def of(cls, cron: Cron, spec: JobSpec) -> Plan:
+        options = spec.options
         if options.id or options.delay or options.at is not None or options.tx is not None:
             raise ConfigurationError("a scheduled call can't have id=, delay=, at= or tx=")
         return cls(
@@ -70,8 +70,8 @@ class Plan(BaseModel, frozen=True, defer_build=True, extra="allow"):
             tz=str(cron.tz),
             catch_up=cron.catch_up,
             overlap=cron.overlap,
-            task=call._task,
-            payload=call._payload.decode(),
+            task=spec.task,
+            payload=spec.payload.decode(),
             priority=options.priority,
             group=options.group,
             timeout=options.timeout,
@@ -98,8 +98,8 @@ class Plan(BaseModel, frozen=True, defer_build=True, extra="allow"):
         options = Options(
             priority=self.priority, group=self.group, timeout=self.timeout, keep=self.keep
         )
-        call: Call[Any] = Call(self.task, self.payload.encode(), options, decode_data)
-        return call._job({"tick": tick})
+        spec = JobSpec(self.task, self.payload.encode(), options, decode_data)
+        return spec.new_job({"tick": tick})
 
     def write(self, id: str, expect: str | None, jobs: Sequence[NewJob] = ()) -> ScheduleWrite:
         stored = StoredSchedule(id, meta.new_id(), self.cursor, self.model_dump_json().encode())

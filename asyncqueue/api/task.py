@@ -7,9 +7,10 @@ import inspect
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack
+from typing import Any, Generic, ParamSpec, Self, TypedDict, TypeVar, Unpack, overload
 
 from asyncqueue.api.call import Call, JobOptions, Options
+from asyncqueue.api.definition import TaskDefinition
 from asyncqueue.api.job import Job
 from asyncqueue.api.producer import Producer
 from asyncqueue.errors import ConfigurationError
@@ -20,6 +21,7 @@ from asyncqueue.values.retry import Requeue, Retry
 
 P = ParamSpec("P")
 R = TypeVar("R")
+T = TypeVar("T")
 
 
 class TaskOptions(TypedDict, total=False):
@@ -40,86 +42,119 @@ class TaskOptions(TypedDict, total=False):
 class Enqueuer(Generic[P, R]):
     """A task with options."""
 
-    def __init__(self, task: Task[P, R], options: Options) -> None:
-        self._task = task
+    def __init__(self, definition: TaskDefinition, options: Options) -> None:
+        self._definition = definition
         self._options = options
 
     def options(self, **options: Unpack[JobOptions]) -> Enqueuer[P, R]:
         """The same task with other options for its jobs. The original doesn't change."""
-        return Enqueuer(self._task, self._options.merge(options))
+        return Enqueuer(self._definition, self._options.merge(options))
 
     def call(self, /, *args: P.args, **kwargs: P.kwargs) -> Call[R]:
         """Check and encode the arguments, for `app.enqueue_many` or `app.schedule`."""
-        task = self._task
-        return Call(task.name, task._codec.encode(args, kwargs), self._options, task._decode)
+        return Call(self._definition.spec(args, kwargs, self._options))
 
     async def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
         """Add a job. Once this returns, the store has it."""
-        return await self._task._producer().send_one(self.call(*args, **kwargs))
+        return await self._producer().send_one(self._definition.spec(args, kwargs, self._options))
 
     def enqueue_sync(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
         """`enqueue`, for synchronous code in any thread."""
-        return self._task._producer().send_sync([self.call(*args, **kwargs)])[0]
+        return self._producer().send_sync([self._definition.spec(args, kwargs, self._options)])[0]
 
     def job(self, id: str) -> Job[R]:
         """A handle on this task's job with that id."""
-        client, queue = self._task._producer().client, self._options.queue
-        return Job(client, queue, checks.name("a job's id", id), self._task._decode)
+        id, decode = checks.name("a job's id", id), self._definition.codec.decode_result
+        return Job(self._producer().client, self._options.queue, id, decode)
+
+    def _producer(self) -> Producer:
+        if self._definition.producer is None:
+            raise ConfigurationError(
+                f"task {self._definition.name!r} belongs to no app yet; "
+                "call app.include() with its TaskSet"
+            )
+        return self._definition.producer
+
+
+class _Setting(Generic[T]):
+    """An attribute of a task that is kept in its definition, where workers read it."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    @overload
+    def __get__(self, task: None, owner: type) -> Self: ...
+    @overload
+    def __get__(self, task: Enqueuer[..., Any], owner: type) -> T: ...
+    def __get__(self, task: Enqueuer[..., Any] | None, owner: type) -> Any:
+        return self if task is None else getattr(definition_of(task), self._name)
+
+    def __set__(self, task: Enqueuer[..., Any], value: T) -> None:
+        setattr(definition_of(task), self._name, value)
 
 
 class Task(Enqueuer[P, R]):
     """An async function that can be enqueued. Calling it runs the function, here and now."""
 
     __name__: str
+    retry = _Setting[Retry | Requeue]()
+    timeout = _Setting[float | None]()
+    keep = _Setting[float | None]()
+    keep_failed = _Setting[float | None]()
 
-    def __init__(self, function: Callable[..., Any], options: TaskOptions) -> None:
-        _check_declaration(function, options)
-        functools.update_wrapper(self, function, updated=())
-        if sys.version_info >= (3, 12) and inspect.iscoroutinefunction(function):
+    def __init__(self, definition: TaskDefinition) -> None:
+        super().__init__(definition, definition.options)
+        functools.update_wrapper(self, definition.function, updated=())
+        if sys.version_info >= (3, 12) and definition.is_async:
             inspect.markcoroutinefunction(self)
-        name, retry = options.get("name"), options.get("retry")
-        self.name = checks.name("a task's name", _name_of(function) if name is None else name)
-        self.retry = Retry() if retry is None else retry
-        self.timeout = checks.optional_seconds("timeout", options.get("timeout"), positive=True)
-        self.keep = checks.optional_seconds("keep", options.get("keep"))
-        self.keep_failed = checks.optional_seconds("keep_failed", options.get("keep_failed"))
-        defaults = Options(keep=self.keep).merge(
-            {"queue": options.get("queue"), "priority": options.get("priority")}
-        )
-        super().__init__(self, defaults)
-        self.queue = defaults.queue
-        self._function = function
-        self._codec = Codec(self.name, function)
-        _refuse_method(function)
-        self._decode = self._codec.decode_result
-        self._bound: Producer | None = None
+        self.name = definition.name
+        self.queue = definition.queue
 
     # `async def`, because that is how frameworks such as Starlette tell what they must await.
     async def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        result: R = await self._function(*args, **kwargs)
+        result: R = await self._definition.function(*args, **kwargs)
         return result
 
     def __reduce__(self) -> str:
         """Pickled by name, as a function is."""
-        return self._function.__qualname__
+        return self._definition.function.__qualname__
 
     def __repr__(self) -> str:
         return f"<Task {self.name!r}>"
-
-    def _producer(self) -> Producer:
-        if self._bound is None:
-            raise ConfigurationError(
-                f"task {self.name!r} belongs to no app yet; call app.include() with its TaskSet"
-            )
-        return self._bound
 
 
 class SyncTask(Task[P, R]):
     """A plain function that can be enqueued. Workers run it in a thread."""
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:  # type: ignore[override]
-        result: R = self._function(*args, **kwargs)
+        result: R = self._definition.function(*args, **kwargs)
         return result
+
+
+def definition_of(task: Enqueuer[..., Any]) -> TaskDefinition:
+    return task._definition
+
+
+def define(function: Callable[..., Any], options: TaskOptions) -> TaskDefinition:
+    _check_declaration(function, options)
+    name, retry = options.get("name"), options.get("retry")
+    name = checks.name("a task's name", _name_of(function) if name is None else name)
+    keep = checks.optional_seconds("keep", options.get("keep"))
+    definition = TaskDefinition(
+        name=name,
+        function=function,
+        is_async=inspect.iscoroutinefunction(function),
+        codec=Codec(name, function),
+        options=Options(keep=keep).merge(
+            {"queue": options.get("queue"), "priority": options.get("priority")}
+        ),
+        retry=Retry() if retry is None else retry,
+        timeout=checks.optional_seconds("timeout", options.get("timeout"), positive=True),
+        keep=keep,
+        keep_failed=checks.optional_seconds("keep_failed", options.get("keep_failed")),
+    )
+    _refuse_method(function)
+    return definition
 
 
 def _check_declaration(function: Callable[..., Any], options: TaskOptions) -> None:

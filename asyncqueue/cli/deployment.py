@@ -11,7 +11,7 @@ from typing import Any
 
 import click
 
-from asyncqueue.api.app import App
+from asyncqueue.api.app import App, state_of
 from asyncqueue.cli import output, text
 from asyncqueue.cli.options import json_option, open_app, store_options, with_app
 from asyncqueue.errors import StoreError, StoreUnavailable
@@ -60,7 +60,7 @@ async def health(app: App, check: str, names: Sequence[str], liveness: bool, as_
 async def _health(app: App, check: str, names: Sequence[str]) -> tuple[bool, str]:
     queues = [app.queue(name) for name in names] or await app.queues()
     if check == "store" and not names:
-        return True, f"{app._client.backend.description} answers"
+        return True, f"{state_of(app).client.backend.description} answers"
     where = f" on {socket.gethostname()}" if check == "local" else ""
     live = set()
     for info in await asyncio.gather(*(queue.info() for queue in queues)):
@@ -93,7 +93,7 @@ def _is_local(worker: WorkerInfo) -> bool:
 @with_app(reads=True)
 async def doctor(app: App, strict: bool, as_json: bool) -> int:
     """Check the store's set-up for whatever could lose or delay jobs."""
-    store = app._client.backend.description
+    store = state_of(app).client.backend.description
     try:
         findings = [Finding(check="store", level="ok", message=store), *await app.diagnose()]
     except StoreError as error:
@@ -114,7 +114,7 @@ async def doctor(app: App, strict: bool, as_json: bool) -> int:
 @with_app(creates=True)
 async def migrate(app: App, sql: bool) -> None:
     """Create the store's schema, or bring it up to this release's."""
-    backend = app._client.backend
+    backend = state_of(app).client.backend
     if sql:
         click.echo(backend.migration_sql().rstrip())
     else:

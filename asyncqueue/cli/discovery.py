@@ -12,7 +12,7 @@ from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 
-from asyncqueue.api.app import App
+from asyncqueue.api.app import App, state_of
 from asyncqueue.errors import AsyncQueueError, ConfigurationError
 from asyncqueue.stores import package_for
 
@@ -53,7 +53,7 @@ class Target:
         if self.prefix:
             App(prefix=self.prefix)  # for its check of the prefix
         if self.url or self.prefix:
-            app._client.retarget(self.url, prefix=self.prefix)
+            state_of(app).client.retarget(self.url, prefix=self.prefix)
         return app
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import click
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
-from asyncqueue.api.app import App
+from asyncqueue.api.app import App, state_of
 from asyncqueue.api.call import Call, JobOptions
 from asyncqueue.cli import jsonlines, output, text
 from asyncqueue.cli.options import json_option, open_app, run, store_options, suggest
@@ -72,7 +72,7 @@ def enqueue(
         raise click.UsageError("ARGUMENTS, --id and --wait are for one job, not for --file")
 
     app = open_app(options, creates=True, tasks=not unchecked)
-    if app._client.backend.description.startswith("memory:"):
+    if state_of(app).client.backend.description.startswith("memory:"):
         raise ConfigurationError("memory:// ends with this command; use sqlite:///jobs.db")
 
     def call(job: dict[str, Any]) -> Call[Any]:

@@ -13,7 +13,7 @@ from typing import Any
 
 import click
 
-from asyncqueue.api.app import App
+from asyncqueue.api.app import App, state_of
 from asyncqueue.api.queue import Queue
 from asyncqueue.cli import logs
 from asyncqueue.cli.discovery import Target
@@ -73,7 +73,7 @@ def open_app(
         found = None if only_url else target.find()
     logs.configure(*log_as)
     app = target.aim(found or App())
-    client = app._client
+    client = state_of(app).client
     if (timeout := options.pop("store_timeout")) is not None:
         client.timeout = checks.seconds("--store-timeout", timeout, positive=True)
     elif reads:

@@ -16,7 +16,7 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import BinaryIO, NoReturn
 
-from asyncqueue.api.app import App
+from asyncqueue.api.app import App, state_of
 from asyncqueue.cli import logs
 from asyncqueue.cli.discovery import Target
 from asyncqueue.cli.errors import reporting
@@ -57,7 +57,7 @@ class Settings(Target):
         """Import the app and set up logging. Whatever is wrong with the settings shows here."""
         app = self.load()
         logs.configure(self.log_level, self.log_format)
-        if self.url and app._client._target not in (None, self.url):
+        if self.url and state_of(app).client._target not in (None, self.url):
             log.warning("--url or ASYNCQUEUE_URL replaces the store that the app's code names")
         worker = Worker(
             self.aim(app),
@@ -74,7 +74,7 @@ class Settings(Target):
 
 def _weigh(words: list[str], app: App) -> dict[str, int]:
     """Read `mail:3 bulk` or `mail:3,bulk`. A name that the app uses is never taken apart."""
-    known, weights = app._queue_names(), {}
+    known, weights = state_of(app).queue_names(), {}
     for word in words:
         whole = word in known or (word.rpartition(":")[0] in known and word[-1].isdigit())
         for part in [word] if whole else filter(None, map(str.strip, word.split(","))):
@@ -120,7 +120,7 @@ def serve(settings: Settings, orders: BinaryIO | None = None) -> NoReturn:
         ended += 1
 
     if orders is not None and settings.max_tasks:
-        app._observers.append(count)
+        state_of(app).observers.append(count)
 
     async def run() -> None:
         nonlocal loop

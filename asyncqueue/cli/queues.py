@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from asyncqueue.api.app import App
+from asyncqueue.api.app import App, state_of
 from asyncqueue.api.queue import Queue
 from asyncqueue.cli import output, text
 from asyncqueue.cli.options import choose_queues, json_option, suggest, task_option, with_app
@@ -121,7 +121,9 @@ async def purge(app: App, name: str, state: State, task: str | None, yes: bool) 
         number = sum([1 async for _ in queue.jobs(state, task=task)])
     if number and not yes:
         which = text.count(number, f"{state} job") + (f" of {task}" if task else "")
-        question = f"Delete {which} from {queue.name} at {app._client.backend.description}?"
+        question = (
+            f"Delete {which} from {queue.name} at {state_of(app).client.backend.description}?"
+        )
         if not _confirm(text.line(question)):
             raise click.ClickException("nothing was deleted; answer y, or pass --yes")
     deleted = await queue.purge(state, task=task) if number else 0

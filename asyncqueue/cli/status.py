@@ -13,7 +13,7 @@ from rich.live import Live
 from rich.padding import Padding
 from rich.text import Text
 
-from asyncqueue.api.app import App
+from asyncqueue.api.app import App, state_of
 from asyncqueue.cli import output, text
 from asyncqueue.cli.options import choose_queues, json_option, queues_option, with_app
 from asyncqueue.cli.output import cell, number
@@ -75,7 +75,7 @@ def _as_data(survey: Survey) -> dict[str, object]:
 
 
 def _report(app: App, surveys: list[Survey]) -> Iterator[RenderableType]:
-    client = app._client
+    client = state_of(app).client
     workers = {worker.id for each in surveys for worker in each.info.workers}
     facts = [client.backend.description, text.count(len(workers), "worker"), time.strftime("%X")]
     yield cell("  ".join(facts), "dim")

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import click
 
+from asyncqueue.api.app import state_of
 from asyncqueue.cli import logs
 from asyncqueue.cli.process import Settings, serve
 from asyncqueue.cli.shutdown import on_signals
@@ -120,7 +121,7 @@ def worker(processes: int | None, reload: bool, **options: Any) -> None:
     else:
         # A mistake is then reported once, rather than by each child over and over.
         app, _ = settings.prepare()
-        if app._client.backend.description.startswith("memory:"):
+        if state_of(app).client.backend.description.startswith("memory:"):
             raise ConfigurationError("processes can't share memory://; use sqlite:///jobs.db")
     sys.exit(supervisor.run())
 

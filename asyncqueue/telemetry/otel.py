@@ -7,7 +7,9 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from asyncqueue import App, Call, JobContext, Snooze
+from asyncqueue import App, JobContext, Snooze
+from asyncqueue.api.app import state_of
+from asyncqueue.api.call import JobSpec
 from asyncqueue.errors import missing_extra
 from asyncqueue.worker import outcomes
 from asyncqueue.worker.attempt import Attempt
@@ -21,13 +23,15 @@ except ImportError:
 
 def enable(app: App, provider: TracerProvider | None) -> None:
     tracer = trace.get_tracer("asyncqueue", tracer_provider=provider)
-    for middleware in app._middleware:
+    for middleware in state_of(app).middleware:
         if isinstance(middleware, _Tracing):
             middleware.tracer = tracer
             return
     tracing = _Tracing(tracer)
-    app._producer.hooks.append(tracing.send)
-    app._middleware.insert(0, tracing)  # outermost, so that the user's own is inside the span
+    state_of(app).producer.hooks.append(tracing.send)
+    state_of(app).middleware.insert(
+        0, tracing
+    )  # outermost, so that the user's own is inside the span
 
 
 class _Tracing:
@@ -35,15 +39,15 @@ class _Tracing:
         self.tracer = tracer
 
     @contextmanager
-    def send(self, calls: Sequence[Call[Any]], headers: dict[str, str]) -> Iterator[None]:
+    def send(self, calls: Sequence[JobSpec], headers: dict[str, str]) -> Iterator[None]:
         if not calls:
             yield
             return
         attributes = {
-            "messaging.destination.name": _shared({call._options.queue for call in calls}),
-            "messaging.message.id": _shared({call._options.id for call in calls}),
+            "messaging.destination.name": _shared({call.options.queue for call in calls}),
+            "messaging.message.id": _shared({call.options.id for call in calls}),
             "messaging.batch.message_count": len(calls) if len(calls) > 1 else None,
-            "asyncqueue.task": _shared({call._task for call in calls}),
+            "asyncqueue.task": _shared({call.task for call in calls}),
         }
         with self._span("send", SpanKind.PRODUCER, attributes) as span:
             propagate.inject(headers)

@@ -6,6 +6,7 @@ import asyncio
 from collections.abc import Iterator, Sequence
 
 from asyncqueue import App, AsyncQueueError, ConfigurationError, JobContext, QueueInfo
+from asyncqueue.api.app import state_of
 from asyncqueue.client import blocking
 from asyncqueue.errors import missing_extra
 from asyncqueue.logs import log
@@ -27,7 +28,9 @@ _OUTCOMES = ("completed", "retried", "failed", "snoozed", "released", "lost")
 
 def enable(app: App, registry: CollectorRegistry | None) -> None:
     registry = prometheus_client.REGISTRY if registry is None else registry
-    if any(isinstance(each, _Metrics) and each.registry is registry for each in app._observers):
+    if any(
+        isinstance(each, _Metrics) and each.registry is registry for each in state_of(app).observers
+    ):
         return
     metrics = _Metrics(app, registry)
     try:
@@ -36,7 +39,7 @@ def enable(app: App, registry: CollectorRegistry | None) -> None:
         raise ConfigurationError(
             "this registry already has another app's metrics; give each app its own registry="
         ) from None
-    app._observers.append(metrics)
+    state_of(app).observers.append(metrics)
 
 
 def serve(app: App, *, host: str = "127.0.0.1", port: int) -> None:
@@ -82,7 +85,7 @@ class _Metrics(Collector):
 
     def __call__(self, job: JobContext, outcome: str, waited: float, ran: float) -> None:
         # Anyone can enqueue under any name, and each label value is a series for ever.
-        labels = (job.queue, job.task if job.task in self._app._tasks else "unknown")
+        labels = (job.queue, job.task if job.task in state_of(self._app).tasks else "unknown")
         self._attempts.labels(*labels, outcome).inc()
         self._wait.labels(*labels).observe(waited)
         self._run.labels(*labels).observe(ran)

@@ -8,6 +8,8 @@ from datetime import datetime, timedelta
 from typing import Any, Self
 
 from asyncqueue import App, Call, ConfigurationError, JobInfo, Task
+from asyncqueue.api.app import state_of
+from asyncqueue.api.call import JobSpec, spec_of
 from asyncqueue.testing.clock import Enqueued, VirtualBackend
 from asyncqueue.testing.run import Run
 from asyncqueue.values import checks
@@ -41,8 +43,8 @@ class Harness:
     def __enter__(self) -> Self:
         if self._restore is not None:
             raise ConfigurationError("this harness is already in use")
-        self._entered = VirtualBackend(self._app._client.options, self._start)
-        self._restore = self._app._client.retarget(self._entered)
+        self._entered = VirtualBackend(state_of(self._app).client.options, self._start)
+        self._restore = state_of(self._app).client.retarget(self._entered)
         return self
 
     def __exit__(self, *exc_info: object) -> None:
@@ -78,13 +80,13 @@ class Harness:
         Its arguments, queue and priority must match, and any id, group, delay or time that it has.
         """
         __tracebackhide__ = True
-        call = self._app._producer.check(call)
-        count = sum(_matches(call, job) for job in self._clock.log)
+        spec = state_of(self._app).producer.check(spec_of(call))
+        count = sum(_matches(spec, job) for job in self._clock.log)
         if count > 0 if times is None else count == times:
             return
-        others = self.enqueued(call._task) or self.enqueued()
+        others = self.enqueued(spec.task) or self.enqueued()
         lines = [
-            f"expected {call._task} {decode_data(call._payload)} to be enqueued "
+            f"expected {spec.task} {decode_data(spec.payload)} to be enqueued "
             f"{'at least once' if times is None else f'{times} time(s)'}, and it was {count} "
             f"time(s), among {len(self._clock.log)} job(s)",
             *(f"  {_summary(job)}" for job in others[:_MOST_LISTED]),
@@ -128,7 +130,7 @@ class Harness:
             checks.integer("max_attempts", max_attempts, 1)
         clock = self._clock
         # Otherwise this would run the jobs in the app's real store.
-        if self._app._client._target is not clock:
+        if state_of(self._app).client._target is not clock:
             raise ConfigurationError("the app has left this harness; run jobs inside its `with`")
         if self._running:
             raise ConfigurationError("this harness is already running jobs")
@@ -151,16 +153,16 @@ class Harness:
         return self._loop.run(work())
 
 
-def _matches(call: Call[Any], job: Enqueued) -> bool:
-    options = call._options
+def _matches(spec: JobSpec, job: Enqueued) -> bool:
+    options = spec.options
     due = job.run_at
     if options.at is not None:
         due = max(checks.to_datetime(options.at), job.enqueued_at)
     elif options.delay:
         due = job.enqueued_at + timedelta(milliseconds=options.delay)
     return (
-        (job.task, job.queue, job.priority) == (call._task, options.queue, options.priority)
-        and job.arguments == decode_data(call._payload)
+        (job.task, job.queue, job.priority) == (spec.task, options.queue, options.priority)
+        and job.arguments == decode_data(spec.payload)
         and options.id in (None, job.id)
         and options.group in ("", job.group)
         and job.run_at == due

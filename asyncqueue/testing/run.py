@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from asyncqueue import App, JobContext, JobInfo, Worker
+from asyncqueue.api.app import state_of
 from asyncqueue.api.job import describe
 from asyncqueue.api.schedules import Plan, Schedules
 from asyncqueue.stores.contract.records import Exchange
@@ -60,9 +61,9 @@ class Run:
 
     async def perform(self) -> list[JobInfo]:
         self._clock.hold_schedules = self._until is None
-        self._app._observers.append(self._observe)
+        state_of(self._app).observers.append(self._observe)
         try:
-            async with self._app._client.session() as session:
+            async with state_of(self._app).client.session() as session:
                 try:
                     await self._set_budget()
                     while not await self._work(session.store, await self._queues()):
@@ -72,7 +73,7 @@ class Run:
                         await self._skip_ticks()
                 return await self._report(session.store)
         finally:
-            self._app._observers.remove(self._observe)
+            state_of(self._app).observers.remove(self._observe)
             self._clock.hold_schedules = False
 
     async def _work(self, store: Store, queues: list[str]) -> bool:
@@ -167,7 +168,7 @@ class Run:
         """Otherwise the next advance would find them missed, and catch up."""
         now = self._clock.now
         for queue in await self._queues():
-            schedules = Schedules(self._app._client, queue)
+            schedules = Schedules(state_of(self._app).client, queue)
             async for stored in schedules.all():
                 if stored.due_at <= now and (plan := Plan.read(stored)):
                     moved = plan.model_copy(update={"cursor": plan.cron()._after(now)})

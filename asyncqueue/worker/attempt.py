@@ -15,16 +15,15 @@ from typing import Any, Literal
 
 from structlog.contextvars import bind_contextvars
 
-from asyncqueue.api.app import App
+from asyncqueue.api.app import App, state_of
 from asyncqueue.api.context import CURRENT, JobContext
-from asyncqueue.api.task import SyncTask
+from asyncqueue.api.definition import TaskDefinition
 from asyncqueue.errors import InvalidResult, StoreError
 from asyncqueue.logs import log
 from asyncqueue.stores.contract.records import ClaimedJob, Failure, Outcome
 from asyncqueue.stores.contract.store import Store
 from asyncqueue.values import meta
 from asyncqueue.worker import outcomes
-from asyncqueue.worker.outcomes import AnyTask
 
 Interruption = Literal["timeout", "shutdown", "lost"]
 
@@ -104,7 +103,7 @@ class Attempt(JobContext):
         _LOG_TASK.set(job.task)
         _LOG_QUEUE.set(self.queue)
         _LOG_ATTEMPT.set(job.attempt)
-        task = self._context.app._tasks.get(job.task)
+        task = state_of(self._context.app).tasks.get(job.task)
         if self._interruption:
             self._end(outcomes.released(job, self._token))
         elif not job.task or not job.payload:
@@ -117,11 +116,11 @@ class Attempt(JobContext):
         else:
             self._end(await self._perform(task))
 
-    async def _perform(self, task: AnyTask) -> Outcome:
+    async def _perform(self, task: TaskDefinition) -> Outcome:
         """Decode, call and encode. Only a failure of the call is worth another attempt."""
         job, token = self._claimed, self._token
         try:
-            args, kwargs = task._codec.decode(job.payload)
+            args, kwargs = task.codec.decode(job.payload)
         except BaseException as error:
             return outcomes.dead(job, token, task, outcomes.describe(error, trace=False))
         if timeout := self._meta.get("timeout") or task.timeout:
@@ -131,8 +130,8 @@ class Attempt(JobContext):
         except BaseException as error:  # even SystemExit is only this job's failure
             return self._after_error(task, error)
         try:
-            result = task._codec.encode_result(value)
-            if len(result) > (limit := self._context.app._producer.max_payload):
+            result = task.codec.encode_result(value)
+            if len(result) > (limit := state_of(self._context.app).producer.max_payload):
                 raise InvalidResult(
                     f"{task.name}(): the result takes {len(result):,} bytes, over the limit of "
                     f"{limit:,}; return a reference to the data, or raise App(max_payload=...)"
@@ -141,15 +140,17 @@ class Attempt(JobContext):
             return outcomes.dead(job, token, task, outcomes.describe(error, trace=False))
         return outcomes.completed(job, token, task, self._meta, result)
 
-    def _call(self, task: AnyTask, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Awaitable[Any]:
-        call: Callable[[], Awaitable[Any]] = partial(task._function, *args, **kwargs)
-        if type(task) is SyncTask:
+    def _call(
+        self, task: TaskDefinition, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Awaitable[Any]:
+        call: Callable[[], Awaitable[Any]] = partial(task.function, *args, **kwargs)
+        if not task.is_async:
             call = partial(_in_thread, call)
-        for middleware in reversed(self._context.app._middleware):
+        for middleware in reversed(state_of(self._context.app).middleware):
             call = partial(middleware, self, call)
         return call()
 
-    def _after_error(self, task: AnyTask, error: BaseException) -> Outcome:
+    def _after_error(self, task: TaskDefinition, error: BaseException) -> Outcome:
         # When a program ends without stopping its worker, asyncio cancels every task at once.
         closing = (
             isinstance(error, asyncio.CancelledError) and self._context.supervisor.cancelling()
@@ -168,7 +169,7 @@ class Attempt(JobContext):
         log.warning("handler ignored cancellation; going on without it", **self._fields())
         _abandoned.add(self._running)
         self._running.add_done_callback(_abandoned.discard)
-        task = self._context.app._tasks.get(self.task)
+        task = state_of(self._context.app).tasks.get(self.task)
         if task is None:
             self._end(outcomes.released(self._claimed, self._token))
         else:

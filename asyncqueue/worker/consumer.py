@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from time import monotonic
 
+from asyncqueue.api.app import state_of
 from asyncqueue.client.client import backoff
 from asyncqueue.errors import IncompatibleStore, StoreAccessDenied, StoreError
 from asyncqueue.logs import log
@@ -220,7 +221,7 @@ class QueueConsumer:
         )
 
     def _record(self, claim: ExchangeResult) -> None:
-        rejected, observers = set(claim.rejected), self._context.app._observers
+        rejected, observers = set(claim.rejected), state_of(self._context.app).observers
         for outcome, attempt in self._settling:
             if attempt is not None:
                 del self._held[attempt]
@@ -255,7 +256,7 @@ class QueueConsumer:
 
     def _observe(self, attempt: Attempt, outcome: str) -> None:
         waited = max(0, attempt._now - attempt._claimed.ready_at) / 1000
-        for observer in self._context.app._observers:
+        for observer in state_of(self._context.app).observers:
             try:
                 observer(attempt, outcome, waited, attempt._took)
             except Exception as error:

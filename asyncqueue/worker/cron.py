@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import hashlib
 
+from asyncqueue.api.app import state_of
 from asyncqueue.api.schedules import Plan, Schedules
 from asyncqueue.client.batching import batches
 from asyncqueue.client.presence import WorkerMetadata
@@ -52,8 +53,8 @@ class CronScheduler:
         self._queue = queue
         self._schedules = Schedules(context.client, queue)
         plans = {
-            id: Plan.of(cron, task.call())
-            for id, (cron, task) in sorted(context.app._crons.items())
+            id: Plan.of(cron, task.spec((), {}, task.options))
+            for id, (cron, task) in sorted(state_of(context.app).crons.items())
             if task.queue == queue
         }
         text = repr([(id, plan.model_dump_json()) for id, plan in plans.items()])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Awaitable, Callable
 
+from asyncqueue.api.app import state_of
 from asyncqueue.api.queue import Queue
 from asyncqueue.client.presence import WorkerMetadata
 from asyncqueue.errors import StoreError
@@ -58,7 +59,7 @@ class Maintenance:
         self._context = context
         self._queue = queue
         self._look = look
-        self._limits = context.app._limits.get(queue)
+        self._limits = state_of(context.app).limits.get(queue)
         self._scheduler = CronScheduler(context, queue)
         self._peers = 0
         self._ticking = BackgroundTask(

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import traceback
-from typing import Any
 
-from asyncqueue.api.task import Task
+from asyncqueue.api.definition import TaskDefinition
 from asyncqueue.errors import Fail, Snooze
 from asyncqueue.stores.contract.records import ClaimedJob, Failure, Outcome
 from asyncqueue.values import checks, meta
@@ -16,8 +15,6 @@ _MAX_MESSAGE = 2_000
 _MAX_TRACEBACK = 12_000
 _UNKNOWN_TASK_PATIENCE = 3_600_000
 _UNKNOWN_SINCE = "unknown since "
-
-AnyTask = Task[..., Any]
 
 
 def describe(error: BaseException, *, trace: bool = True) -> Failure:
@@ -41,12 +38,14 @@ def describe(error: BaseException, *, trace: bool = True) -> Failure:
 
 
 def completed(
-    job: ClaimedJob, token: str, task: AnyTask, facts: meta.Meta, result: bytes
+    job: ClaimedJob, token: str, task: TaskDefinition, facts: meta.Meta, result: bytes
 ) -> Outcome:
     return Outcome(job.id, token, "complete", result, meta.retention(facts, task.keep))
 
 
-def dead(job: ClaimedJob, token: str, task: AnyTask | None, error: Failure | None) -> Outcome:
+def dead(
+    job: ClaimedJob, token: str, task: TaskDefinition | None, error: Failure | None
+) -> Outcome:
     keep = None if task is None or task.keep_failed is None else checks.millis(task.keep_failed)
     return Outcome(job.id, token, "fail", keep=keep, error=error)
 
@@ -55,7 +54,7 @@ def released(job: ClaimedJob, token: str) -> Outcome:
     return Outcome(job.id, token, "release", refund=True, note=job.note)
 
 
-def exhausted(job: ClaimedJob, token: str, task: AnyTask) -> Outcome:
+def exhausted(job: ClaimedJob, token: str, task: TaskDefinition) -> Outcome:
     """The last attempt never settled. Its error, that the lock expired, is already stored."""
     outcome = dead(job, token, task, None)
     outcome.refund = True
@@ -69,7 +68,7 @@ def unwrapped(error: BaseException) -> BaseException:
     return error
 
 
-def raised(job: ClaimedJob, token: str, task: AnyTask, error: BaseException) -> Outcome:
+def raised(job: ClaimedJob, token: str, task: TaskDefinition, error: BaseException) -> Outcome:
     """The handler raised `error`."""
     steer = unwrapped(error)
     if isinstance(steer, Snooze):

@@ -19,7 +19,7 @@ from typing import Any
 
 import anyio
 
-from asyncqueue.api.app import App
+from asyncqueue.api.app import App, state_of
 from asyncqueue.client.presence import WorkerMetadata
 from asyncqueue.errors import ConfigurationError, StoreError
 from asyncqueue.logs import log
@@ -48,7 +48,7 @@ class WorkerRun:
         self.started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         """Done once every queue has been joined, or its store found to be away."""
         self._app = app
-        self._client = app._client
+        self._client = state_of(app).client
         self._weights = weights
         self._settings = settings
         self._burst = burst
@@ -224,7 +224,7 @@ class WorkerRun:
 
 
 def _lifespan(app: App) -> AbstractAsyncContextManager[Any]:
-    made: Any = app._lifespan or nullcontext()
+    made: Any = state_of(app).lifespan or nullcontext()
     if callable(made) and not isinstance(made, AbstractAsyncContextManager):
         if inspect.isasyncgenfunction(made):
             made = asynccontextmanager(made)

@@ -9,7 +9,7 @@ from typing import Self
 
 import anyio
 
-from asyncqueue.api.app import App
+from asyncqueue.api.app import App, state_of
 from asyncqueue.errors import AsyncQueueError, ConfigurationError
 from asyncqueue.logs import log
 from asyncqueue.values import checks
@@ -119,9 +119,9 @@ class Worker:
     def _begin(self, burst: bool) -> WorkerRun:
         if self._current is not None and not self._current.task.done():
             raise ConfigurationError("this worker is already running; stop it first")
-        for task in self._app._tasks.values():
-            task._codec.check()
-        weights = self._weights or weigh(self._app._queue_names())
+        for task in state_of(self._app).tasks.values():
+            task.codec.check()
+        weights = self._weights or weigh(state_of(self._app).queue_names())
         self._current = WorkerRun(self._app, weights, self._settings, burst=burst)
         return self._current
 

@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 from asyncqueue import Fail, StoreUnavailable, current_job
+from asyncqueue.api.app import state_of
 from scripts.chaos_kit.plan import PRODUCERS, Settings
 from tests.support import Ledger, app_from_env, eventually
 
@@ -40,7 +41,7 @@ def note_outcome(job, outcome, waited, took):
     ledger.append("outcome", id=job.id, token=job._token, outcome=outcome)
 
 
-app._observers.append(note_outcome)
+state_of(app).observers.append(note_outcome)
 
 
 def queue_of(id):

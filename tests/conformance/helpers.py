@@ -6,6 +6,7 @@ import uuid
 import pytest
 
 from asyncqueue import STATES, Retry, Worker
+from asyncqueue.api.app import state_of
 from tests.conformance.contract.driver import Claimer, let_pass
 from tests.support import eventually
 
@@ -51,13 +52,13 @@ async def live_workers(queue, number):
 
 def skip_ahead(app, seconds):
     """Move the clock of a `memory://` store, for rules that take hours or days."""
-    app._client.backend.advance(seconds * 1000)
+    state_of(app).client.backend.advance(seconds * 1000)
 
 
 async def crash_with(app, job):
     """Do what a worker does that claims the job and dies."""
     async with app:
-        store = app._client.session().store
+        store = state_of(app).client.session().store
         assert await Claimer(store, uuid.uuid4().hex, job.queue).take(lease=1) == [job.id]
         await let_pass(store, 1)
 

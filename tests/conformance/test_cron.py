@@ -9,6 +9,8 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from asyncqueue import App, ConfigurationError, Cron, Fail, Worker, current_job
+from asyncqueue.api.app import state_of
+from asyncqueue.api.call import spec_of
 from asyncqueue.api.schedules import Plan, Schedules
 from asyncqueue.values import checks
 from tests.conformance.helpers import WAIT, counts, drain, recorder, shared_stores
@@ -41,7 +43,7 @@ async def unbroken(ticks):
 
 async def no_worker_since(app, id, tick):
     """Put a schedule's cursor back, as if the last worker had stopped just before that tick."""
-    schedules = Schedules(app._client, "default")
+    schedules = Schedules(state_of(app).client, "default")
     _, (stored,) = await schedules.read(ids=[id])
     plan = Plan.read(stored).model_copy(update={"cursor": checks.instant("tick", tick)})
     assert await schedules.write([plan.write(id, stored.revision)]) == []
@@ -174,10 +176,13 @@ async def test_more_schedules_than_a_batch_each_fire_once(app):
     cron = Cron(every=MONTH)
     missed = checks.instant("tick", cron.next_after(datetime.now(UTC)) - MONTH)
     plans = [
-        Plan.of(cron, record.call(n)).model_copy(update={"cursor": missed}) for n in range(700)
+        Plan.of(cron, spec_of(record.call(n))).model_copy(update={"cursor": missed})
+        for n in range(700)
     ]
     for chunk in (range(350), range(350, 700)):
-        await Schedules(app._client, "default").write([plans[n].write(str(n), None) for n in chunk])
+        await Schedules(state_of(app).client, "default").write(
+            [plans[n].write(str(n), None) for n in chunk]
+        )
 
     await asyncio.gather(drain(app, concurrency=100), drain(app, concurrency=100))
 
@@ -191,8 +196,10 @@ async def test_ten_thousand_schedules_cost_an_idle_worker_no_more_than_one():
         """Commands run and bytes sent for each look at the queue."""
         app = App(server.url, prefix=f"p{schedules}")
         record, _ = recorder(app)
-        plan = Plan.of(Cron("0 0 29 2 *"), record.call(0))
-        await Schedules(app._client, "default").put(dict.fromkeys(map(str, range(schedules)), plan))
+        plan = Plan.of(Cron("0 0 29 2 *"), spec_of(record.call(0)))
+        await Schedules(state_of(app).client, "default").put(
+            dict.fromkeys(map(str, range(schedules)), plan)
+        )
 
         # A short lease makes a worker look more often.
         async with Worker(app, lease=0.5):

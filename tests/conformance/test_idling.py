@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from asyncqueue import Limit, Requeue, Worker
+from asyncqueue.api.app import state_of
 from tests.conformance.contract.driver import LIVE, Claimer
 from tests.conformance.helpers import HOUR, Gate, drain, reaches, recorder
 
@@ -40,7 +41,7 @@ OBSTACLES = {
 
 
 async def exchanges_at_rest(app, monkeypatch):
-    store, requests = app._client.session().store, []
+    store, requests = state_of(app).client.session().store, []
     exchange = store.exchange
 
     async def counted(queue, request):
@@ -68,7 +69,9 @@ async def test_a_worker_sleeps_while_it_leaves_its_own_job_to_a_peer(app, monkey
         raise OSError
 
     async with Worker(app):
-        await Claimer(app._client.session().store, "peer", "default").exchange(presence=LIVE)
+        await Claimer(state_of(app).client.session().store, "peer", "default").exchange(
+            presence=LIVE
+        )
         await reaches(await flaky.enqueue(), "waiting", attempts=1)
         assert await exchanges_at_rest(app, monkeypatch) <= 10
 
@@ -76,7 +79,7 @@ async def test_a_worker_sleeps_while_it_leaves_its_own_job_to_a_peer(app, monkey
 @pytest.mark.slow
 @pytest.mark.stores("memory")
 async def test_a_burst_over_many_queues_ends_though_the_store_is_slow(app, monkeypatch):
-    store, turn = app._client.session().store, asyncio.Lock()
+    store, turn = state_of(app).client.session().store, asyncio.Lock()
     exchange = store.exchange
 
     async def slow(queue, request):

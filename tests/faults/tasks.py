@@ -8,6 +8,7 @@ import time
 import time_machine
 
 from asyncqueue import Retry, current_job
+from asyncqueue.api.app import state_of
 from tests.support import Ledger, app_from_env
 
 if skew := os.environ.get("CLOCK_SKEW"):
@@ -22,7 +23,7 @@ def note(event, job=None, **fields):
     ledger.append(event, id=job.id, attempt=job.attempt, clock=time.monotonic(), **fields)
 
 
-app._observers.append(lambda job, outcome, *_: note("outcome", job, outcome=outcome))
+state_of(app).observers.append(lambda job, outcome, *_: note("outcome", job, outcome=outcome))
 
 
 @app.task(name="work")

@@ -6,6 +6,7 @@ import math
 import pytest
 
 from asyncqueue import Retry, Snooze, Worker, current_job
+from asyncqueue.api.app import state_of
 from tests.conformance.helpers import ONCE, Gate, drain, reaches
 from tests.faults.helpers import local_stores
 
@@ -129,7 +130,7 @@ async def test_the_millionth_attempt_waits_no_longer_than_the_cap(app, monkeypat
         raise ConnectionError
 
     async with app:
-        store = app._client.session().store
+        store = state_of(app).client.session().store
         exchange = store.exchange
 
         async def aged(queue, request):

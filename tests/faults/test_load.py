@@ -8,6 +8,7 @@ import pytest
 import time_machine
 
 from asyncqueue import Worker
+from asyncqueue.api.app import state_of
 from asyncqueue.stores.contract.records import Exchange
 from asyncqueue.stores.contract.store import BATCH
 from tests.conformance.helpers import WAIT, Gate, counts, live_workers, reaches
@@ -37,7 +38,7 @@ async def test_a_hundred_thousand_jobs_move_in_bounded_batches(connect, prefix):
 
     with RedisServer() as redis:
         async with connect(redis.url, store_timeout=WAIT) as app:
-            queue, store = app.queue(), app._client.session().store
+            queue, store = app.queue(), state_of(app).client.session().store
             await in_batches(app.enqueue_many([app.call("echo", delay=0.001)] * CROWD))
             assert await queue.counts() == counts(scheduled=CROWD)
 

@@ -6,6 +6,7 @@ import contextlib
 import pytest
 
 from asyncqueue import Retry, StoreUnavailable, Worker, current_job
+from asyncqueue.api.app import state_of
 from tests.conformance.contract.driver import QUEUE, Claimer, add
 from tests.conformance.helpers import WAIT, Gate, counts, reaches
 from tests.faults.helpers import (
@@ -341,7 +342,7 @@ async def test_locks_last_while_payloads_take_over_a_lease_to_arrive(
     redis, proxy, connect, monkeypatch
 ):
     monkeypatch.setattr("asyncqueue.stores.redis.store.BATCH_BYTES", 1)  # a round trip for each
-    near, far = (connect(url)._client.session().store for url in (redis.url, proxy.url))
+    near, far = (state_of(connect(url)).client.session().store for url in (redis.url, proxy.url))
     await add(near, *range(40), payload=b"1" * 5000)
     rival = Claimer(near, "rival")
     proxy.delay = 0.05

@@ -8,6 +8,7 @@ import pytest
 from redis import ResponseError
 
 from asyncqueue import IncompatibleStore, StoreError, StoreFull, Worker, current_job
+from asyncqueue.api.app import state_of
 from tests.conformance.helpers import WAIT, Gate, counts, drain
 from tests.faults.helpers import (
     Stream,
@@ -216,7 +217,7 @@ async def test_a_risky_server_gets_a_warning_and_work_goes_on(connect, logs, con
 
 
 async def test_a_sound_server_gets_no_warning(redis, connect):
-    findings = await connect(redis.url)._client.ask(lambda store: store.diagnose())
+    findings = await state_of(connect(redis.url)).client.ask(lambda store: store.diagnose())
     assert {finding.level for finding in findings} == {"ok"}
 
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from redis import Redis
 
 from asyncqueue import App, Cron, Fail, Limit, Worker, current_job
+from asyncqueue.api.app import state_of
 from asyncqueue.stores.contract.records import Exchange
 from tests.support import RedisServer
 
@@ -46,7 +47,7 @@ async def populate(url):
     await echo.options(id="failed").enqueue("fail")
     await Worker(app).run(burst=True)
     await echo.options(id="active", group="g").enqueue("held")
-    await app._client.ask(
+    await state_of(app).client.ask(
         lambda store: store.exchange(QUEUE, Exchange("gone", 1, count=1, lease=1))
     )
     await echo.options(id="waiting", priority=5, group="g", timeout=60).enqueue(LARGE)

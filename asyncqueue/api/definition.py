@@ -1,0 +1,60 @@
+"""What the library knows of a task. The `Task` that users hold wraps one of these."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from asyncqueue.api.call import JobSpec, Options
+from asyncqueue.values.codec import Codec
+from asyncqueue.values.retry import Requeue, Retry
+
+if TYPE_CHECKING:
+    from asyncqueue.api.producer import Producer
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class BatchPolicy:
+    size: int
+    wait: float
+    """Seconds for which a batch that isn't full waits for more items."""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class WorkflowPolicy:
+    max_history: int
+    """Bytes."""
+
+
+@dataclass(kw_only=True, slots=True, eq=False)
+class TaskDefinition:
+    name: str
+    function: Callable[..., Any]
+    is_async: bool
+    codec: Codec
+    """For a batch task, that of one item and its result."""
+    options: Options
+    retry: Retry | Requeue
+    timeout: float | None = None
+    keep: float | None = None
+    keep_failed: float | None = None
+    isolate: bool = False
+    max_memory: int | None = None
+    """Bytes."""
+    batch: BatchPolicy | None = None
+    workflow: WorkflowPolicy | None = None
+    is_hook: bool = False
+    """An `on_failure` hook. Its one argument, `job`, is a `JobInfo`; its failure calls no hook."""
+    failure_hooks: list[TaskDefinition] = field(default_factory=list)
+    """This task's own hooks. The app's apply too."""
+    producer: Producer | None = None
+    """Set once the task belongs to an app."""
+
+    @property
+    def queue(self) -> str:
+        return self.options.queue
+
+    def spec(self, args: tuple[Any, ...], kwargs: dict[str, Any], options: Options) -> JobSpec:
+        codec = self.codec
+        return JobSpec(self.name, codec.encode(args, kwargs), options, codec.decode_result)

@@ -1,0 +1,48 @@
+"""What the library knows of an app. The `App` that users hold wraps one of these."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from asyncqueue.api.context import JobContext, Middleware
+from asyncqueue.api.definition import TaskDefinition
+from asyncqueue.api.producer import Producer
+from asyncqueue.client import Client
+from asyncqueue.values.cron import Cron
+from asyncqueue.values.limits import Limits
+
+if TYPE_CHECKING:
+    from asyncqueue.api.app import App
+
+Lifespan = (
+    Callable[["App"], AbstractAsyncContextManager[Any]]
+    | Callable[[], AbstractAsyncContextManager[Any]]
+    | AbstractAsyncContextManager[Any]
+)
+Observer = Callable[[JobContext, str, float, float], None]
+"""Hears how each attempt ended (completed, retried, failed, snoozed, suspended, released, or lost
+with its lock), how many seconds it had waited, and how many it ran."""
+
+
+@dataclass(kw_only=True, slots=True, eq=False)
+class AppState:
+    client: Client
+    producer: Producer
+    lifespan: Lifespan | None
+    middleware: list[Middleware]
+    tasks: dict[str, TaskDefinition] = field(default_factory=dict)
+    """Everything that a worker can run, hooks included."""
+    crons: dict[str, tuple[Cron, TaskDefinition]] = field(default_factory=dict)
+    failure_hooks: list[TaskDefinition] = field(default_factory=list)
+    limits: dict[str, Limits] = field(default_factory=dict)
+    observers: list[Observer] = field(default_factory=list)
+    overrides: dict[Callable[..., Any], Callable[..., Any]] = field(default_factory=dict)
+    """Dependencies that a `Harness` has replaced."""
+
+    def queue_names(self) -> list[str]:
+        """The queues that the app's tasks and limits name."""
+        tasks = (task.queue for task in self.tasks.values() if not task.is_hook)
+        return list(dict.fromkeys([*tasks, *self.limits]))
