@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from datetime import timedelta
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
     from asyncqueue.values.model import AttemptError
@@ -78,11 +78,21 @@ class Fail(AsyncQueueError):
 
 
 class Snooze(AsyncQueueError):
-    """Raise in a handler to run the job again after `delay`, at no cost in attempts."""
+    """Raise in a handler to run the job again after `delay`, at no cost in attempts.
 
-    def __init__(self, delay: float | timedelta) -> None:
+    With `scope`, nothing else starts in the job's group, or in its queue, until then.
+    """
+
+    scope: Literal["group", "queue"] | None = None
+
+    def __init__(
+        self, delay: float | timedelta, *, scope: Literal["group", "queue"] | None = None
+    ) -> None:
+        if scope not in (None, "group", "queue"):
+            raise ConfigurationError(f"a snooze's scope is 'group' or 'queue', got {scope!r}")
         super().__init__(delay)
         self.delay = delay
+        self.scope = scope
 
 
 def missing_extra(feature: str, extra: str) -> ConfigurationError:

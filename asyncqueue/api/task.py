@@ -37,6 +37,10 @@ class TaskOptions(TypedDict, total=False):
     """How long a completed or cancelled job is kept."""
     keep_failed: Duration | None
     """How long a failed job is kept; by default, until someone deletes it."""
+    isolate: bool
+    """Run each attempt in a child process, which a timeout or a cancel kills."""
+    max_memory: int | str | None
+    """With `isolate`, the most memory that the child may use: bytes, or such as "1GB"."""
 
 
 class Enqueuer(Generic[P, R]):
@@ -152,7 +156,14 @@ def define(function: Callable[..., Any], options: TaskOptions) -> TaskDefinition
         timeout=checks.optional_seconds("timeout", options.get("timeout"), positive=True),
         keep=keep,
         keep_failed=checks.optional_seconds("keep_failed", options.get("keep_failed")),
+        isolate=checks.boolean("isolate", options.get("isolate", False)),
     )
+    if (max_memory := options.get("max_memory")) is not None:
+        if not definition.isolate:
+            raise ConfigurationError(
+                f"{name}(): max_memory= limits a child process, so it needs isolate=True"
+            )
+        definition.max_memory = checks.size("max_memory", max_memory)
     _refuse_method(function)
     return definition
 

@@ -10,10 +10,10 @@ from dataclasses import replace
 from typing import TypeVar
 
 from asyncqueue.client.session import Session
-from asyncqueue.errors import StoreUnavailable
+from asyncqueue.errors import IncompatibleStore, StoreUnavailable
 from asyncqueue.logs import log
 from asyncqueue.stores import load_backend, package_for
-from asyncqueue.stores.contract.store import Backend, Store, StoreOptions
+from asyncqueue.stores.contract.store import FORMAT, Backend, Store, StoreOptions
 
 T = TypeVar("T")
 
@@ -39,6 +39,7 @@ class Client:
         self.timeout = timeout
         self._target = target
         self._loaded: list[Backend] = [target] if isinstance(target, Backend) else []
+        self._upgraded = False
         self._sessions: dict[asyncio.AbstractEventLoop, Session] = {}
 
     @property
@@ -73,6 +74,17 @@ class Client:
             session = Session(self.backend.open(), lambda: sessions.pop(loop, None))
             sessions[loop] = session
         return session
+
+    async def require_upgrade(self, feature: str) -> None:
+        """Refuse a feature while the store still admits code that would mishandle it."""
+        if self._upgraded:
+            return
+        if (await self.ask(lambda store: store.format())).oldest < FORMAT:
+            raise IncompatibleStore(
+                f"{feature} can't be used while {self.backend.description} still admits the "
+                "previous release; once no process runs that, run: asyncqueue migrate --finish"
+            )
+        self._upgraded = True
 
     async def ask(self, request: Callable[[Store], Awaitable[T]]) -> T:
         """`with_retries` for a request that needs only the store."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
+import re
 import sys
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
@@ -16,6 +17,7 @@ Duration = float | timedelta
 MAX_NAME = 255
 MAX_PRIORITY = 100
 MAX_SECONDS = 100 * 365 * 86400.0
+_SIZE = re.compile(r"([0-9]{1,15}(?:\.[0-9]{1,9})?) ?(?:([kmgt])i?)?b?")
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
@@ -34,6 +36,12 @@ def integer(what: str, value: object, low: int, high: int = 2**31 - 1) -> int:
     raise ConfigurationError(
         f"{what} must be a whole number from {low} to {high}, got {brief(value)}"
     )
+
+
+def boolean(what: str, value: object) -> bool:
+    if isinstance(value, bool):
+        return value
+    raise ConfigurationError(f"{what} must be True or False, got {brief(value)}")
 
 
 def priority(value: object) -> int:
@@ -55,6 +63,19 @@ def seconds(what: str, value: object, *, positive: bool = False) -> float:
 
 def optional_seconds(what: str, value: object, *, positive: bool = False) -> float | None:
     return None if value is None else seconds(what, value, positive=positive)
+
+
+def size(what: str, value: object) -> int:
+    """A number of bytes, given as such or as text like "512MB" or "1.5 GiB"."""
+    number = value
+    if isinstance(value, str) and (match := _SIZE.fullmatch(value.strip().lower())):
+        # As with Docker and systemd, a gigabyte of memory is 1,024 megabytes however it is spelled.
+        number = round(float(match[1]) * 1024 ** " kmgt".index(match[2] or " "))
+    if isinstance(number, int) and not isinstance(number, bool) and 0 < number < 2**50:
+        return number
+    raise ConfigurationError(
+        f"{what} must be a number of bytes, or a size such as '512MB' or '1GB', got {brief(value)}"
+    )
 
 
 def millis(duration: float) -> int:

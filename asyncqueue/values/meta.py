@@ -24,6 +24,8 @@ class Meta(TypedDict, total=False):
     keep: float
     tick: int
     headers: dict[str, str]
+    parent: tuple[str, str]
+    """The queue and the id of the workflow that made the job."""
 
 
 _META = TypeAdapter(Meta)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal, get_args
 
@@ -34,6 +35,49 @@ class Progress:
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
+class WaitingFor:
+    """One thing that a scheduled job waits for, other than its turn."""
+
+    kind: Literal["sleep", "signal", "children", "retry", "key"]
+    """A workflow's sleep, signal, child jobs or a step's next attempt; or the job's key."""
+    name: str
+    """The signal's, step's, child task's or key's name."""
+    until: datetime | None = None
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.name}".rstrip()
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class JobRef:
+    """Where to find another job."""
+
+    queue: str
+    id: str
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class StepInfo:
+    """One entry of a workflow's history."""
+
+    number: int
+    """From 1; what `job.retry(from_step=)` takes."""
+    kind: Literal["step", "sleep", "signal", "child", "gather"]
+    name: str
+    state: Literal["waiting", "completed", "failed"]
+    started_at: datetime
+    finished_at: datetime | None
+    arguments: str
+    """A short preview."""
+    result: Any
+    """Plain JSON data."""
+    errors: tuple[AttemptError, ...]
+    children: tuple[JobRef, ...] = ()
+    """The first hundred."""
+    child_count: int = 0
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
 class JobInfo:
     """One job at one moment.
 
@@ -59,6 +103,12 @@ class JobInfo:
     errors: tuple[AttemptError, ...]
     arguments: dict[str, Any] | None
     result: Any
+    headers: Mapping[str, str] = field(default_factory=dict, hash=False)
+    key: str | None = None
+    expires_at: datetime | None = None
+    waiting_for: WaitingFor | None = None
+    parent: JobRef | None = None
+    """The workflow that made this job."""
 
     @property
     def error(self) -> AttemptError | None:
@@ -104,6 +154,32 @@ class Sample:
     """Attempts that failed and will be tried again."""
     waited: float
     """Seconds that these attempts waited between falling due and starting, in total."""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class TaskSample:
+    """One task's attempts that ended in one minute on one queue."""
+
+    at: datetime
+    completed: int
+    failed: int
+    retried: int
+    ran: float
+    """Seconds that these attempts ran, in total."""
+    longest: float
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class GroupInfo:
+    """One group's backlog in one queue."""
+
+    name: str
+    waiting: int
+    active: int
+    oldest: float | None
+    """For how many seconds its longest-waiting job has been due."""
+    held_until: datetime | None
+    """The end of a hold that `Snooze(scope="group")` put on it."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -7,13 +7,23 @@ the per-job path aren't frozen, because a frozen dataclass takes three times as 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Literal
 
 from asyncqueue.values.limits import Limits
 from asyncqueue.values.model import AttemptError, State
+
+
+@dataclass(frozen=True, slots=True)
+class Key:
+    """Makes the jobs of one task that share `name` absorb each other. See `Store.add`."""
+
+    name: str
+    debounce: int | None = None
+    max_wait: int | None = None
+    throttle: int | None = None
 
 
 @dataclass(slots=True)
@@ -28,6 +38,17 @@ class NewJob:
     delay: int = 0
     at: int | None = None
     """When the job falls due; it overrides `delay`. A past time counts as now."""
+    key: Key | None = None
+    expires_in: int | None = None
+    """From the enqueue, how long the job has to start its first attempt."""
+    expires_at: int | None = None
+    """The same as a time. At most one of the two is given."""
+    follower: bytes = b""
+    """As if by `Store.follow`, on this job or on the one that has its id or absorbs it."""
+
+
+Added = bool | str
+"""Whether a job is the caller's; or, for one with a key, the id of the job that absorbed it."""
 
 
 @dataclass(slots=True)
@@ -44,7 +65,9 @@ class ClaimedJob:
     enqueued_at: int
     ready_at: int
     note: str
-    """What the last outcome left for the next claimant."""
+    """What the last outcome or amendment left for the next claimant. It outlasts a lock."""
+    rider: bool = False
+    """Taken by a `Fill`: it counts against no limit for as long as this lock is held."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +79,19 @@ class Failure:
     traceback: str = ""
 
 
-Verdict = Literal["complete", "fail", "retry", "requeue", "release"]
+@dataclass(frozen=True, slots=True)
+class Suspension:
+    """What a suspended job waits for."""
+
+    wants: Mapping[str, int]
+    """It is due as soon as any of these topics of its journal has this many entries."""
+    until: int | None
+    """When it is due regardless; None for never."""
+    reason: bytes
+    """Shown as `StoredJob.waiting_for`."""
+
+
+Verdict = Literal["complete", "fail", "retry", "requeue", "release", "suspend"]
 
 
 @dataclass(slots=True)
@@ -69,6 +104,7 @@ class Outcome:
     requeue   to `waiting`, behind the first `offset + 1` jobs of its lane; to the back if the
               lane holds no more than that, or if `offset <= 0`
     release   to the front of its lane; several in one exchange end up in the order given
+    suspend   to `scheduled`, by `suspension`; to the back of its lane if that is already met
     """
 
     id: str
@@ -87,6 +123,37 @@ class Outcome:
     """Gives the attempt back."""
     note: str = ""
     """Short printable ASCII that replaces the job's note."""
+    followups: Sequence[NewJob] = ()
+    """Plain jobs that are added to the same queue if, and only if, this outcome is applied."""
+    hold: Literal["group", "queue"] | None = None
+    """With `retry`: for `delay`, nothing starts in the job's group, or in the queue. A hold is
+    never shortened. Holding the group of a job that has none holds the jobs that have none."""
+    suspension: Suspension | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Amendment:
+    """Sets the note and the count of attempts of a job whose lock `token` holds."""
+
+    id: str
+    token: str
+    note: str
+    attempts: int
+
+
+@dataclass(frozen=True, slots=True)
+class Fill:
+    """Asks for up to `count` more items for a batch: riders, in their lane's order.
+
+    They are the waiting jobs of this task, with exactly `attempts` so far, among the first
+    `FILL_LOOKAHEAD` jobs of the lane. Limits don't apply to them; pauses, holds and expiry do.
+    """
+
+    task: str
+    priority: int
+    group: str
+    attempts: int
+    count: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,6 +181,10 @@ class Exchange:
     """The worker's last exchange: it is no longer live, and others must cover for it."""
     replay: bool = False
     """This exchange was sent before and may have taken effect. Its `count` may have shrunk."""
+    fills: Sequence[Fill] = ()
+    """Served before the claim, and beyond `count`. Their counts add up to `BATCH` at most."""
+    wanted: Sequence[str] = ()
+    """Ids to claim out of turn and beyond `count`, if they are waiting and the limits allow it."""
 
     @property
     def token(self) -> str:
@@ -135,9 +206,14 @@ class ExchangeResult:
     backlog: bool = False
     """The queue isn't paused and jobs are waiting, even if limits hold them back."""
     wait: int | None = None
-    """Time until a job falls due, a lock expires, a rate frees a start, a passed-over job may be
-    taken, or a schedule that isn't due yet falls due; whichever is first."""
+    """Time until a job falls due or expires, a lock expires, a rate frees a start, a hold ends, a
+    passed-over job may be taken, or a schedule that isn't due yet falls due; whichever is first.
+    It may be too short, never too long."""
     schedules_due: bool = False
+    held_back: list[str] = field(default_factory=list)
+    """Those of `wanted` that are waiting, and that a concurrency limit kept from starting."""
+    outbox: bool = False
+    """The queue's outbox has an `Ending` to deliver."""
     # The rest is filled in only when the exchange carried a presence.
     prunable: bool = False
     """Some job has outlived its retention."""
@@ -169,6 +245,16 @@ class StoredJob:
     errors: tuple[AttemptError, ...]
     payload: bytes
     result: bytes
+    key: str | None = None
+    expires_at: int | None = None
+    """When it expires unless it has started; None once it has."""
+    behind_key: bool = False
+    """It is `scheduled` because another job with its key is running."""
+    waiting_for: bytes = b""
+    """The `reason` of its suspension, while it is suspended. `ready_at` is then `until`, or
+    `FAR_FUTURE`."""
+    topics: Mapping[str, int] = field(default_factory=dict)
+    """While it is suspended, how many entries each topic that it wants has so far."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -191,6 +277,48 @@ class QueueState:
     override: Limits | None
     workers: list[StoredWorker]
     """The live ones."""
+    paused_until: int | None = None
+    """The end of a timed pause or a hold on the whole queue. `paused` is true until then."""
+    suspended: int = 0
+    """How many of the scheduled jobs are suspended."""
+    behind_key: int = 0
+    """How many of the scheduled jobs wait for another job with their key."""
+    oldest_claimable_at: int | None = None
+    """Like `oldest_ready_at`, among the lanes that no limit, hold or pause has stopped."""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class GroupState:
+    name: str
+    waiting: int
+    active: int
+    oldest_ready_at: int | None
+    held_until: int | None
+
+
+@dataclass(slots=True)
+class TaskTally:
+    """One task's attempts that ended in one minute."""
+
+    task: str
+    minute: int
+    """Minutes since the epoch."""
+    completed: int = 0
+    failed: int = 0
+    retried: int = 0
+    ran: int = 0
+    """Microseconds that they ran, in total."""
+    longest: int = 0
+    """Microseconds."""
+
+
+@dataclass(frozen=True, slots=True)
+class StoreFormat:
+    current: int
+    """The layout that the store has."""
+    oldest: int
+    """The oldest format whose code may still work on the store. The code of format 1 knows only
+    this number, and stops if it isn't 1."""
 
 
 @dataclass(frozen=True, slots=True)

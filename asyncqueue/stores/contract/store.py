@@ -6,6 +6,10 @@ Every verb is atomic, does work bounded by its batch and never by the backlog, a
 again after a lost reply. A verb makes one try: it raises `StoreUnavailable` rather than hang or
 wait for a server to return, and the caller decides how long to persist. Whatever else goes wrong
 is a `StoreError` too, or a `ConfigurationError`, with a one-line message that holds no password.
+
+A store doesn't check that its format allows what it is asked: until `migrate(finish=True)`, callers
+use no key, expiry, hold, timed pause, fill, journal, suspension or follower. Everything else leaves
+the store as the code of format 1 expects it, and copes with whatever that code does meanwhile.
 """
 
 from __future__ import annotations
@@ -16,20 +20,37 @@ from dataclasses import dataclass
 from typing import Literal
 
 from asyncqueue.errors import ConfigurationError
+from asyncqueue.stores.contract.journal import (
+    Append,
+    Appended,
+    Ending,
+    Handover,
+    JournalPage,
+    JournalRead,
+)
 from asyncqueue.stores.contract.records import (
+    Added,
+    Amendment,
     Exchange,
     ExchangeResult,
     Failure,
+    GroupState,
     NewJob,
     QueueState,
     ScheduleWrite,
     Signal,
     StoredJob,
     StoredSchedule,
+    StoreFormat,
+    TaskTally,
 )
+from asyncqueue.stores.contract.registers import Register, RegisterWrite
+from asyncqueue.stores.contract.transfer import JobCopy
 from asyncqueue.values.limits import Limits
 from asyncqueue.values.model import Finding, Sample, State
 
+FORMAT = 2
+"""The format that this release writes."""
 BATCH = 500
 """The most items that a caller passes to a verb, or asks of it."""
 BATCH_BYTES = 4 << 20
@@ -40,7 +61,15 @@ PASS_OVER_TIME = 5_000
 """How long a worker goes on passing over a job that it requeued, from the first time it does."""
 PASS_OVER_COUNT = 32
 """A claim stops once it has passed over this many jobs."""
+FILL_LOOKAHEAD = 2 * BATCH
 HISTORY_MINUTES = 24 * 60
+REPEAT_TIME = 600_000
+"""How long a store remembers an absorbed enqueue or a `change`, to know it when it comes again."""
+FAR_FUTURE = 253_370_764_800_000
+"""The due time of a job that waits for something other than time: the year 9999."""
+EXPIRED = Failure("Expired", "the job had not started by the time that it expired")
+EXPIRED_KEEP = 86_400_000
+SUPERSEDED = Failure("Superseded", "a newer job with the same key took the place of this retry")
 LOCK_EXPIRED = Failure("LockExpired", "the lock expired: the worker died, froze or was cut off")
 
 Listener = Callable[[Signal, Sequence[str]], None]
@@ -77,12 +106,27 @@ class Store(ABC):
     """One event loop's connections to a backend. Verbs may be called concurrently."""
 
     @abstractmethod
-    async def add(self, queue: str, jobs: Sequence[NewJob]) -> list[bool]:
+    async def add(self, queue: str, jobs: Sequence[NewJob]) -> list[Added]:
         """Add the jobs whose ids are new, in order, and signal a worker.
 
         Answers for each job whether it is the caller's: newly added, or already there with the
         same `meta`. Callers put a nonce in the `meta` of a job whose id was chosen, so a replay
-        isn't taken for a duplicate. An id may occur twice in a batch; the first one wins.
+        isn't taken for a duplicate. An id may occur twice in a batch; the first one wins. A job
+        that has outlived its retention counts as absent, pruned or not.
+
+        A key belongs to a task in a queue. It has at most one pending job, which has never
+        started, and one running job, which has and is unfinished, in whatever state. A job that
+        meets a pending one is absorbed by it. With `debounce` or `throttle`, the pending job takes
+        its payload, its `meta` and its expiry. With `debounce` the job is due that long after the
+        latest enqueue, but no later than `max_wait` after the first. With `throttle` it is due no
+        sooner than that long after the key's last first start, even if that job is gone. An
+        absorbed job's id leads to the absorbing job for `REPEAT_TIME`, so a replay gets the same
+        answer and changes nothing.
+
+        A pending job stays `scheduled` while its key has a running one, and is released in the
+        step that ends that one, in whatever way. When a running job that has no journal is settled
+        with an unrefunded `retry` or `requeue` while a job is pending, or is waiting out such a
+        retry when one arrives, it is cancelled with `SUPERSEDED` and kept for the outcome's `keep`.
         """
 
     @abstractmethod
@@ -94,7 +138,8 @@ class Store(ABC):
 
         Tidy, a batch at a time and on a paused queue too: jobs with expired locks go to the front
         of their lanes, in the order they had, with a `LOCK_EXPIRED` error; due jobs go to the back
-        of theirs, by due time and then in the order they were scheduled.
+        of theirs, by due time and then in the order they were scheduled. Jobs that expire
+        unstarted are cancelled with `EXPIRED`, and kept for `EXPIRED_KEEP`; no claim takes one.
 
         Claim: take the front job of the next lane of the highest priority, send that lane to the
         back of the rotation, and repeat. A lane that gets its first job joins at the back. Taking
@@ -109,7 +154,7 @@ class Store(ABC):
 
         The replay of an exchange that took effect settles, counts and claims nothing more. It
         returns the same `rejected`, and those of the same jobs that the token still holds, their
-        leases renewed.
+        leases renewed, riders and wanted ones included.
         """
 
     @abstractmethod
@@ -117,6 +162,10 @@ class Store(ABC):
         self, queue: str, locks: Sequence[tuple[str, str]], lease: int
     ) -> list[tuple[str, str]]:
         """Renew each (id, token) lock, and return the lost ones. Other verbs never starve it."""
+
+    async def amend(self, queue: str, amendments: Sequence[Amendment]) -> list[bool]:
+        """Apply each amendment whose token holds its job's lock, and say which did."""
+        raise NotImplementedError
 
     @abstractmethod
     async def progress(self, queue: str, job: str, token: str, data: bytes) -> bool:
@@ -131,8 +180,24 @@ class Store(ABC):
         """
 
     @abstractmethod
-    async def find(self, queue: str, ids: Sequence[str], *, bodies: bool) -> list[StoredJob | None]:
-        """Read jobs by id."""
+    async def find(
+        self,
+        queue: str,
+        ids: Sequence[str],
+        *,
+        bodies: bool,
+        results: bool = False,
+        watch: bool = False,
+    ) -> list[StoredJob | None]:
+        """Read jobs by id. `results` reads the result, without the other bodies.
+
+        However large the bodies, no single reply from the server holds much more than
+        `BATCH_BYTES` and one body. An id that was enqueued with a key in a caller's transaction
+        finds the job that absorbed it.
+
+        A store owes watchers `CHANGED` for a job from the moment that it is found with `watch`
+        until it has finished or gone. It should spend nothing on signals for other jobs.
+        """
 
     @abstractmethod
     async def scan(
@@ -141,6 +206,7 @@ class Store(ABC):
         state: State,
         *,
         task: str | None = None,
+        group: str | None = None,
         cursor: str | None = None,
         limit: int = BATCH,
         reverse: bool = False,
@@ -149,8 +215,9 @@ class Store(ABC):
 
         Waiting jobs come by falling priority, each lane in its order; scheduled ones by due time;
         active ones by start time; finished ones by finish time. A cursor is printable ASCII, and
-        stays good when jobs come and go; a malformed one is a `ConfigurationError`. With `task`, a
-        page may be short, even empty, and still have a cursor.
+        stays good when jobs come and go; a malformed one is a `ConfigurationError`. With `task` or
+        `group`, a page may be short, even empty, and still have a cursor. Listing a group's waiting
+        jobs costs what the group holds.
         """
 
     @abstractmethod
@@ -162,6 +229,7 @@ class Store(ABC):
         *,
         only: State | None = None,
         keep: int | None = None,
+        request: str = "",
     ) -> int:
         """Act on those jobs that the action fits and that are in state `only`; return how many.
 
@@ -170,15 +238,18 @@ class Store(ABC):
                 attempts, progress, note or expiry; a scheduled one goes there as it is
         delete  any job disappears
 
-        An active job loses its lock at once, and its worker gets `REVOKED`. A repeat acts on the
-        jobs as they are by then, so it doesn't count those that the first try changed.
+        An active job loses its lock at once, and its worker gets `REVOKED`. A repeat with the same
+        `request` (letters and digits) within `REPEAT_TIME` changes nothing and returns the same
+        count. A keyed job that is retried becomes its key's pending job; `retry` doesn't fit it if
+        the key has one, nor does it fit a job that is behind its key.
         """
 
     @abstractmethod
     async def prune(self, queue: str, limit: int = BATCH) -> int:
         """Delete up to `limit` jobs that outlived their retention, and return how many.
 
-        Stale bookkeeping, such as spent rate windows, goes too.
+        Stale bookkeeping, such as spent rate windows, goes too, and a batch of the jobs that have
+        expired is cancelled, as by an exchange.
         """
 
     @abstractmethod
@@ -190,8 +261,11 @@ class Store(ABC):
         """The minutes in which attempts ended, among the last `minutes`, oldest first."""
 
     @abstractmethod
-    async def set_paused(self, queue: str, paused: bool) -> None:
-        """Pause or resume a queue, and signal its workers."""
+    async def set_paused(self, queue: str, paused: bool, duration: int | None = None) -> None:
+        """Pause a queue, perhaps only for `duration`, or resume it; and signal its workers.
+
+        Either replaces an earlier pause. Resuming also ends a hold on the whole queue.
+        """
 
     @abstractmethod
     async def set_limits(
@@ -230,15 +304,112 @@ class Store(ABC):
         """Check the server's version and set-up for whatever puts jobs or wake-ups at risk."""
 
     @abstractmethod
-    async def migrate(self) -> int:
-        """Bring the store to the current format, whatever the options say; return its number."""
+    async def migrate(self, *, finish: bool = False) -> int:
+        """Bring the store to the current format, whatever the options say; return its number.
+
+        That only adds, so older code goes on working. `finish` then raises `StoreFormat.oldest`,
+        which stops that code. A store that held nothing is finished from its first use. Either
+        step is safe to interrupt and to repeat.
+        """
+
+    async def format(self) -> StoreFormat:
+        """Read the format, changing nothing. An empty store reports what first use will make it."""
+        raise NotImplementedError
+
+    async def groups(self, queue: str, limit: int) -> list[GroupState]:
+        """The groups with waiting jobs or a hold, those with the most waiting first.
+
+        With over `BATCH` groups a store may look at only some.
+        """
+        raise NotImplementedError
+
+    async def remove(self, queue: str) -> bool:
+        """Forget a queue, unless it has a job, a schedule, a live worker or anything to deliver."""
+        raise NotImplementedError
+
+    async def add_task_tallies(self, queue: str, tallies: Sequence[TaskTally]) -> None:
+        """Add to the tasks' history, and drop what is over `HISTORY_MINUTES` old.
+
+        This alone is not safe to send again.
+        """
+        raise NotImplementedError
+
+    async def task_history(self, queue: str, task: str, minutes: int) -> list[TaskTally]:
+        """A task's minutes with attempts, among the last `minutes`, oldest first."""
+        raise NotImplementedError
+
+    async def tallied_tasks(self, queue: str) -> list[str]:
+        """The names of the tasks that have a history, sorted; at most `BATCH`."""
+        raise NotImplementedError
+
+    async def append(self, queue: str, appends: Sequence[Append]) -> list[Appended]:
+        """Append to journals, in order. A suspended job that now has what it wants goes to the back
+        of its lane, and a worker is signalled. Watchers of a suspended job get `CHANGED`."""
+        raise NotImplementedError
+
+    async def read_journal(
+        self, queue: str, reads: Sequence[JournalRead]
+    ) -> tuple[int, list[JournalPage]]:
+        """The store's time, and a page for each read. A missing job's topics are empty."""
+        raise NotImplementedError
+
+    async def follow(self, queue: str, follows: Sequence[tuple[str, bytes]]) -> None:
+        """Give each job a follower, unless it has that one. If the job is finished or missing, an
+        `Ending` for that follower goes to the outbox at once, as often as this is asked."""
+        raise NotImplementedError
+
+    async def endings(self, queue: str) -> list[Ending]:
+        """The oldest in the outbox: up to `BATCH`, or until they pass `BATCH_BYTES`.
+
+        An ending that a verb other than an exchange puts there signals a worker.
+        """
+        raise NotImplementedError
+
+    async def acknowledge(self, queue: str, receipts: Sequence[str]) -> None:
+        """Remove endings from the outbox."""
+        raise NotImplementedError
+
+    async def followed_queues(self) -> list[str]:
+        """The queues in which a job has a follower or the outbox has an ending; perhaps more."""
+        raise NotImplementedError
+
+    async def swap(self, name: str, group: str, write: RegisterWrite | None) -> Register:
+        """Apply the write if its expectation holds, and return the register as it then is.
+
+        It holds no lock while it waits for the client. The group may be empty.
+        """
+        raise NotImplementedError
+
+    async def registers(self) -> list[Register]:
+        """Up to `BATCH` registers that have not lapsed."""
+        raise NotImplementedError
+
+    async def hand_over(self, queue: str, handovers: Sequence[Handover]) -> list[bool]:
+        """Apply each handover whose job is as it says, and is not active; say which were."""
+        raise NotImplementedError
+
+    async def export(self, queue: str, ids: Sequence[str]) -> list[JobCopy | None]:
+        """Read jobs whole. Replies are capped as for `find`."""
+        raise NotImplementedError
+
+    async def restore(self, queue: str, copies: Sequence[JobCopy]) -> list[bool]:
+        """Add the copies whose ids are new, as they were, and signal a worker.
+
+        Waiting ones go to the back of their lanes in order, and so do active ones. Answers for
+        each whether it is there now: newly, or as a job with the same task, `meta` and time of
+        enqueue.
+        """
+        raise NotImplementedError
 
     @abstractmethod
     async def close(self) -> None:
         """Release every connection, task and thread, promptly even if the server is silent."""
 
     async def add_in(self, tx: object, queue: str, jobs: Sequence[NewJob]) -> list[bool]:
-        """`add`, inside the caller's open transaction, which it never commits."""
+        """`add`, inside the caller's open transaction, which it never commits.
+
+        A key is resolved after the commit, so a job that has one is always the caller's.
+        """
         raise _no_transactions()
 
     async def prepare_sync(self, tx: object) -> Callable[[str, Sequence[NewJob]], list[bool]]:
