@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import os
-import random
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import TypeVar
 
@@ -14,19 +13,11 @@ from asyncqueue.errors import IncompatibleStore, StoreUnavailable
 from asyncqueue.logs import log
 from asyncqueue.stores import load_backend, package_for
 from asyncqueue.stores.contract.store import FORMAT, Backend, Store, StoreOptions
+from asyncqueue.values.backoff import backoff
 
 T = TypeVar("T")
 
 _DEFAULT_FILE = "asyncqueue.db"
-
-
-def backoff() -> Iterator[float]:
-    """Pauses between tries at a store. The first is nil: a stale connection is the usual cause."""
-    yield 0
-    pause = 0.025
-    while True:
-        pause = min(pause * 2, 1)
-        yield pause * random.uniform(0.5, 1)
 
 
 class Client:

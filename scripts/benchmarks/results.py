@@ -24,6 +24,18 @@ def _hardware():
     )
 
 
+class Ratio(float):
+    """The median of the rounds' ratios, with the lowest and the highest of them."""
+
+    def __new__(cls, ratios):
+        ratio = super().__new__(cls, statistics.median(ratios))
+        ratio.low, ratio.high = min(ratios), max(ratios)
+        return ratio
+
+    def __str__(self):
+        return f"{self:.2f} ({self.low:.2f} to {self.high:.2f})"
+
+
 @dataclass
 class Run:
     section: str
@@ -65,6 +77,16 @@ class Run:
         """The median of the rounds, or None if it wasn't measured."""
         values = self.samples.get(row, {}).get(metric)
         return pick(values) if values else None
+
+    def ratio(self, row, metric, other_row, other_metric=None):
+        """One figure over another, round by round, since a machine's speed drifts between rounds.
+
+        None if either wasn't measured.
+        """
+        tops = self.samples.get(row, {}).get(metric, [])
+        bottoms = self.samples.get(other_row, {}).get(other_metric or metric, [])
+        ratios = [top / bottom for top, bottom in zip(tops, bottoms, strict=False) if bottom]
+        return Ratio(ratios) if ratios else None
 
     @contextmanager
     def attempt(self, what):

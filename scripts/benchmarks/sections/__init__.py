@@ -1,23 +1,9 @@
-"""The groups of measurements. Each has `measure(run)`, `tables(run)` and `targets(run)`."""
+"""The groups of measurements, a file each, with `measure(run)`, `tables(run)`, `targets(run)`."""
 
-from scripts.benchmarks.sections import (
-    depth,
-    growth,
-    idle,
-    limits,
-    peers,
-    postgres,
-    sql_depth,
-    variants,
-)
+import pkgutil
+from importlib import import_module
 
 SECTIONS = {
-    "peers": peers,
-    "variants": variants,
-    "growth": growth,
-    "idle": idle,
-    "depth": depth,
-    "limits": limits,
-    "postgres": postgres,
-    "sql-depth": sql_depth,
+    name.replace("_", "-"): import_module(f"{__name__}.{name}")
+    for _, name, _ in pkgutil.iter_modules(__path__)
 }
