@@ -34,6 +34,10 @@ class _Log:
         except Exception:
             pass  # a closed pipe or a broken processor must not strand a job
 
+    def failure(self, event: str, cause: BaseException | None, /, **fields: Any) -> None:
+        """Log a job's final failure. `cause` is what its handler raised, if it raised."""
+        self._write("error", event, **fields)
+
     debug = partialmethod(_write, "debug")
     info = partialmethod(_write, "info")
     warning = partialmethod(_write, "warning")
