@@ -14,6 +14,7 @@ from asyncqueue.stores.contract.records import (
     StoredJob,
     StoredSchedule,
 )
+from asyncqueue.stores.contract.registers import Register
 from asyncqueue.values import checks
 from asyncqueue.values.limits import Limit, Limits
 from asyncqueue.values.model import AttemptError, State
@@ -164,6 +165,13 @@ def unreadable(id: str, state: State) -> StoredJob:
 def unpack_schedule(id: bytes, value: bytes) -> StoredSchedule:
     revision, due_at, data = value.split(b" ", 2)
     return StoredSchedule(id.decode(), revision.decode(), int(due_at), data)
+
+
+def unpack_register(name: str, group: str, now: int, value: bytes | None) -> Register:
+    if value is None:
+        return Register(name, group, now)
+    revision, written_at, _, data = value.split(b"\0", 3)
+    return Register(name, group, now, revision.decode(), int(written_at), data)
 
 
 def id_in(state: State, entry: bytes) -> str:

@@ -24,3 +24,8 @@ def registry(prefix: str) -> bytes:
 @lru_cache(maxsize=4096)
 def slot(key: bytes) -> int:
     return key_slot(key)
+
+
+def store_stem(prefix: str) -> bytes:
+    """What the other keys that belong to no queue start with. They share the registry's slot."""
+    return b"%b:{%b}:" % (prefix.encode(), registry(prefix))

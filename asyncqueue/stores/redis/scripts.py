@@ -38,7 +38,13 @@ def script(verb: str) -> Script:
 def invocation(verb: str, stem: bytes) -> tuple[bytes | int, ...]:
     """The command that runs a verb on a queue, up to its arguments."""
     built = script(verb)
-    return (b"EVALSHA", built.sha, len(built.keys), *(stem + key.encode() for key in built.keys))
+    names = (_key(stem, name) for name in built.keys)
+    return (b"EVALSHA", built.sha, len(built.keys), *names)
+
+
+def _key(stem: bytes, name: str) -> bytes:
+    # The registry's name is the hash tag of the store's own stem.
+    return stem.partition(b"{")[2][:-2] if name == "queues" else stem + name.encode()
 
 
 @cache

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import struct
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -18,6 +19,8 @@ from asyncqueue.errors import (
 )
 from asyncqueue.logs import log
 from asyncqueue.stores.contract.records import (
+    Added,
+    Amendment,
     ClaimedJob,
     Exchange,
     ExchangeResult,
@@ -28,10 +31,13 @@ from asyncqueue.stores.contract.records import (
     StoredJob,
     StoredSchedule,
     StoredWorker,
+    StoreFormat,
 )
+from asyncqueue.stores.contract.registers import Register, RegisterWrite, register_topic
 from asyncqueue.stores.contract.store import (
     BATCH,
     BATCH_BYTES,
+    FORMAT,
     LOCK_EXPIRED,
     Action,
     Listener,
@@ -41,7 +47,6 @@ from asyncqueue.stores.contract.store import (
 from asyncqueue.stores.redis import encoding, keys, scripts
 from asyncqueue.stores.redis.connection import doctor
 from asyncqueue.stores.redis.connection.endpoint import Endpoint
-from asyncqueue.stores.redis.connection.errors import FORMAT
 from asyncqueue.stores.redis.connection.pipeline import Argument, Command, Pipeline
 from asyncqueue.stores.redis.connection.router import Purpose, Router
 from asyncqueue.values import checks
@@ -63,10 +68,11 @@ class RedisStore(Store):
         self._prefix = options.prefix
         self._replicas = options.replicas
         self._enrolled: dict[str, float] = {}
+        self._oldest = 1
         self._has_rights = False
         self._warned_mute = False
 
-    async def add(self, queue: str, jobs: Sequence[NewJob]) -> list[bool]:
+    async def add(self, queue: str, jobs: Sequence[NewJob]) -> list[Added]:
         created, muted, new = await self._write(
             "add", queue, encoding.pack_jobs(jobs), "replicated" if self._replicas else "main"
         )
@@ -79,6 +85,11 @@ class RedisStore(Store):
 
     async def exchange(self, queue: str, request: Exchange) -> ExchangeResult:
         presence = request.presence
+        followups = [
+            (outcome.id, *encoding.pack_jobs([job]))
+            for outcome in request.outcomes
+            for job in outcome.followups
+        ]
         arguments: Command = (
             request.worker,
             request.sequence,
@@ -88,10 +99,13 @@ class RedisStore(Store):
             presence.info if presence else b"",
             int(request.leaving),
             _LOCK_EXPIRED,
+            "\0".join(request.wanted),
+            len(followups),
+            *(part for followup in followups for part in followup),
             *map(encoding.pack_outcome, request.outcomes),
         )
         reply = await self._write("exchange", queue, arguments)
-        now, claimed, rejected, more, backlog, wait, due, prunable, peers, joined = reply
+        now, claimed, rejected, more, backlog, wait, due, prunable, peers, joined, held = reply
         if joined and request.sequence > 1:  # the server may have lost its data
             self._enrolled.pop(queue, None)
         pairs = iter(claimed)
@@ -106,6 +120,7 @@ class RedisStore(Store):
             backlog=bool(backlog),
             wait=None if wait < 0 else wait,
             schedules_due=bool(due),
+            held_back=[id.decode() for id in held],
             prunable=bool(prunable),
             peers=peers,
             joined=bool(joined),
@@ -116,6 +131,12 @@ class RedisStore(Store):
     ) -> list[tuple[str, str]]:
         arguments: Command = (lease, *(part for lock in locks for part in lock))
         return [locks[n - 1] for n in await self._run("extend", queue, arguments, "locks")]
+
+    async def amend(self, queue: str, amendments: Sequence[Amendment]) -> list[bool]:
+        arguments: list[Argument] = []
+        for each in amendments:
+            arguments += (each.id, each.token, each.note, each.attempts)
+        return [bool(flag) for flag in await self._run("amend", queue, arguments)]
 
     async def progress(self, queue: str, job: str, token: str, data: bytes) -> bool:
         return bool(await self._run("progress", queue, (job, token, data)))
@@ -132,8 +153,16 @@ class RedisStore(Store):
         channel = f"added:{worker}" if worker else "changed"
         return self._router.subscriber.listen(self._stem(queue) + channel.encode(), hear)
 
-    async def find(self, queue: str, ids: Sequence[str], *, bodies: bool) -> list[StoredJob | None]:
-        found = await self._run("find", queue, (int(bodies), *ids))
+    async def find(
+        self,
+        queue: str,
+        ids: Sequence[str],
+        *,
+        bodies: bool,
+        results: bool = False,
+        watch: bool = False,
+    ) -> list[StoredJob | None]:
+        found = await self._run("find", queue, (1 if bodies else 2 if results else 0, *ids))
         # An unreadable record stays pending until a claim reaches it and turns it into a failure.
         return [
             encoding.unpack_stored(id, parts, bodies=bodies)
@@ -147,11 +176,12 @@ class RedisStore(Store):
         state: State,
         *,
         task: str | None = None,
+        group: str | None = None,
         cursor: str | None = None,
         limit: int = BATCH,
         reverse: bool = False,
     ) -> tuple[list[StoredJob], str | None]:
-        most = limit if task is None else BATCH
+        most = limit if task is None and group is None else BATCH
         entries = await self._index(queue, state, cursor, most + 1, reverse)
         ids = [encoding.id_in(state, entry) for entry, _ in entries[:most]]
         found = await self._run("find", queue, (0, *ids))
@@ -161,7 +191,12 @@ class RedisStore(Store):
             job = encoding.unpack_stored(ids[read], found[read], bodies=False)
             if job is None and await self._still_indexed(queue, state, entries[read][0]):
                 job = encoding.unreadable(ids[read], state)
-            if job and job.state == state and task in (None, job.task):
+            if (
+                job
+                and job.state == state
+                and task in (None, job.task)
+                and group in (None, job.group)
+            ):
                 jobs.append(job)
             read += 1
         if read == len(entries):
@@ -177,6 +212,7 @@ class RedisStore(Store):
         *,
         only: State | None = None,
         keep: int | None = None,
+        request: str = "",
     ) -> int:
         await self._check_rights(queue)
         arguments = (
@@ -224,7 +260,7 @@ class RedisStore(Store):
             if minute > now // 60_000 - minutes
         ]
 
-    async def set_paused(self, queue: str, paused: bool) -> None:
+    async def set_paused(self, queue: str, paused: bool, duration: int | None = None) -> None:
         await self._write("configure", queue, ("paused", "1" if paused else ""))
 
     async def set_limits(
@@ -268,10 +304,47 @@ class RedisStore(Store):
         stem = self._stem("default")
         return await doctor.examine(lambda command: self._router.call(stem, command), stem)
 
-    async def migrate(self) -> int:
+    async def migrate(self, *, finish: bool = False) -> int:
+        await self._format("record")
         for queue in await self.queues():
-            await self.inspect(queue)  # there is one format so far, and this refuses any other
+            await self._run("enrol", queue, (FORMAT if finish else self._oldest,))
+        if finish:
+            await self._format("finish")
         return FORMAT
+
+    async def format(self) -> StoreFormat:
+        return await self._format("read")
+
+    async def _format(self, mode: str) -> StoreFormat:
+        found = StoreFormat(*await self._script("format", keys.store_stem(self._prefix), (mode,)))
+        if found.oldest != self._oldest:
+            self._oldest = found.oldest
+            self._enrolled.clear()
+        return found
+
+    async def swap(self, name: str, group: str, write: RegisterWrite | None) -> Register:
+        topic = register_topic(name)
+        arguments: Command = (group,)
+        if write:
+            arguments += (write.expect, write.revision, write.data, write.keep, int(write.signal))
+            if monotonic() > self._enrolled.get(topic, 0):
+                key = keys.store_stem(self._prefix) + b"registers"
+                await self._router.attempt(key, ("SADD", key, name))
+                self._enrolled[topic] = monotonic() + _ENROL_AGAIN
+        now, register = await self._run("swap", topic, arguments)
+        return encoding.unpack_register(name, group, now, register)
+
+    async def registers(self) -> list[Register]:
+        key = keys.store_stem(self._prefix) + b"registers"
+        found: list[Register] = []
+        for name in sorted(n.decode() for n in await self._router.call(key, ("SMEMBERS", key))):
+            room = BATCH - len(found)
+            now, groups, values = await self._run("registers", register_topic(name), (room,))
+            found += (
+                encoding.unpack_register(name, group.decode(), now, value)
+                for group, value in zip(groups, values, strict=True)
+            )
+        return found
 
     async def close(self) -> None:
         await self._router.close()
@@ -282,7 +355,11 @@ class RedisStore(Store):
     async def _run(
         self, verb: str, queue: str, arguments: Sequence[Argument] = (), purpose: Purpose = "main"
     ) -> Any:
-        stem = self._stem(queue)
+        return await self._script(verb, self._stem(queue), arguments, purpose)
+
+    async def _script(
+        self, verb: str, stem: bytes, arguments: Sequence[Argument], purpose: Purpose = "main"
+    ) -> Any:
         command = (*scripts.invocation(verb, stem), *arguments)
 
         async def talk(pipeline: Pipeline) -> Any:
@@ -317,6 +394,10 @@ class RedisStore(Store):
     async def _enrol(self, queue: str) -> None:
         """List the queue's name. The list is on another slot, so no script can do this."""
         key, listed = keys.registry(self._prefix), False
+        with suppress(StoreUnavailable, TimeoutError):
+            async with asyncio.timeout(1):
+                await self._format("record")
+        await self._run("enrol", queue, (self._oldest,))
         with suppress(StoreFull):
             listed = await self._router.attempt(key, ("SADD", key, queue))
         if len(self._enrolled) > 10_000:

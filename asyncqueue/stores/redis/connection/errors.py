@@ -13,10 +13,8 @@ from asyncqueue.errors import (
     StoreFull,
     StoreUnavailable,
 )
+from asyncqueue.stores.contract.store import FORMAT
 from asyncqueue.stores.redis.connection.endpoint import Address, show
-
-FORMAT = 1
-"""The same number stands in lua/lib/queue.lua."""
 
 _PASSING = ("BUSY ", "LOADING", "MISCONF", "NOREPLICAS", "MASTERDOWN", "CLUSTERDOWN", "UNBLOCKED")
 _PASSING_KINDS = (exceptions.AskError, exceptions.TryAgainError, exceptions.ClusterDownError)

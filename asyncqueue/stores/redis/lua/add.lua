@@ -10,5 +10,5 @@
 stamp_format()
 local created, news = insert(1, #ARGV)
 -- A replay writes too, because WAIT covers only what came before its connection's last write.
-if news then wake_one() else redis.call('HSET', K.meta, 'format', FORMAT) end
+if news then wake_one() else redis.call('HSET', K.meta, 'format', format or FORMAT) end
 return {created, muted and 1 or 0, format and 0 or 1}

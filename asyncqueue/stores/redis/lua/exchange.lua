@@ -7,6 +7,7 @@
 --      peers, joined
 
 --#include claim
+--#include insert
 --#include presence
 --#include renew
 --#include signals
@@ -14,7 +15,8 @@
 
 local worker, sequence, count, lease = ARGV[1], ARGV[2], tonumber(ARGV[3]), ARGV[4]
 local ttl, info, leaving, lock_expired = ARGV[5], ARGV[6], ARGV[7] == '1', ARGV[8]
-local FIRST_OUTCOME = 9
+local wanted, FIRST_FOLLOWUP = ARGV[9], 11
+local FIRST_OUTCOME = FIRST_FOLLOWUP + 3 * ARGV[10]
 local token = worker .. ':' .. sequence
 
 local MUTED_FOR, MUTED_POLL, FULL_PENALTY = 600000, 250, 60000
@@ -39,15 +41,20 @@ end
 -- A receipt is: sequence, newline, rejected ids, newline, claimed ids.
 local receipt = redis.call('HGET', K.receipts, worker) or '-1\n\n'
 local last_sequence = tonumber(string.sub(receipt, 1, string.find(receipt, '\n', 1, true) - 1))
-local records, rejected, more, look_at = {}, {}, true, nil
+local records, rejected, more, look_at, held_back = {}, {}, true, nil, {}
 
 if tonumber(sequence) > last_sequence then
   local settled, claimed, wake
   settled, rejected = settle(FIRST_OUTCOME, worker)
+  for at = FIRST_FOLLOWUP, FIRST_OUTCOME - 1, 3 do
+    for _, id in ipairs(settled) do
+      if id == ARGV[at] then insert(at + 1, at + 2) end
+    end
+  end
   announce(take_over_expired_locks(lock_expired))
   announce(promote_due_jobs())
   if override or declared or rescan then reopen_groups() end
-  claimed, records, more, wake, look_at = claim(count, worker, token, text(now + lease))
+  claimed, records, more, wake, look_at = claim(count, worker, token, text(now + lease), split(wanted), held_back)
   announce(settled)
   announce(claimed)
 
@@ -87,5 +94,5 @@ end
 return {
   now, records, rejected, flag(more), paused and 0 or redis.call('EXISTS', K.waiting),
   look_at == math.huge and -1 or math.max(0, look_at - now),
-  flag(tick <= now), flag(prunable), peers, flag(joined),
+  flag(tick <= now), flag(prunable), peers, flag(joined), held_back,
 }

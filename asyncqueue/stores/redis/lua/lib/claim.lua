@@ -67,13 +67,36 @@ end
 
 -- Returns the jobs' ids; their ids and records; whether another claim might get more; whether
 -- another worker should look; and when this one should at the latest.
-local function claim(count, worker, token, lock_end)
+local function claim(count, worker, token, lock_end, wanted, held_back)
   if paused then return {}, {}, false, false, nil end
   local queue_limit, group_limit
   if override or declared then queue_limit, group_limit = read_limits(override or declared) end
   local room, window, pass = math.huge, nil, {}
   if queue_limit then room, window = queue_limit:allowance('', redis.call('ZCARD', K.active)) end
-  local jobs = take(math.min(count, room), group_limit, worker, pass)
+  local jobs = {}
+  for _, id in ipairs(wanted) do
+    local job = parse(id, redis.call('HGET', K.jobs, id))
+    if job and job.state == WAITING then
+      local group, group_room, group_window = string.sub(job.lane, 2), math.huge, nil
+      if group_limit and group ~= '' then
+        group_room, group_window =
+          group_limit:allowance(group, redis.call('HGET', K.running, group) or 0)
+      end
+      if room > #jobs and group_room > 0 then
+        if redis.call('ZREM', K.waiting, waiting_entry(job)) == 1 then
+          if not peek(job.lane, 1)[1] then redis.call('ZREM', K.lanes, job.lane) end
+          if group ~= '' then redis.call('HINCRBY', K.running, group, 1) end
+          if group_window then group_window:spend(1) end
+          jobs[#jobs + 1] = job
+        end
+      elseif not (window and window.room <= #jobs or group_window and group_window.room <= 0) then
+        held_back[#held_back + 1] = id
+      end
+    end
+  end
+  for _, job in ipairs(take(math.min(count, room - #jobs), group_limit, worker, pass)) do
+    jobs[#jobs + 1] = job
+  end
 
   local ids, locks = {}, {}
   for i = 1, #jobs do

@@ -13,7 +13,7 @@ local NOW = text(now)
 
 local format, paused, declared, override, rescan, muted_at = unpack(redis.call(
   'HMGET', K.meta, 'format', 'paused', 'declared', 'override', 'rescan', 'muted_at'))
-if format and format ~= FORMAT then
+if format and format ~= FORMAT and format ~= '2' then
   return redis.error_reply('QUEUEFORMAT ' .. format)
 end
 
