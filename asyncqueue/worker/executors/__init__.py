@@ -2,21 +2,32 @@
 
 from __future__ import annotations
 
-from typing import Self
+from collections.abc import Awaitable
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
-from asyncqueue.api.app import App
 from asyncqueue.api.definition import TaskDefinition
-from asyncqueue.worker.executors.base import Caller, Executor, UnstorableResult
+from asyncqueue.api.state import AppState
 from asyncqueue.worker.executors.loop import LoopExecutor
-from asyncqueue.worker.executors.thread import ThreadExecutor, in_thread
+from asyncqueue.worker.executors.thread import ThreadExecutor
+from asyncqueue.worker.settings import Settings
 
-__all__ = ["Caller", "Executor", "Executors", "UnstorableResult", "in_thread"]
+if TYPE_CHECKING:
+    from asyncqueue.worker.attempt import Attempt
+
+__all__ = ["Executor", "Executors"]
+
+
+class Executor(Protocol):
+    def run(
+        self, attempt: Attempt, task: TaskDefinition, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Awaitable[Any]:
+        """Return what the handler returns, or raise what it raises. Cancel this to interrupt it."""
 
 
 class Executors:
     """One worker's executors. Entering raises if an isolated task can't be loaded in a child."""
 
-    def __init__(self, app: App, queues: list[str], *, max_isolated: int | None) -> None:
+    def __init__(self, app: AppState, settings: Settings, queues: list[str]) -> None:
         self._loop = LoopExecutor()
         self._thread = ThreadExecutor()
 
@@ -26,10 +37,5 @@ class Executors:
     async def __aexit__(self, *exc_info: object) -> None:
         pass
 
-    def acquire_nowait(self, task: TaskDefinition) -> Executor | None:
-        """The executor for an attempt, or None if the task is isolated and no child is free."""
-        return self._loop if task.is_async else self._thread
-
-    async def acquire(self, task: TaskDefinition) -> Executor:
-        """Wait in turn for a free child."""
+    def of(self, task: TaskDefinition) -> Executor:
         return self._loop if task.is_async else self._thread

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from asyncqueue.api.definition import TaskDefinition
-from asyncqueue.worker.executors.base import Caller
+
+if TYPE_CHECKING:
+    from asyncqueue.worker.attempt import Attempt
 
 
 class LoopExecutor:
-    def call(
-        self, caller: Caller, task: TaskDefinition, args: tuple[Any, ...], kwargs: dict[str, Any]
+    def run(
+        self, attempt: Attempt, task: TaskDefinition, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Awaitable[Any]:
         running: Awaitable[Any] = task.function(*args, **kwargs)
         return running
-
-    def release(self) -> None:
-        pass

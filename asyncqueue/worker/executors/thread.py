@@ -12,20 +12,19 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from asyncqueue.api.definition import TaskDefinition
-from asyncqueue.worker.executors.base import Caller
+
+if TYPE_CHECKING:
+    from asyncqueue.worker.attempt import Attempt
 
 
 class ThreadExecutor:
-    def call(
-        self, caller: Caller, task: TaskDefinition, args: tuple[Any, ...], kwargs: dict[str, Any]
+    def run(
+        self, attempt: Attempt, task: TaskDefinition, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Awaitable[Any]:
-        return in_thread(partial(task.function, *args, **kwargs), caller.outlived)
-
-    def release(self) -> None:
-        pass
+        return in_thread(partial(task.function, *args, **kwargs), attempt.outlived_by)
 
 
 async def in_thread(
