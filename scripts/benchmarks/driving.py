@@ -22,7 +22,7 @@ _DEFAULTS = {
 }
 
 
-class WorkerContext(ExitStack):
+class Workers(ExitStack):
     """Processes of one contender, with the same orders and one report. See contenders/probe.py."""
 
     def __init__(self, contender, url, *, size=1, ending=signal.SIGKILL, **orders):
@@ -60,9 +60,9 @@ class WorkerContext(ExitStack):
 
 def produce(contender, url, *steps, **orders):
     """Run a producer through (routine, jobs) steps, and return each one's jobs per second."""
-    with WorkerContext(contender, url, steps=steps, **orders) as crew:
-        rates = [report["rate"] for report in crew.wait_for(len(steps))]
-        crew.processes[0].wait_sync(DEADLINE)
+    with Workers(contender, url, steps=steps, **orders) as workers:
+        rates = [report["rate"] for report in workers.wait_for(len(steps))]
+        workers.processes[0].wait_sync(DEADLINE)
         return rates
 
 
@@ -72,24 +72,24 @@ def fill(contender, url, jobs, **orders):
 
 def drain(contender, url, jobs, **orders):
     """Jobs per second, from the first handler's start to the last one's."""
-    with WorkerContext(contender, url, every=jobs, **orders) as crew:
-        first, last = crew.wait_for(2)
+    with Workers(contender, url, every=jobs, **orders) as workers:
+        first, last = workers.wait_for(2)
     return (jobs - 1) / (last["at"] - first["at"])
 
 
-def warm_up(contender, url, crew, **orders):
+def warm_up(contender, url, workers, **orders):
     """Prove that the workers are up, and let them go idle."""
-    before = len(crew.reports)
+    before = len(workers.reports)
     produce(contender, url, ("one", 5), **orders)
-    crew.wait_for(before + 5)
+    workers.wait_for(before + 5)
     time.sleep(0.2)
 
 
-def lags(contender, url, crew, jobs, **orders):
+def lags(contender, url, workers, jobs, **orders):
     """Trickle jobs to idle workers, and return how many milliseconds late each one started."""
-    before = len(crew.reports)
+    before = len(workers.reports)
     produce(contender, url, ("trickle", jobs), **orders)
-    return [report["lag"] * 1000 for report in crew.wait_for(before + jobs)[before:]]
+    return [report["lag"] * 1000 for report in workers.wait_for(before + jobs)[before:]]
 
 
 def percentile(values, percent):

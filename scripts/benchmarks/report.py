@@ -4,6 +4,8 @@ import operator
 import re
 from dataclasses import dataclass
 
+from scripts.benchmarks.results import Ratio
+
 _COMPARISONS = {"at least": operator.ge, "at most": operator.le, "under": operator.lt}
 
 
@@ -29,6 +31,8 @@ def figure(value):
     """Three significant digits, and whole counts in full."""
     if value is None:
         return "-"
+    if isinstance(value, Ratio) and value.low != value.high:
+        return f"{figure(float(value))} ({figure(value.low)} to {figure(value.high)})"
     if isinstance(value, str):
         return value
     if isinstance(value, int):

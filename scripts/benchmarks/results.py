@@ -32,9 +32,6 @@ class Ratio(float):
         ratio.low, ratio.high = min(ratios), max(ratios)
         return ratio
 
-    def __str__(self):
-        return f"{self:.2f} ({self.low:.2f} to {self.high:.2f})"
-
 
 @dataclass
 class Run:

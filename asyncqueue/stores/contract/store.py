@@ -14,6 +14,7 @@ the store as the code of format 1 expects it, and copes with whatever that code 
 
 from __future__ import annotations
 
+import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -96,6 +97,11 @@ class Backend(ABC):
     @abstractmethod
     def open(self) -> Store:
         """A store for the running event loop. It connects on first use."""
+
+    def call_later(self, seconds: float, callback: Callable[[], object]) -> Callable[[], None]:
+        """Call back on the running loop once the store's clock has moved on by this much; call the
+        result to cancel. A store whose clock is virtual overrides this."""
+        return asyncio.get_running_loop().call_later(seconds, callback).cancel
 
     def migration_sql(self) -> str:
         """The statements that bring an empty database to the current schema."""
@@ -196,7 +202,8 @@ class Store(ABC):
         finds the job that absorbed it.
 
         A store owes watchers `CHANGED` for a job from the moment that it is found with `watch`
-        until it has finished or gone. It should spend nothing on signals for other jobs.
+        until it has finished or gone. It should spend nothing on signals for other jobs. With
+        `results` too, only that end is awaited, and a claim, a retry or progress signals nothing.
         """
 
     @abstractmethod

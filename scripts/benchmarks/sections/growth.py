@@ -37,8 +37,8 @@ def _million(run, shallow, deep):
         for row, redis in [(SHALLOW, shallow), (DEEP, deep)]:
             run.record(row, drain=driving.drain(OURS, redis.url, jobs, ending=signal.SIGTERM))
         top_up()
-    with driving.WorkerContext(OURS, deep.url, every=tenth, memory=True) as crew:
-        _first, early, *_, late = crew.wait_for(11)
+    with driving.Workers(OURS, deep.url, every=tenth, memory=True) as workers:
+        _first, early, *_, late = workers.wait_for(11)
     run.record(EARLY, memory=early["memory"] / 1e6)
     run.record(LATE, memory=late["memory"] / 1e6)
 
@@ -48,10 +48,10 @@ def _sleepers(run, redis):
     jobs, lease = run.scaled(10_000), min(LEASE, run.scaled(LEASE, 5))
     driving.fill(OURS, redis.url, jobs, variant="sleeper")
     orders = {"sleep": 2.1 * lease, "flags": ["--no-log-jobs", "--lease", lease], "memory": True}
-    with driving.WorkerContext(
+    with driving.Workers(
         OURS, redis.url, concurrency=jobs, every=jobs, ending=signal.SIGTERM, **orders
-    ) as crew:
-        first, last = crew.wait_for(2)
+    ) as workers:
+        first, last = workers.wait_for(2)
     kept = asyncio.run(_completed_at_once(redis.url))
     if kept == jobs and last["at"] - first["at"] >= orders["sleep"]:
         raise RuntimeError("the handlers did not all run at the same time")

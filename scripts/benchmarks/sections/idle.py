@@ -27,23 +27,23 @@ def measure(run):
         for row, size in [(ONE, 1), (MANY, min(50, run.scaled(50, 3)))]:
             redis = stack.enter_context(RedisServer())
             run.note_server("Redis", redis.info("server")["redis_version"])
-            crew = stack.enter_context(driving.WorkerContext(OURS, redis.url, size=size))
-            crew.wait_until(lambda url=redis.url, size=size: asyncio.run(_live(url)) == size)
-            driving.warm_up(OURS, redis.url, crew)
-            sides[row] = redis, crew
+            workers = stack.enter_context(driving.Workers(OURS, redis.url, size=size))
+            workers.wait_until(lambda url=redis.url, size=size: asyncio.run(_live(url)) == size)
+            driving.warm_up(OURS, redis.url, workers)
+            sides[row] = redis, workers
         for _ in range(run.rounds):
-            for row, (redis, crew) in sides.items():
-                _trickle(run, row, redis, crew)
+            for row, (redis, workers) in sides.items():
+                _trickle(run, row, redis, workers)
 
 
-def _trickle(run, row, redis, crew):
+def _trickle(run, row, redis, workers):
     jobs = run.scaled(200)
     before, _ = driving.command_stats(redis, "evalsha", "eval")
-    lags = driving.lags(OURS, redis.url, crew, jobs)
+    lags = driving.lags(OURS, redis.url, workers, jobs)
     after, _ = driving.command_stats(redis, "evalsha", "eval")
     run.record(
         row,
-        workers=len(crew.processes),
+        workers=len(workers.processes),
         scripts=(after - before) / jobs,
         wake=median(lags),
         p99=driving.percentile(lags, 99),

@@ -77,12 +77,12 @@ def _wake(run, contenders):
                 url = stack.enter_context(RedisServer()).url
                 # This job's start shows that the worker is up.
                 driving.produce(contender, url, ("one", 1))
-                crew = stack.enter_context(driving.WorkerContext(contender, url, concurrency=10))
-                crew.wait_for(1)
-                sides[contender] = url, crew, []
-        for _, (contender, (url, crew, lags)) in product(range(3), sides.items()):
+                workers = stack.enter_context(driving.Workers(contender, url, concurrency=10))
+                workers.wait_for(1)
+                sides[contender] = url, workers, []
+        for _, (contender, (url, workers, lags)) in product(range(3), sides.items()):
             with run.attempt(contender.title):
-                lags += driving.lags(contender, url, crew, run.scaled(40, 5))
+                lags += driving.lags(contender, url, workers, run.scaled(40, 5))
         for contender, (_, _, lags) in sides.items():
             if lags:
                 run.record(contender.title, wake=median(lags))

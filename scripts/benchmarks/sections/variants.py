@@ -45,9 +45,9 @@ def measure(run):
 
 
 def _lateness(run, redis):
-    with driving.WorkerContext(OURS, redis.url) as crew:
-        driving.warm_up(OURS, redis.url, crew)
-        lags = driving.lags(OURS, redis.url, crew, run.scaled(100), variant="delayed")
+    with driving.Workers(OURS, redis.url) as workers:
+        driving.warm_up(OURS, redis.url, workers)
+        lags = driving.lags(OURS, redis.url, workers, run.scaled(100), variant="delayed")
     run.record(DELAYED, median=median(lags), p99=driving.percentile(lags, 99))
 
 
@@ -55,8 +55,8 @@ def _sizes(run, redis):
     jobs, empty = run.scaled(100_000, 1_000), driving.memory_used(redis)
     driving.fill(OURS, redis.url, jobs, variant="padded")
     run.record(SIZED, waiting=(driving.memory_used(redis) - empty) / jobs)
-    with driving.WorkerContext(OURS, redis.url, every=jobs, ending=signal.SIGTERM) as crew:
-        crew.wait_for(2)
+    with driving.Workers(OURS, redis.url, every=jobs, ending=signal.SIGTERM) as workers:
+        workers.wait_for(2)
     if (completed := asyncio.run(_completed(redis.url))) != jobs:
         raise RuntimeError(f"{completed} of {jobs} jobs completed")
     run.record(SIZED, completed=(driving.memory_used(redis) - empty) / jobs)
