@@ -3,7 +3,7 @@
 import pytest
 
 from asyncqueue import Limit
-from asyncqueue.stores.sql.schema import migrations
+from asyncqueue.stores.sql.schema import tables
 from asyncqueue.stores.sql.store import SqlStore
 from asyncqueue.values.limits import Limits
 from tests.conformance.contract.driver import HOUR, LIVE, Claimer, add, job, listed
@@ -126,7 +126,7 @@ async def test_no_verb_costs_more_on_a_backlog_even_with_stale_statistics(
     await store.set_limits("q", "declared", Limits(group_limit=Limit(concurrency=1)))
     await add(store, "first")
     await Claimer(store, "first").take()
-    for table in migrations.TABLES:
+    for table in tables.TABLES:
         name = f"{prefix}_{table.name}"
         if admin.kind == "postgres":
             admin.sql(f"ALTER TABLE {name} SET (autovacuum_enabled = off)")

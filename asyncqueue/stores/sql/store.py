@@ -12,6 +12,7 @@ from typing import Literal
 
 from asyncqueue.errors import StoreUnavailable
 from asyncqueue.stores.contract.records import (
+    Added,
     Exchange,
     ExchangeResult,
     NewJob,
@@ -19,8 +20,17 @@ from asyncqueue.stores.contract.records import (
     ScheduleWrite,
     StoredJob,
     StoredSchedule,
+    StoreFormat,
 )
-from asyncqueue.stores.contract.store import BATCH, Action, Backend, Listener, Store, StoreOptions
+from asyncqueue.stores.contract.store import (
+    BATCH,
+    FORMAT,
+    Action,
+    Backend,
+    Listener,
+    Store,
+    StoreOptions,
+)
 from asyncqueue.stores.sql.dialects.base import Connection, Dialect, RowLocked, T, Work, drive
 from asyncqueue.stores.sql.engines.caller import CallerConnection, wrap_connection
 from asyncqueue.stores.sql.schema import migrations
@@ -32,9 +42,10 @@ from asyncqueue.stores.sql.verbs.locked_queue import ADMIT
 from asyncqueue.values.limits import Limits
 from asyncqueue.values.model import Finding, Sample, State
 
-Mode = Literal["read", "write", "urgent", "nowait", "schema"]
+Mode = Literal["read", "write", "urgent", "nowait", "autocommit", "schema"]
 """An `urgent` write waits behind no other verb. A `nowait` one raises `RowLocked` rather than wait
-for a locked row. A change of `schema` may take long."""
+for a locked row. With `autocommit`, each statement on a server is a transaction of its own, so no lock
+is held between round trips. A change of `schema` may take long."""
 
 SHORT_WAIT, LONG_WAIT = 1, 6
 """Seconds for which a verb that meets `RowLocked` is tried again."""
@@ -72,8 +83,8 @@ class SqlBackend(Backend):
     def open(self) -> Store:
         return SqlStore(self)
 
-    def migration_sql(self) -> str:
-        return "".join(f"{text};\n\n" for text in migrations.statements(self.dialect))[:-1]
+    def migration_sql(self, since: int = 0) -> str:
+        return "".join(f"{text};\n\n" for text in migrations.statements(self.dialect, since))[:-1]
 
     @abstractmethod
     def engine(self) -> Engine: ...
@@ -116,7 +127,7 @@ class SqlStore(Store):
     async def _read(self, work: Work[T]) -> T:
         return await self.run(work, "read")
 
-    async def add(self, queue: str, jobs: Sequence[NewJob]) -> list[bool]:
+    async def add(self, queue: str, jobs: Sequence[NewJob]) -> list[Added]:
         if not jobs:
             return []
         # A caller's open transaction may hold one of the ids for long, and a process's enqueues
@@ -132,7 +143,7 @@ class SqlStore(Store):
             )
 
         try:
-            return await self._outwait(attempt, patience)
+            return list(await self._outwait(attempt, patience))
         except RowLocked:
             self._fail_fast_until = monotonic() + FAIL_FAST_TIME
             raise
@@ -163,7 +174,10 @@ class SqlStore(Store):
         return lambda queue, jobs: drive(_add_as_caller(db, validate, queue, jobs))
 
     async def exchange(self, queue: str, request: Exchange) -> ExchangeResult:
-        return await self.run(lambda db: exchange.exchange(db, queue, request))
+        return await self.run(lambda db: self._exchange_in(db, queue, request))
+
+    async def _exchange_in(self, db: Connection, queue: str, request: Exchange) -> ExchangeResult:
+        return await exchange.exchange(db, queue, request)
 
     async def extend(
         self, queue: str, locks: Sequence[tuple[str, str]], lease: int
@@ -194,8 +208,20 @@ class SqlStore(Store):
             )
         return self._subscribers.add(key_of(queue), listener, worker)
 
-    async def find(self, queue: str, ids: Sequence[str], *, bodies: bool) -> list[StoredJob | None]:
-        return await self._read(lambda db: reading.find(db, queue, ids, bodies)) if ids else []
+    async def find(
+        self,
+        queue: str,
+        ids: Sequence[str],
+        *,
+        bodies: bool,
+        results: bool = False,
+        watch: bool = False,
+    ) -> list[StoredJob | None]:
+        return (
+            await self._read(lambda db: reading.find(db, queue, ids, bodies or results))
+            if ids
+            else []
+        )
 
     async def scan(
         self,
@@ -203,6 +229,7 @@ class SqlStore(Store):
         state: State,
         *,
         task: str | None = None,
+        group: str | None = None,
         cursor: str | None = None,
         limit: int = BATCH,
         reverse: bool = False,
@@ -224,6 +251,7 @@ class SqlStore(Store):
         *,
         only: State | None = None,
         keep: int | None = None,
+        request: str = "",
     ) -> int:
         work = partial(writing.change, queue=queue, action=action, ids=ids, only=only, keep=keep)
         while True:
@@ -244,7 +272,7 @@ class SqlStore(Store):
     async def history(self, queue: str, minutes: int) -> list[Sample]:
         return await self._read(lambda db: reading.history(db, queue, minutes))
 
-    async def set_paused(self, queue: str, paused: bool) -> None:
+    async def set_paused(self, queue: str, paused: bool, duration: int | None = None) -> None:
         await self.run(lambda db: writing.set_paused(db, queue, paused))
 
     async def set_limits(
@@ -274,8 +302,17 @@ class SqlStore(Store):
     async def diagnose(self) -> list[Finding]:
         return await self._read(_diagnose)
 
-    async def migrate(self) -> int:
-        return await self._send(migrations.migrate, "schema")
+    async def migrate(self, *, finish: bool = False) -> int:
+        while not await self._outwait(
+            lambda _: self._send(migrations.advance, "schema"), LONG_WAIT
+        ):
+            pass
+        if finish:
+            await self._send(migrations.finish, "schema")
+        return (await self.format()).current
+
+    async def format(self) -> StoreFormat:
+        return await self._send(migrations.read_format, "read") or StoreFormat(FORMAT, FORMAT)
 
     async def close(self) -> None:
         self._closed = True
@@ -289,7 +326,8 @@ class SqlStore(Store):
 
 
 async def _diagnose(db: Connection) -> list[Finding]:
-    schema = f"format {await migrations.read_format(db)}, in tables named {db.dialect.name('*')}"
+    [(layout,)] = await db.fetch("SELECT MAX(version) FROM {layout}")
+    schema = f"format {layout}, in tables named {db.dialect.name('*')}"
     return [*await db.dialect.diagnose(db), Finding(check="schema", level="ok", message=schema)]
 
 

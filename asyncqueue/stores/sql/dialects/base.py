@@ -57,11 +57,17 @@ class Dialect(ABC):
     """Builds statements. The defaults suit a server that takes many rows in `VALUES`."""
 
     title: ClassVar[str]
+    """The database's name, in messages and as the name of its files of migrations."""
     now: ClassVar[str]
     types: ClassVar[Mapping[Type, str]]
     marker: ClassVar[str] = "?"
     has_table: ClassVar[str]
     """A query that returns a row if the table `:name` exists."""
+    has_column: ClassVar[str] = (
+        "SELECT 1 FROM information_schema.columns "
+        "WHERE table_schema = DATABASE() AND table_name = :name AND column_name = :column"
+    )
+    """A query that returns a row if the table `:name` has `:column`."""
     whereabouts: ClassVar[str]
     """A query for the name of the connection's database."""
 
@@ -174,12 +180,20 @@ class Dialect(ABC):
         ]
 
     def definitions(self, table: Table) -> list[str]:
-        lines = [
-            f"{column} {self.types[kind]}{' NOT NULL' if column in table.key else ''}"
-            for column, kind in table.columns.items()
-        ]
+        lines = [self.definition(table, column) for column in table.columns]
         constraint = "UNIQUE" if "seq" in table.columns else "PRIMARY KEY"
-        return [*lines, f"{constraint} ({', '.join(table.key)})"]
+        return [*lines, f"{constraint} ({', '.join(table.key)})"] if table.key else lines
+
+    def definition(self, table: Table, column: str) -> str:
+        text = f"{column} {self.types[table.columns[column]]}"
+        if column in table.zeroed:
+            return f"{text} NOT NULL DEFAULT 0"
+        return f"{text} NOT NULL" if column in table.key else text
+
+    def add_columns(self, table: Table, columns: Sequence[str]) -> list[str]:
+        """Statements that add all of these columns or none, without rewriting any row."""
+        additions = ",\n    ".join(f"ADD COLUMN {self.definition(table, c)}" for c in columns)
+        return [f"ALTER TABLE {self.name(table.name)}\n    {additions}"]
 
     def table_options(self, table: Table) -> str:
         return ""
@@ -210,12 +224,24 @@ class Dialect(ABC):
         """Keep other migrations out until this one is over."""
         return
 
+    async def limit_lock_wait(self, db: Connection) -> None:
+        """Have this migration raise `RowLocked` rather than wait long for a table.
+
+        Every worker queues up behind a waiting `ALTER TABLE`, which in turn waits for each open
+        transaction that has used the table.
+        """
+        return
+
     @abstractmethod
     async def diagnose(self, db: Connection) -> list[Finding]: ...
 
 
 class RowValues(Dialect):
     """For databases that can seek an index by comparing whole rows."""
+
+    has_column = (
+        "SELECT 1 FROM pg_attribute WHERE attrelid = to_regclass(:name) AND attname = :column"
+    )
 
     def past(self, columns: Sequence[str], operator: str) -> str:
         return f"({', '.join(columns)}) {operator} ({', '.join(f':{name}' for name in columns)})"

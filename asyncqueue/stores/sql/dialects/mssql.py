@@ -66,6 +66,7 @@ class SqlServer(Dialect):
         "bytes": "VARBINARY(MAX)",
     }
     has_table = "SELECT 1 WHERE OBJECT_ID(:name, 'U') IS NOT NULL"
+    has_column = "SELECT 1 WHERE COL_LENGTH(:name, :column) IS NOT NULL"
     whereabouts = "SELECT DB_NAME()"
 
     def translate(self, sql: str) -> str:
@@ -125,6 +126,13 @@ class SqlServer(Dialect):
                     "ORDER BY given.place"
                 )
             yield Statement(text, args)
+
+    def add_columns(self, table: Table, columns: Sequence[str]) -> list[str]:
+        additions = ",\n    ".join(self.definition(table, column) for column in columns)
+        return [f"ALTER TABLE {self.name(table.name)} ADD\n    {additions}"]
+
+    async def limit_lock_wait(self, db: Connection) -> None:
+        await db.run(Statement("SET LOCK_TIMEOUT 500"))
 
     async def lock_schema(self, db: Connection) -> None:
         await db.execute(

@@ -44,6 +44,7 @@ class Sqlite(RowValues):
         "bytes": "BLOB",
     }
     has_table = "SELECT 1 FROM main.sqlite_master WHERE name = :name"
+    has_column = "SELECT 1 FROM pragma_table_info(:name) WHERE name = :column"
     whereabouts = "PRAGMA database_list"  # unlike a query, it starts no snapshot
 
     def table(self, word: str, index: str | None = None) -> str:
@@ -76,6 +77,10 @@ class Sqlite(RowValues):
         assignments = ", ".join(f"{column} = ?" for column in columns)
         text = f"UPDATE {self.name(table.name)} SET {assignments} WHERE seq = ?"
         yield Statement(text, rows, many=True)
+
+    def add_columns(self, table: Table, columns: Sequence[str]) -> list[str]:
+        target = self.name(table.name)
+        return [f"ALTER TABLE {target} ADD COLUMN {self.definition(table, c)}" for c in columns]
 
     def table_options(self, table: Table) -> str:
         return "" if "seq" in table.columns else " WITHOUT ROWID"

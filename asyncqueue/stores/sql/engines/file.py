@@ -61,7 +61,8 @@ class FileBackend(SqlBackend):
             # A savepoint makes it atomic even where the driver has begun no transaction yet.
             await db.execute("SAVEPOINT asyncqueue")
             try:
-                await migrations.migrate(db)
+                while not await migrations.advance(db):
+                    pass
             except sqlite3.Error:
                 await db.execute("ROLLBACK TO asyncqueue")
                 raise

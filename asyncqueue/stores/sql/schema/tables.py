@@ -1,4 +1,4 @@
-"""The tables, described once for every dialect. This is format 1; changes go in `migrations`.
+"""The tables, described once for every dialect. Any change needs a step in `migrations`.
 
 Tables and indexes are named `<prefix>_<one word>`, so no two prefixes can produce the same name.
 Every index but the keys is partial, and no two share a condition. A query can therefore use only
@@ -41,6 +41,8 @@ class Table:
     key: tuple[str, ...]
     """Unique. It is also the primary key, unless there is a serial column."""
     indexes: tuple[Index, ...] = ()
+    zeroed: tuple[str, ...] = ()
+    """Columns that are 0, never NULL, in a row that was inserted without them."""
 
 
 JOBS = Table(
@@ -56,7 +58,9 @@ JOBS = Table(
         "pos": "int",
         # When a scheduled job is due, an active one started, or a finished one finished.
         "state_at": "int",
+        # When an active job's lock expires, or a job that has never started does.
         "locked_until": "int",
+        # The end of a finished job's retention.
         "expires_at": "int",
         "attempts": "int",
         "enqueued_at": "int",
@@ -76,6 +80,12 @@ JOBS = Table(
         "errors": "bytes",
         "result": "bytes",
         "payload": "bytes",
+        # NULL for a plain job. See `extras.Extras`.
+        "extras": "bytes",
+        # 1 while the job is active as a rider.
+        "rider": "int",
+        # A `rows.Watch`, once somebody has watched the job.
+        "watched": "int",
     },
     ("id", "queue_key"),
     (
@@ -93,6 +103,10 @@ JOBS = Table(
     ),
 )
 
+_ZEROED = (
+    *("paused_until", "held_until", "groups_held_until"),
+    *("riders", "suspended", "behind_key", "followed", "outbox"),
+)
 # The columns are explained at `rows.QueueRow`.
 QUEUES = Table(
     "queues",
@@ -117,8 +131,11 @@ QUEUES = Table(
         "declared_limits": "bytes",
         "override_limits": "bytes",
         "name": "name",
+        **dict.fromkeys(_ZEROED, "int"),
+        "lookahead": "bytes",
     },
     ("queue_key",),
+    zeroed=_ZEROED,
 )
 
 LANES = Table(
@@ -163,6 +180,8 @@ WORKERS = Table(
         "last_exchange": "int",
         "receipt": "bytes",
         "info": "bytes",
+        # Since when the worker has had slots that it could not fill. NULL for code of format 1.
+        "idle_since": "int",
     },
     ("queue_key", "id"),
 )
@@ -180,6 +199,104 @@ HISTORY = Table(
     ("queue_key", "at_minute"),
 )
 
+# The columns are explained at `rows.KeyRow`.
+KEYS = Table(
+    "keys",
+    {
+        "name": "name",
+        "queue_key": "int",
+        "task": "name",
+        "pending": "name",
+        "running": "name",
+        "started_at": "int",
+        "keep_until": "int",
+    },
+    ("name", "queue_key", "task"),
+    (Index("vacant", "queue_key, keep_until", "keep_until IS NOT NULL"),),
+)
+
+# What a request was answered, so that its repeat gets the same answer.
+RECEIPTS = Table(
+    "receipts",
+    {"id": "name", "queue_key": "int", "kind": "word", "answer": "name", "keep_until": "int"},
+    ("id", "queue_key", "kind"),
+    (Index("outdated", "queue_key, keep_until", "keep_until IS NOT NULL"),),
+)
+
+HOLDS = Table(
+    "holds",
+    {"grp": "name", "queue_key": "int", "held_until": "int"},
+    ("grp", "queue_key"),
+    (Index("held", "queue_key, held_until", "held_until IS NOT NULL"),),
+)
+
+# The entries of every journal. A topic's are numbered from 1.
+ENTRIES = Table(
+    "entries",
+    {
+        "seq": "serial",
+        "job_seq": "int",
+        "number": "int",
+        "added_at": "int",
+        "topic": "name",
+        "id": "name",
+        "data": "bytes",
+    },
+    ("id", "job_seq", "topic"),
+    (Index("journal", "job_seq, topic, number", "number IS NOT NULL"),),
+)
+
+OUTBOX = Table(
+    "outbox",
+    {
+        "queue_key": "int",
+        # Receipts sort by age, and none is ever used again.
+        "receipt": "word",
+        "state": "word",
+        "job": "name",
+        "error": "bytes",
+        "follower": "bytes",
+        "result": "bytes",
+    },
+    ("queue_key", "receipt"),
+)
+
+REGISTERS = Table(
+    "registers",
+    {
+        "name": "name",
+        "grp": "name",
+        "revision": "word",
+        "written_at": "int",
+        "keep_until": "int",
+        "data": "bytes",
+    },
+    ("name", "grp"),
+    (Index("lapse", "keep_until", "keep_until IS NOT NULL"),),
+)
+
+_SUMS = ("completed", "failed", "retried", "ran", "longest")
+TALLIES = Table(
+    "tallies",
+    {"queue_key": "int", "task": "name", "at_minute": "int", **dict.fromkeys(_SUMS, "int")},
+    ("queue_key", "task", "at_minute"),
+    zeroed=_SUMS,
+)
+
+# Recent changes to watched jobs and registers, for listeners that poll.
+CHANGES = Table(
+    "changes",
+    {"seq": "serial", "queue_key": "int", "noted_at": "int", "names": "bytes"},
+    (),
+)
+
+# The highest version here is the oldest format whose code may work on the store.
 FORMAT = Table("format", {"version": "int"}, ("version",))
 
-TABLES = (JOBS, QUEUES, LANES, RATES, WORKERS, SCHEDULES, HISTORY)
+# The highest version here is the format that the tables have. Format 1 lacks this table.
+LAYOUT = Table("layout", {"version": "int"}, ("version",))
+
+TABLES = (
+    *(FORMAT, LAYOUT, JOBS, QUEUES, LANES, RATES, WORKERS, SCHEDULES, HISTORY),
+    *(KEYS, RECEIPTS, HOLDS, ENTRIES, OUTBOX, REGISTERS, TALLIES, CHANGES),
+)
