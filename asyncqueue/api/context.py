@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
-from collections.abc import Awaitable, Callable, Mapping
-from contextlib import suppress
+import hashlib
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from contextlib import AbstractContextManager, nullcontext, suppress
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from pydantic_core import to_json
 
@@ -17,57 +20,171 @@ from asyncqueue.stores.contract.records import ClaimedJob
 from asyncqueue.values import checks
 from asyncqueue.values.meta import Meta
 
+if TYPE_CHECKING:
+    from asyncqueue.api.definition import TaskDefinition
+
 _MAX_MESSAGE = 1000
 
-CURRENT: ContextVar[JobContext] = ContextVar("asyncqueue_job")
+Interruption = Literal["timeout", "shutdown", "lost", "suspend"]
+"""Why an attempt is being stopped. A job that is cancelled or deleted has lost its lock."""
+
+
+class RunningJob(Protocol):
+    """What the library knows of a running job. The `JobContext` that users hold wraps one."""
+
+    claimed: ClaimedJob
+    token: str
+    meta: Meta
+    task: TaskDefinition | None
+    interruption: Interruption | None
+
+    @property
+    def queue(self) -> str: ...
+
+    @property
+    def state(self) -> Any: ...
+
+    @property
+    def loop(self) -> asyncio.AbstractEventLoop | None:
+        """The loop on which `report` must run, if it matters."""
+
+    @property
+    def last_attempt(self) -> bool: ...
+
+    @property
+    def handle(self) -> JobContext: ...
+
+    async def report(self, progress: bytes) -> bool:
+        """Record encoded progress, and say whether that was done."""
+
+    def lending(self, queue: str, id: str) -> AbstractContextManager[None]:
+        """Wraps a wait for another job, which may use this job's slot meanwhile. Any thread may
+        enter it."""
+
+
+CURRENT: ContextVar[RunningJob] = ContextVar("asyncqueue_job")
+STEP_KEY: ContextVar[str] = ContextVar("asyncqueue_step_key")
+"""Set while a workflow's step runs."""
+
+
+@dataclass(kw_only=True, eq=False)
+class DetachedJob:
+    """A running job with no worker at hand: in a child process, or in a test."""
+
+    claimed: ClaimedJob
+    queue: str
+    token: str = ""
+    meta: Meta = field(default_factory=Meta)
+    state: Any = None
+    loop: asyncio.AbstractEventLoop | None = None
+    task: TaskDefinition | None = None
+    last_attempt: bool = False
+    interruption: Interruption | None = None
+    on_progress: Callable[[bytes], bool] | None = None
+    """A blocking function that records progress."""
+
+    @property
+    def handle(self) -> JobContext:
+        return JobContext(self)
+
+    async def report(self, progress: bytes) -> bool:
+        return self.on_progress is not None and self.on_progress(progress)
+
+    def lending(self, queue: str, id: str) -> AbstractContextManager[None]:
+        return nullcontext()
 
 
 class JobContext:
-    """The running job. Get it from `current_job()`; the worker supplies the implementation."""
+    """The running job. Get it from `current_job()`."""
 
-    __slots__ = ("_claimed", "_loop", "_meta", "queue", "state")
+    __slots__ = ("_job",)
 
-    queue: str
-    state: Any
-    """Whatever the app's lifespan yielded."""
-    _claimed: ClaimedJob
-    _meta: Meta
-    _loop: asyncio.AbstractEventLoop
+    def __init__(self, job: RunningJob) -> None:
+        self._job = job
+
+    def __repr__(self) -> str:
+        return f"<JobContext of {self.id!r} in {self.queue!r}, attempt {self.attempt}>"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, JobContext) and running_job(other) is self._job
+
+    def __hash__(self) -> int:
+        return id(self._job)
 
     @property
     def id(self) -> str:
-        return self._claimed.id
+        return self._job.claimed.id
+
+    @property
+    def queue(self) -> str:
+        return self._job.queue
 
     @property
     def task(self) -> str:
-        return self._claimed.task
+        return self._job.claimed.task
+
+    @property
+    def state(self) -> Any:
+        """Whatever the app's lifespan yielded."""
+        return self._job.state
 
     @property
     def attempt(self) -> int:
         """This attempt's number, from 1."""
-        return self._claimed.attempt
+        return self._job.claimed.attempt
+
+    @property
+    def last_attempt(self) -> bool:
+        """Whether the job has no attempt left after this one."""
+        return self._job.last_attempt
+
+    @property
+    def interrupted(self) -> bool:
+        """Whether the attempt has timed out, or been cancelled or shut down.
+
+        A thread can't be cancelled, so a long plain `def` handler should poll this.
+        """
+        return self._job.interruption is not None
 
     @property
     def priority(self) -> int:
-        return self._claimed.priority
+        return self._job.claimed.priority
 
     @property
     def group(self) -> str | None:
-        return self._claimed.group or None
+        return self._job.claimed.group or None
 
     @property
     def enqueued_at(self) -> datetime:
-        return checks.to_datetime(self._claimed.enqueued_at)
+        return checks.to_datetime(self._job.claimed.enqueued_at)
 
     @property
     def tick(self) -> datetime | None:
         """The nominal time of the schedule's tick that made this job, if one did."""
-        tick = self._meta.get("tick")
+        tick = self._job.meta.get("tick")
         return None if tick is None else checks.to_datetime(tick)
 
     @property
+    def headers(self) -> Mapping[str, str]:
+        """The headers that the job was enqueued with. The jobs that it enqueues inherit them."""
+        return MappingProxyType(self._job.meta.get("headers", {}))
+
+    @property
+    def step_key(self) -> str:
+        """An idempotency key: the same in every attempt of this step or, outside one, this job."""
+        return STEP_KEY.get(None) or job_key(self._job)
+
+    @property
     def _headers(self) -> Mapping[str, str]:
-        return self._meta.get("headers", {})
+        return self.headers
+
+    @property
+    def _token(self) -> str:
+        return self._job.token
+
+    @property
+    def _now(self) -> Any:
+        return getattr(self._job, "now")  # noqa: B009
 
     async def progress(self, fraction: float, message: str = "") -> bool:
         """Report how far the job has come, from 0 to 1.
@@ -75,15 +192,15 @@ class JobContext:
         Returns whether it was recorded: not if the store is away, or the job's lock is lost.
         """
         report = _encode_progress(fraction, message)
-        if asyncio.get_running_loop() is self._loop:
-            return await self._report(report)
+        if asyncio.get_running_loop() is self._job.loop:
+            return await self._job.report(report)
         # A plain handler may run a loop of its own, which can't use the worker's connections.
         return await asyncio.to_thread(self._report_from_thread, report)
 
     def progress_sync(self, fraction: float, message: str = "") -> bool:
         """`progress`, for a plain `def` handler or another thread."""
         try:
-            on_loop = asyncio.get_running_loop() is self._loop
+            on_loop = asyncio.get_running_loop() is self._job.loop
         except RuntimeError:
             on_loop = False
         if on_loop:
@@ -91,20 +208,24 @@ class JobContext:
         return self._report_from_thread(_encode_progress(fraction, message))
 
     def _report_from_thread(self, progress: bytes) -> bool:
-        """A thread may outlive its attempt, its worker and the worker's loop."""
-        report = self._report(progress)
-        try:
-            answer = asyncio.run_coroutine_threadsafe(report, self._loop)
-        except RuntimeError:
-            report.close()
-            return False
-        while not self._loop.is_closed() and not answer.done():
-            with suppress(TimeoutError, concurrent.futures.CancelledError):
-                answer.exception(timeout=1)
-        return answer.done() and not answer.cancelled() and answer.result()
+        job = self._job
+        if isinstance(job, DetachedJob):
+            return job.on_progress is not None and job.on_progress(progress)
+        assert job.loop is not None
+        return _run_on(job.loop, job.report(progress))
 
-    async def _report(self, progress: bytes) -> bool:
-        raise NotImplementedError
+
+def _run_on(loop: asyncio.AbstractEventLoop, report: Coroutine[Any, Any, bool]) -> bool:
+    """False if the loop closes first: a thread may outlive its attempt and its worker."""
+    try:
+        answer = asyncio.run_coroutine_threadsafe(report, loop)
+    except RuntimeError:
+        report.close()
+        return False
+    while not loop.is_closed() and not answer.done():
+        with suppress(TimeoutError, concurrent.futures.CancelledError):
+            answer.exception(timeout=1)
+    return answer.done() and not answer.cancelled() and answer.result()
 
 
 def _encode_progress(fraction: float, message: str) -> bytes:
@@ -114,6 +235,16 @@ def _encode_progress(fraction: float, message: str) -> bytes:
     return to_json({"fraction": float(fraction), "message": text})
 
 
+def running_job(context: JobContext) -> RunningJob:
+    return context._job
+
+
+def job_key(job: RunningJob) -> str:
+    """Names one job for life. A later job with its id has another nonce, and so another key."""
+    identity = to_json([job.claimed.id, job.meta.get("nonce", "")])
+    return hashlib.sha256(identity).hexdigest()[:32]
+
+
 Middleware = Callable[[JobContext, Callable[[], Awaitable[Any]]], Awaitable[Any]]
 """`async def middleware(job, call_next)`: runs around each handler and returns its result."""
 
@@ -121,7 +252,7 @@ Middleware = Callable[[JobContext, Callable[[], Awaitable[Any]]], Awaitable[Any]
 def current_job() -> JobContext:
     """The job that this code is running for."""
     try:
-        return CURRENT.get()
+        return CURRENT.get().handle
     except LookupError:
         raise NoCurrentJob(
             "current_job() works only inside a job that a worker runs; "

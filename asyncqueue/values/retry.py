@@ -27,7 +27,8 @@ class _Policy:
             )
         self.on = on
 
-    def _allows(self, attempt: int, error: BaseException) -> bool:
+    def allows(self, attempt: int, error: BaseException) -> bool:
+        """Whether another attempt follows when this one fails with `error`."""
         # The default means any failure, so it covers SystemExit and its kind too.
         return attempt < self.attempts and (self.on is Exception or self._covers(error))
 
@@ -68,7 +69,8 @@ class Retry(_Policy):
         self.delay = delay
         self._own_cap = checks.MAX_SECONDS if cap is None else self.cap
 
-    def _wait(self, attempt: int, error: BaseException) -> float:
+    def wait(self, attempt: int, error: BaseException) -> float:
+        """Seconds between this failed attempt and the next."""
         if self.delay is not None:
             try:
                 return min(checks.seconds("its value", self.delay(attempt, error)), self._own_cap)

@@ -3,38 +3,30 @@
 from __future__ import annotations
 
 import asyncio
-import inspect
-import threading
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
-from contextvars import Context, copy_context
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from time import monotonic
-from typing import Any, Literal
+from typing import Any
 
-from structlog.contextvars import bind_contextvars
-
-from asyncqueue.api.app import App, state_of
-from asyncqueue.api.context import CURRENT, JobContext
+from asyncqueue.api.context import CURRENT, Interruption, JobContext
 from asyncqueue.api.definition import TaskDefinition
+from asyncqueue.api.state import AppState
+from asyncqueue.client import Client
 from asyncqueue.errors import InvalidResult, StoreError
 from asyncqueue.logs import log
-from asyncqueue.stores.contract.records import ClaimedJob, Failure, Outcome
+from asyncqueue.stores.contract.records import ClaimedJob, Outcome, Suspension
 from asyncqueue.stores.contract.store import Store
 from asyncqueue.values import meta
-from asyncqueue.worker import outcomes
+from asyncqueue.worker import job_logs, outcomes
+from asyncqueue.worker.executors import Executors
+from asyncqueue.worker.settings import Settings
+from asyncqueue.worker.workflows import run_workflow
 
-Interruption = Literal["timeout", "shutdown", "lost"]
-
-_CLEANUP_TIME: dict[Interruption, float] = {"timeout": 5.0, "lost": 5.0, "shutdown": 2.0}
+_CLEANUP_TIME = 5.0
 """Seconds that a cancelled handler gets to unwind before the worker goes on without it."""
-
-# structlog's own context variables. Setting them directly takes a fifth of bind_contextvars' time.
-_LOG_ID, _LOG_TASK, _LOG_QUEUE, _LOG_ATTEMPT = (
-    token.var
-    for token in Context().run(bind_contextvars, job_id=0, task=0, queue=0, attempt=0).values()
-)
+_CLEANUP_TIME_AT_SHUTDOWN = 2.0
 
 _abandoned: set[asyncio.Task[None]] = set()  # the event loop holds tasks only weakly
 
@@ -43,214 +35,266 @@ _abandoned: set[asyncio.Task[None]] = set()  # the event loop holds tasks only w
 class AttemptContext:
     """What all the attempts on one queue share."""
 
-    app: App
+    app: AppState
+    client: Client
     store: Store
+    settings: Settings
     queue: str
     state: Any
-    log_jobs: bool
+    loop: asyncio.AbstractEventLoop
+    executors: Executors
     supervisor: asyncio.Task[Any]
     on_end: Callable[[Attempt], None]
 
 
-class Attempt(JobContext):
+class Attempt:
     """Runs in a plain asyncio task: a third of the cost of anyio's, and a cancelled handler's
     `finally` can still await."""
 
-    __slots__ = (
-        "_began",
-        "_context",
-        "_interruption",
-        "_now",
-        "_outcome",
-        "_running",
-        "_timer",
-        "_token",
-        "_took",
-    )
+    # Most attempts never change these, so they are defaults of the class and cost nothing to set.
+    runner: asyncio.Task[None] | None = None
+    """The task that runs the handler, until the attempt ends."""
+    outcome: Outcome | None = None
+    """Set at the end, unless the lock is known to be lost."""
+    interruption: Interruption | None = None
+    on_interrupt: Callable[[], None] | None = None
+    """Called once `interruption` is set, before the handler is cancelled."""
+    thread_end: asyncio.Future[Any] | None = None
+    """Done when a thread that outlived the attempt has ended."""
+    began = 0.0
+    took = 0.0
+    _suspension: Suspension | None = None
+    _timer: asyncio.TimerHandle | None = None
+    _handle: JobContext | None = None
 
-    def __init__(self, context: AttemptContext, job: ClaimedJob, token: str, now: int) -> None:
-        self.queue = context.queue
-        self.state = context.state
-        self._context = context
-        self._claimed = job
-        self._meta = meta.load(job.meta)
-        self._token = token
-        self._now = now
-        self._began = self._took = 0.0
-        self._outcome: Outcome | None = None
-        self._interruption: Interruption | None = None
-        self._timer: asyncio.TimerHandle | None = None
-        self._loop = context.supervisor.get_loop()
+    def __init__(self, context: AttemptContext, claimed: ClaimedJob, token: str, now: int) -> None:
+        self.context = context
+        self.claimed = claimed
+        self.token = token
+        self.now = now
+        """The store's time at the claim."""
+        self.meta = meta.load(claimed.meta)
+        self.task = context.app.tasks.get(claimed.task)
+
+    def start(self) -> None:
         # Not create_task: an eager task factory would run the handler before its lock is listed.
-        self._running: asyncio.Task[None] | None = asyncio.Task(self._run(), loop=self._loop)
+        self.runner = asyncio.Task(self._run(), loop=self.context.loop)
 
-    def _interrupt(self, reason: Interruption) -> None:
-        if self._running is None:
-            return
-        first = self._interruption is None
-        if first or reason == "lost":
-            self._interruption = reason
-        if first and self._began:  # one that hasn't begun sees the reason when it does
-            self._running.cancel()
-        if first or reason == "shutdown":
-            self._set_timer(_CLEANUP_TIME[reason], self._abandon)
+    # The steps of an attempt, in order.
 
     async def _run(self) -> None:
-        self._began = monotonic()
-        job = self._claimed
+        self.began = monotonic()
         CURRENT.set(self)
-        _LOG_ID.set(job.id)
-        _LOG_TASK.set(job.task)
-        _LOG_QUEUE.set(self.queue)
-        _LOG_ATTEMPT.set(job.attempt)
-        task = state_of(self._context.app).tasks.get(job.task)
-        if self._interruption:
-            self._end(outcomes.released(job, self._token))
-        elif not job.task or not job.payload:
-            problem = Failure("CorruptJob", "the job's stored record is missing or unreadable")
-            self._end(outcomes.dead(job, self._token, task, problem))
-        elif task is None:
-            self._end(outcomes.unknown(job, self._token, self._now))
-        elif job.attempt > task.retry.attempts:
-            self._end(outcomes.exhausted(job, self._token, task))
-        else:
-            self._end(await self._perform(task))
-
-    async def _perform(self, task: TaskDefinition) -> Outcome:
-        """Decode, call and encode. Only a failure of the call is worth another attempt."""
-        job, token = self._claimed, self._token
+        job_logs.bind(self)
+        if refusal := self.refusal():
+            self.end(refusal)
+            return
+        task = self.task
+        assert task is not None
         try:
-            args, kwargs = task.codec.decode(job.payload)
+            args, kwargs = task.codec.decode(self.claimed.payload)
         except BaseException as error:
-            return outcomes.dead(job, token, task, outcomes.describe(error, trace=False))
-        if timeout := self._meta.get("timeout") or task.timeout:
-            self._set_timer(timeout, partial(self._interrupt, "timeout"))
+            self.reject(error)
+            return
         try:
-            value = await self._call(task, args, kwargs)
+            value = await self.call(task, args, kwargs)
         except BaseException as error:  # even SystemExit is only this job's failure
-            return self._after_error(task, error)
+            self.fail(task, error)
+            return
+        self.complete(task, value)
+
+    def refusal(self) -> Outcome | None:
+        """The outcome of a job whose handler must not be called."""
+        job, task = self.claimed, self.task
+        if self.interruption:
+            return outcomes.released(job, self.token)
+        if not job.task or not job.payload:
+            return outcomes.dead(job, self.token, task, outcomes.CORRUPT)
+        if task is None:
+            return outcomes.unknown(job, self.token, self.now)
+        if job.attempt > task.retry.attempts:
+            return outcomes.exhausted(job, self.token, task)
+        return None
+
+    def call(
+        self, task: TaskDefinition, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Awaitable[Any]:
+        """Start the timeout, and call the handler inside the middleware."""
+        if timeout := self.meta.get("timeout") or task.timeout:
+            self._set_timer(timeout, self._time_out)
+        context = self.context
+        run = run_workflow if task.workflow else context.executors.of(task).run
+        if not context.app.middleware:
+            return run(self, task, args, kwargs)
+        call: Callable[[], Awaitable[Any]] = partial(run, self, task, args, kwargs)
+        for middleware in reversed(context.app.middleware):
+            call = partial(middleware, self.handle, call)
+        return call()
+
+    def complete(self, task: TaskDefinition, value: Any) -> None:
+        """The handler returned `value`."""
+        if self._suspension:
+            self.end(outcomes.suspended(self.claimed, self.token, self._suspension))
+            return
         try:
             result = task.codec.encode_result(value)
-            if len(result) > (limit := state_of(self._context.app).producer.max_payload):
+            if len(result) > (limit := self.context.app.producer.max_payload):
                 raise InvalidResult(
                     f"{task.name}(): the result takes {len(result):,} bytes, over the limit of "
                     f"{limit:,}; return a reference to the data, or raise App(max_payload=...)"
                 )
         except BaseException as error:
-            return outcomes.dead(job, token, task, outcomes.describe(error, trace=False))
-        return outcomes.completed(job, token, task, self._meta, result)
+            self.reject(error)
+            return
+        self.end(outcomes.completed(self.claimed, self.token, task, self.meta, result))
 
-    def _call(
-        self, task: TaskDefinition, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Awaitable[Any]:
-        call: Callable[[], Awaitable[Any]] = partial(task.function, *args, **kwargs)
-        if not task.is_async:
-            call = partial(_in_thread, call)
-        for middleware in reversed(state_of(self._context.app).middleware):
-            call = partial(middleware, self, call)
-        return call()
+    def reject(self, error: BaseException) -> None:
+        """The arguments or the result don't fit the task, which no other attempt would change."""
+        failure = outcomes.describe(error, trace=False)
+        self.end(outcomes.dead(self.claimed, self.token, self.task, failure), error)
 
-    def _after_error(self, task: TaskDefinition, error: BaseException) -> Outcome:
-        # When a program ends without stopping its worker, asyncio cancels every task at once.
-        closing = (
-            isinstance(error, asyncio.CancelledError) and self._context.supervisor.cancelling()
-        )
-        if self._interruption == "timeout":
-            timeout = self._meta.get("timeout") or task.timeout
+    def fail(self, task: TaskDefinition, error: BaseException) -> None:
+        """The handler raised `error`, perhaps only because it was interrupted."""
+        job, token = self.claimed, self.token
+        if self._suspension:
+            self.end(outcomes.suspended(job, token, self._suspension))
+            return
+        if self.interruption == "timeout":
+            timeout = self.meta.get("timeout") or task.timeout
             late = TimeoutError(f"the attempt exceeded its timeout of {timeout:g} s")
             error = late.with_traceback(error.__traceback__)
-        elif self._interruption or closing:
-            return outcomes.released(self._claimed, self._token)
-        return outcomes.raised(self._claimed, self._token, task, error)
+        elif self.interruption or self._is_program_ending(error):
+            self.end(outcomes.released(job, token))
+            return
+        self.end(outcomes.raised(job, token, task, error), error)
+
+    def end(self, outcome: Outcome, cause: BaseException | None = None) -> None:
+        """Log the outcome, and pass it on to be settled."""
+        if self.runner is None:  # abandoned earlier
+            return
+        # Each of these refers back to the attempt, whose payload must not wait for a collection.
+        self.runner = self._handle = self.on_interrupt = None
+        if self._timer is not None:
+            self._cancel_timer()
+        self.took = monotonic() - self.began
+        if (waited := self.now - self.claimed.ready_at) > 0:
+            outcome.waited = waited
+        if self.interruption != "lost":
+            self.outcome = outcome
+            if self.context.settings.log_jobs or outcome.verdict != "complete":
+                job_logs.ended(self, outcome, cause)
+        self.context.on_end(self)
+
+    # Stopping an attempt from outside.
+
+    def interrupt(self, reason: Interruption) -> None:
+        if self.runner is None:
+            return
+        first = self.interruption is None
+        if first or reason == "lost":
+            self.interruption = reason
+        if first and self.on_interrupt is not None:
+            self.on_interrupt()
+        if first and self.began:  # one that hasn't begun sees the reason when it does
+            self.runner.cancel()
+        if reason == "shutdown":
+            self._set_timer(_CLEANUP_TIME_AT_SHUTDOWN, self._abandon)
+        elif first:
+            self._set_timer(_CLEANUP_TIME, self._abandon)
+
+    def suspend(self, suspension: Suspension) -> None:
+        """Cancel the handler, and suspend the job whatever it then raises or returns."""
+        if self.interruption is None:
+            self._suspension = suspension
+            self.interrupt("suspend")
+
+    def _time_out(self) -> None:
+        self.interrupt("timeout")
 
     def _abandon(self) -> None:
-        if self._running is None:
+        if self.runner is None:
             return
-        log.warning("handler ignored cancellation; going on without it", **self._fields())
-        _abandoned.add(self._running)
-        self._running.add_done_callback(_abandoned.discard)
-        task = state_of(self._context.app).tasks.get(self.task)
-        if task is None:
-            self._end(outcomes.released(self._claimed, self._token))
+        log.warning("handler ignored cancellation; going on without it", **self.log_fields())
+        _abandoned.add(self.runner)
+        self.runner.add_done_callback(_abandoned.discard)
+        if self.task is None:
+            self.end(outcomes.released(self.claimed, self.token))
         else:
-            self._end(self._after_error(task, asyncio.CancelledError()))
+            self.fail(self.task, asyncio.CancelledError())
 
-    def _end(self, outcome: Outcome) -> None:
-        if self._running is None:  # abandoned earlier
-            return
-        self._running = None
-        if self._timer is not None:
-            self._timer.cancel()
-        self._took = monotonic() - self._began
-        outcome.waited = max(0, self._now - self._claimed.ready_at)
-        if self._interruption != "lost":
-            self._outcome = outcome
-            if self._context.log_jobs or outcome.verdict != "complete":
-                self._log(outcome)
-        self._context.on_end(self)
+    def _is_program_ending(self, error: BaseException) -> bool:
+        """When a program ends without stopping its worker, asyncio cancels every task at once."""
+        return (
+            isinstance(error, asyncio.CancelledError) and self.context.supervisor.cancelling() > 0
+        )
 
     def _set_timer(self, delay: float, action: Callable[[], None]) -> None:
+        self._cancel_timer()
+        self._timer = self.context.loop.call_later(delay, action)
+
+    def _cancel_timer(self) -> None:
         if self._timer is not None:
             self._timer.cancel()
-        self._timer = self._loop.call_later(delay, action)
+            self._timer = None
 
-    def _fields(self) -> dict[str, Any]:
-        return {"job_id": self.id, "task": self.task, "queue": self.queue, "attempt": self.attempt}
+    # What handlers, executors and workflows may ask of their attempt.
 
-    def _log(self, outcome: Outcome) -> None:
-        fields = self._fields()
-        fields["duration"] = round(self._took, 4)
-        if outcome.verdict == "retry":
-            fields["delay"] = outcome.delay / 1000
-        if error := outcome.error:
-            fields["error"] = f"{error.type}: {error.message}"
-            if error.traceback:
-                fields["exception"] = error.traceback.rstrip()
-        elif outcome.verdict == "fail":
-            fields["error"] = "no attempts are left, and the last one never finished"
-        level, event = _EVENTS[outcomes.name_of(outcome)]
-        if error or level != "info" or self._context.log_jobs:
-            getattr(log, "warning" if error and level == "info" else level)(event, **fields)
+    @property
+    def queue(self) -> str:
+        return self.context.queue
 
-    async def _report(self, progress: bytes) -> bool:
+    @property
+    def state(self) -> Any:
+        return self.context.state
+
+    @property
+    def loop(self) -> asyncio.AbstractEventLoop:
+        return self.context.loop
+
+    @property
+    def last_attempt(self) -> bool:
+        return self.task is not None and self.claimed.attempt >= self.task.retry.attempts
+
+    @property
+    def payloads(self) -> list[bytes]:
+        return [self.claimed.payload]
+
+    @property
+    def handle(self) -> JobContext:
+        handle = self._handle or JobContext(self)
+        if self.runner is not None:
+            self._handle = handle
+        return handle
+
+    def log_fields(self) -> dict[str, Any]:
+        return job_logs.fields(self)
+
+    async def report(self, progress: bytes) -> bool:
         try:
-            return await self._context.store.progress(self.queue, self.id, self._token, progress)
+            store = self.context.store
+            return await store.progress(self.queue, self.claimed.id, self.token, progress)
         except StoreError:
             return False
 
+    def lending(self, queue: str, id: str) -> AbstractContextManager[None]:
+        return nullcontext()
 
-_EVENTS = {
-    "completed": ("info", "job completed"),
-    "snoozed": ("info", "job snoozed"),
-    "released": ("info", "job handed back"),
-    "retried": ("warning", "job will retry"),
-    "failed": ("error", "job failed"),
-}
-
-
-async def _in_thread(function: Callable[[], Any]) -> Any:
-    """Call in a daemon thread of its own: one that overruns holds up neither a pool nor exit."""
-    loop = asyncio.get_running_loop()
-    done: asyncio.Future[tuple[Any, BaseException | None]] = loop.create_future()
-
-    def deliver(value: Any, error: BaseException | None) -> None:
-        if not done.done():
-            done.set_result((value, error))
-
-    def work() -> None:
-        value, error = None, None
+    @contextmanager
+    def queued(self) -> Iterator[None]:
+        """Wraps a wait for a child process. The timeout stands still meanwhile."""
+        timer = None if self.interruption else self._timer
+        left = timer.when() - self.loop.time() if timer else 0
+        if timer:
+            self._cancel_timer()
         try:
-            value = function()
-        except BaseException as caught:
-            error = caught
-        with suppress(RuntimeError):  # the loop may be closed by now
-            loop.call_soon_threadsafe(deliver, value, error)
+            yield
+        finally:
+            if timer and not self.interruption:
+                self._set_timer(left, self._time_out)
 
-    threading.Thread(
-        target=copy_context().run, args=(work,), name="asyncqueue-job", daemon=True
-    ).start()
-    value, error = await done
-    if error is not None:
-        raise error
-    # A plain wrapper around an async function looks synchronous, and returns its coroutine.
-    return await value if inspect.iscoroutine(value) else value
+    def outlived_by(self, thread_end: asyncio.Future[Any]) -> None:
+        """The handler's thread runs on, and the job must not be retried beside it."""
+        self.thread_end = thread_end
+
+    def progressed(self) -> None:
+        """A workflow has recorded something new, so its earlier crashes no longer count."""

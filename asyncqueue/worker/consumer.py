@@ -9,17 +9,16 @@ from dataclasses import replace
 from time import monotonic
 
 from asyncqueue.api.app import state_of
-from asyncqueue.client.client import backoff
 from asyncqueue.errors import IncompatibleStore, StoreAccessDenied, StoreError
 from asyncqueue.logs import log
 from asyncqueue.stores.contract.records import Exchange, ExchangeResult, Outcome, Signal
 from asyncqueue.stores.contract.store import BATCH, BATCH_BYTES
 from asyncqueue.values import checks
-from asyncqueue.worker import outcomes
+from asyncqueue.values.backoff import backoff
+from asyncqueue.worker import job_logs, outcomes
 from asyncqueue.worker.attempt import Attempt, AttemptContext
 from asyncqueue.worker.batch_size import BatchSizer
 from asyncqueue.worker.context import WorkerContext
-from asyncqueue.worker.leases import warn_lost
 from asyncqueue.worker.maintenance import Maintenance
 
 _SAFETY_POLL = 6.0
@@ -44,11 +43,14 @@ class QueueConsumer:
         self._allocator = context.allocator
         self._held = context.leases.held[queue]
         self._attempt_context = AttemptContext(
-            app=context.app,
+            app=state_of(context.app),
+            client=context.client,
             store=context.store,
             queue=queue,
             state=context.state,
-            log_jobs=context.settings.log_jobs,
+            settings=context.settings,
+            executors=context.executors,
+            loop=asyncio.get_running_loop(),
             supervisor=context.supervisor,
             on_end=self._attempt_ended,
         )
@@ -226,7 +228,7 @@ class QueueConsumer:
             if attempt is not None:
                 del self._held[attempt]
                 if lost := outcome.id in rejected:
-                    warn_lost(attempt)
+                    job_logs.lost(attempt)
                 if observers:
                     self._observe(attempt, "lost" if lost else outcomes.name_of(outcome))
         self._settling = []
@@ -239,26 +241,27 @@ class QueueConsumer:
         seated = self._allocator.admit(len(claim.jobs), slots)
         context, token, now = self._attempt_context, request.token, claim.now
         for job in claim.jobs[:seated]:
-            self._held[Attempt(context, job, token, now)] = None
+            self._held[attempt := Attempt(context, job, token, now)] = None
+            attempt.start()
         # The rest came with a replay that found the slots taken, or after the order to stop.
         self._ended.extend((outcomes.released(job, token), None) for job in claim.jobs[seated:])
 
     def _attempt_ended(self, attempt: Attempt) -> None:
-        if attempt._outcome is None:
+        if attempt.outcome is None:
             del self._held[attempt]
             self._observe(attempt, "lost")
         else:
-            self._ended.append((attempt._outcome, attempt))
+            self._ended.append((attempt.outcome, attempt))
         self._ready = True
         if self._context.burst:  # the job may have enqueued on any queue, and no signal is awaited
             self._context.look_everywhere()
         self._allocator.release()
 
     def _observe(self, attempt: Attempt, outcome: str) -> None:
-        waited = max(0, attempt._now - attempt._claimed.ready_at) / 1000
+        waited = max(0, attempt.now - attempt.claimed.ready_at) / 1000
         for observer in state_of(self._context.app).observers:
             try:
-                observer(attempt, outcome, waited, attempt._took)
+                observer(attempt.handle, outcome, waited, attempt.took)
             except Exception as error:
                 log.warning("telemetry failed", error=checks.brief(error, 200))
 

@@ -14,6 +14,7 @@ from asyncqueue.client.presence import WorkerMetadata
 from asyncqueue.errors import StoreError
 from asyncqueue.logs import log
 from asyncqueue.stores.contract.store import Store
+from asyncqueue.worker.executors import Executors
 from asyncqueue.worker.leases import Leases
 from asyncqueue.worker.settings import Settings
 from asyncqueue.worker.slots import SlotAllocator
@@ -53,5 +54,6 @@ class WorkerContext:
     supervisor: asyncio.Task[Any]
     allocator: SlotAllocator
     leases: Leases
+    executors: Executors
     outage: Outage
     look_everywhere: Callable[[], None]

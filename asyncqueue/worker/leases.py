@@ -8,11 +8,11 @@ from contextlib import suppress
 from time import monotonic
 
 from asyncqueue.client.batching import batches
-from asyncqueue.client.client import backoff
 from asyncqueue.errors import StoreError
-from asyncqueue.logs import log
 from asyncqueue.stores.contract.store import Store
 from asyncqueue.values import checks
+from asyncqueue.values.backoff import backoff
+from asyncqueue.worker import job_logs
 from asyncqueue.worker.attempt import Attempt
 
 
@@ -61,24 +61,18 @@ class Leases:
             return False
         for attempt in lost:
             # One that has ended may have just been settled; its exchange will tell.
-            if attempt._running is not None and attempt._interruption != "lost":
-                warn_lost(attempt)
-                attempt._interrupt("lost")
+            if attempt.runner is not None and attempt.interruption != "lost":
+                job_logs.lost(attempt)
+                attempt.interrupt("lost")
         return True
 
     async def extend(self, store: Store, queue: str) -> list[Attempt]:
         """Extend a queue's locks through any store, and return the attempts that lost theirs."""
-        locks = {(attempt.id, attempt._token): attempt for attempt in self.held[queue].copy()}
+        locks = {
+            (attempt.claimed.id, attempt.token): attempt for attempt in self.held[queue].copy()
+        }
         return [
             locks[lock]
             for batch in batches(locks, lambda _: 0)
             for lock in await store.extend(queue, batch, self.lease_ms)
         ]
-
-
-def warn_lost(attempt: Attempt) -> None:
-    log.warning(
-        "lock lost",
-        reason="the job was cancelled, deleted or taken over; this attempt's outcome won't count",
-        **attempt._fields(),
-    )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 from asyncqueue.api.app import state_of
 from asyncqueue.api.queue import Queue
@@ -13,6 +14,7 @@ from asyncqueue.logs import log
 from asyncqueue.stores.contract.records import ExchangeResult, Presence
 from asyncqueue.worker.context import WorkerContext
 from asyncqueue.worker.cron import CronScheduler
+from asyncqueue.worker.workflows import deliver_outbox
 
 _PRESENCE_TTL = 15_000
 _RETRY_PAUSE = 1.0
@@ -72,7 +74,12 @@ class Maintenance:
             "review limits", self._declare_limits, context.allocator.allocate_soon
         )
         self._stale_limits = False
-        self.background_tasks = (self._ticking, self._pruning, self._reviewing)
+        self._delivering = BackgroundTask(
+            "deliver the outbox",
+            partial(deliver_outbox, context, queue),
+            context.allocator.allocate_soon,
+        )
+        self.background_tasks = (self._ticking, self._pruning, self._reviewing, self._delivering)
         mine = {"limited": self._limits is not None, "crons": self._scheduler.digest}
         metadata = context.metadata.model_copy(update=mine)
         self.presence = Presence(metadata.model_dump_json().encode(), _PRESENCE_TTL)
@@ -90,6 +97,8 @@ class Maintenance:
     def notice(self, claim: ExchangeResult) -> None:
         if claim.schedules_due:
             self._ticking.ask()
+        if claim.outbox:
+            self._delivering.ask()
         if claim.prunable:
             self._pruning.ask()
         if claim.peers:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import inspect
 import traceback
+from types import TracebackType
 
 from asyncqueue.api.definition import TaskDefinition
 from asyncqueue.errors import Fail, Snooze
-from asyncqueue.stores.contract.records import ClaimedJob, Failure, Outcome
+from asyncqueue.stores.contract.records import ClaimedJob, Failure, Outcome, Suspension
 from asyncqueue.values import checks, meta
 from asyncqueue.values.retry import Requeue
 
@@ -15,17 +17,21 @@ _MAX_MESSAGE = 2_000
 _MAX_TRACEBACK = 12_000
 _UNKNOWN_TASK_PATIENCE = 3_600_000
 _UNKNOWN_SINCE = "unknown since "
+CORRUPT = Failure("CorruptJob", "the job's stored record is missing or unreadable")
+_NAMES = {"complete": "completed", "fail": "failed", "release": "released", "suspend": "suspended"}
 
 
 def describe(error: BaseException, *, trace: bool = True) -> Failure:
     """An error as bounded, storable text, however badly it behaves."""
+    if isinstance(stored := _mark(error, "stored_failure"), Failure):
+        return stored
     try:
         message = str(error)
     except BaseException:
         message = "(its text could not be read)"
     try:
         frames = error.__traceback__
-        while frames and frames.tb_frame.f_globals.get("__package__") == __package__:
+        while frames and _is_ours(frames):
             frames = frames.tb_next  # the worker's own frames tell the reader nothing
         text = "".join(traceback.format_exception(type(error), error, frames)) if trace else ""
     except BaseException:
@@ -34,6 +40,22 @@ def describe(error: BaseException, *, trace: bool = True) -> Failure:
         checks.clean(type(error).__name__, _MAX_TYPE),
         checks.clean(message, _MAX_MESSAGE),
         checks.clean(text, _MAX_TRACEBACK),
+    )
+
+
+def _is_ours(frames: TracebackType) -> bool:
+    return str(frames.tb_frame.f_globals.get("__package__")).startswith(__package__)
+
+
+def _mark(error: BaseException, name: str) -> object:
+    """What the library has attached to an error. A user's `__getattr__` is never consulted."""
+    return inspect.getattr_static(error, name, None)
+
+
+def is_final(error: BaseException) -> bool:
+    """Whether the error rules out another attempt, whatever the retry policy."""
+    return isinstance(error, Fail) or (
+        _mark(error, "final") is True and isinstance(_mark(error, "stored_failure"), Failure)
     )
 
 
@@ -52,6 +74,10 @@ def dead(
 
 def released(job: ClaimedJob, token: str) -> Outcome:
     return Outcome(job.id, token, "release", refund=True, note=job.note)
+
+
+def suspended(job: ClaimedJob, token: str, suspension: Suspension) -> Outcome:
+    return Outcome(job.id, token, "suspend", refund=True, suspension=suspension)
 
 
 def exhausted(job: ClaimedJob, token: str, task: TaskDefinition) -> Outcome:
@@ -78,12 +104,12 @@ def raised(job: ClaimedJob, token: str, task: TaskDefinition, error: BaseExcepti
             steer = error = problem
         else:
             return Outcome(job.id, token, "retry", delay=delay, refund=True)
-    failure, policy = describe(steer if isinstance(steer, Fail) else error), task.retry
-    if isinstance(steer, Fail) or not any(policy._allows(job.attempt, e) for e in (error, steer)):
+    failure, policy = describe(steer if (final := is_final(steer)) else error), task.retry
+    if final or not any(policy.allows(job.attempt, e) for e in (error, steer)):
         return dead(job, token, task, failure)
     if isinstance(policy, Requeue):
         return Outcome(job.id, token, "requeue", offset=policy.offset, error=failure)
-    delay = checks.millis(policy._wait(job.attempt, steer))
+    delay = checks.millis(policy.wait(job.attempt, steer))
     return Outcome(job.id, token, "retry", delay=delay, error=failure)
 
 
@@ -112,4 +138,4 @@ def name_of(outcome: Outcome) -> str:
     """The word for an outcome in logs and metrics."""
     if outcome.verdict in ("retry", "requeue"):
         return "snoozed" if outcome.refund else "retried"
-    return {"complete": "completed", "fail": "failed", "release": "released"}[outcome.verdict]
+    return _NAMES[outcome.verdict]

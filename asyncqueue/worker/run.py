@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import asyncio
-import inspect
 import os
 import socket
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import (
-    AbstractAsyncContextManager,
     AsyncExitStack,
     asynccontextmanager,
-    nullcontext,
     suppress,
 )
 from typing import Any
@@ -21,13 +18,15 @@ import anyio
 
 from asyncqueue.api.app import App, state_of
 from asyncqueue.client.presence import WorkerMetadata
-from asyncqueue.errors import ConfigurationError, StoreError
+from asyncqueue.errors import StoreError
 from asyncqueue.logs import log
 from asyncqueue.stores.contract.store import Store
-from asyncqueue.values import checks, meta
+from asyncqueue.values import meta
 from asyncqueue.worker.consumer import QueueConsumer
 from asyncqueue.worker.context import Outage, WorkerContext
+from asyncqueue.worker.executors import Executors
 from asyncqueue.worker.leases import Leases
+from asyncqueue.worker.lifespan import lifespan_of
 from asyncqueue.worker.settings import Settings
 from asyncqueue.worker.slots import SlotAllocator
 from asyncqueue.worker.watchdog import Watchdog
@@ -54,6 +53,7 @@ class WorkerRun:
         self._burst = burst
         self._consumers: list[QueueConsumer] = []
         self._allocator = SlotAllocator(weights, settings, self._take_stock)
+        self._executors = Executors(state_of(app), settings, list(weights))
         self._changed = asyncio.Event()
         self._deadline: float | None = None
         self._grace: asyncio.Timeout | None = None
@@ -90,7 +90,8 @@ class WorkerRun:
             async with AsyncExitStack() as stack:
                 state = None
                 async with self._within_grace():
-                    state = await stack.enter_async_context(_lifespan(self._app))
+                    state = await stack.enter_async_context(lifespan_of(self._app))
+                    await stack.enter_async_context(self._executors)
                 if self._deadline is None:
                     await self._serve(session.store, state)
         finally:
@@ -148,7 +149,7 @@ class WorkerRun:
         self._allocator.close()
         # In the order of their claims, so that they return to the front in that order.
         for attempt in leases.attempts():
-            attempt._interrupt("shutdown")
+            attempt.interrupt("shutdown")
         await self._until(lambda: not self._allocator.running)
 
     async def _leave(self, leases: Leases) -> None:
@@ -218,22 +219,7 @@ class WorkerRun:
             supervisor=self.task,
             allocator=self._allocator,
             leases=leases,
+            executors=self._executors,
             outage=Outage(),
             look_everywhere=self._look_everywhere,
         )
-
-
-def _lifespan(app: App) -> AbstractAsyncContextManager[Any]:
-    made: Any = state_of(app).lifespan or nullcontext()
-    if callable(made) and not isinstance(made, AbstractAsyncContextManager):
-        if inspect.isasyncgenfunction(made):
-            made = asynccontextmanager(made)
-        made = made(app) if checks.signature(made).parameters else made()
-    elif hasattr(made, "_recreate_cm"):  # what @asynccontextmanager makes can be entered only once
-        made = made._recreate_cm()
-    if not isinstance(made, AbstractAsyncContextManager):
-        raise ConfigurationError(
-            "lifespan= must be an async context manager, or a function that makes one, "
-            "such as one decorated with @asynccontextmanager"
-        )
-    return made

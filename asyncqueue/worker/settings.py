@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -9,6 +10,10 @@ from asyncqueue.errors import ConfigurationError
 from asyncqueue.values import checks
 
 _MAX_WEIGHT = 1000
+_LOG_FIELDS = frozenset(
+    {"event", "level", "timestamp", "job_id", "task", "queue", "attempt", "duration", "delay"}
+    | {"error", "exception", "exc_info", "reason", "seconds", "advice", "stack"}
+)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -18,7 +23,30 @@ class Settings:
     grace: float
     max_stall: float
     max_tasks: int | None
+    max_isolated: int
     log_jobs: bool
+    log_headers: tuple[str, ...]
+
+
+def available_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def header_names(names: Iterable[str]) -> tuple[str, ...]:
+    """The headers to bind in log lines."""
+    if isinstance(names, str) or not isinstance(names, Iterable):
+        raise ConfigurationError(
+            f"log_headers takes a list of names, such as ['request_id']; got {checks.brief(names)}"
+        )
+    checked = tuple(checks.name("a header's name", name) for name in names)
+    for name in _LOG_FIELDS.intersection(checked):
+        raise ConfigurationError(
+            f"log_headers can't include {name!r}, a field of the worker's own lines; "
+            "give the header another name"
+        )
+    return checked
 
 
 def weigh(queues: Iterable[str] | Mapping[str, int]) -> dict[str, int]:

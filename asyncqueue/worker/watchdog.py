@@ -70,7 +70,7 @@ class Watchdog:
         frame = sys._current_frames().get(self._loop_thread)
         task = asyncio.current_task(self._loop)
         job = next(
-            (a._fields() for a in self._leases.attempts() if task and a._running is task), {}
+            (a.log_fields() for a in self._leases.attempts() if task and a.runner is task), {}
         )
         log.warning(
             "event loop blocked",

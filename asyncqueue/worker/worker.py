@@ -16,7 +16,7 @@ from asyncqueue.values import checks
 from asyncqueue.values.checks import Duration
 from asyncqueue.worker import outcomes
 from asyncqueue.worker.run import WorkerRun
-from asyncqueue.worker.settings import Settings, weigh
+from asyncqueue.worker.settings import Settings, available_cores, header_names, weigh
 
 _SHORTEST_LEASE = 0.1
 
@@ -24,13 +24,15 @@ _SHORTEST_LEASE = 0.1
 class Worker:
     """Runs an app's jobs on the current event loop. It installs no signal handlers.
 
-    queues       names, or names with weights; by default, every queue that the app names
-    concurrency  how many jobs run at once
-    lease        how long a lock outlives a crashed worker; not a limit on a job's length
-    grace        how long a stop lets running jobs finish before it consumers them back
-    max_stall    how long locks are kept alive while the event loop is blocked
-    max_tasks    stop after this many jobs
-    log_jobs     whether to log jobs that go well; failures are always logged
+    queues        names, or names with weights; by default, every queue that the app names
+    concurrency   how many jobs run at once
+    lease         how long a lock outlives a crashed worker; not a limit on a job's length
+    grace         how long a stop lets running jobs finish before it hands them back
+    max_stall     how long locks are kept alive while the event loop is blocked
+    max_tasks     stop after this many jobs
+    max_isolated  how many child processes run isolated jobs at once; by default, one for each core
+    log_jobs      whether to log jobs that go well; failures are always logged
+    log_headers   the names of headers to show in every line about a job
     """
 
     def __init__(
@@ -43,7 +45,9 @@ class Worker:
         grace: Duration = 25,
         max_stall: Duration = 300,
         max_tasks: int | None = None,
+        max_isolated: int | None = None,
         log_jobs: bool = True,
+        log_headers: Iterable[str] = (),
     ) -> None:
         if not isinstance(app, App):
             raise ConfigurationError(f"a worker needs an App, got {checks.brief(app)}")
@@ -55,7 +59,11 @@ class Worker:
             grace=checks.seconds("grace", grace),
             max_stall=checks.seconds("max_stall", max_stall),
             max_tasks=None if max_tasks is None else checks.integer("max_tasks", max_tasks, 1),
+            max_isolated=checks.integer(
+                "max_isolated", available_cores() if max_isolated is None else max_isolated, 1
+            ),
             log_jobs=log_jobs,
+            log_headers=header_names(log_headers),
         )
         if self._settings.lease < _SHORTEST_LEASE:
             raise ConfigurationError(f"lease must be at least {_SHORTEST_LEASE} seconds")
@@ -74,7 +82,7 @@ class Worker:
     async def run(self, *, burst: bool = False) -> None:
         """Work until stopped or, with `burst`, until nothing is due.
 
-        Cancelling this consumers running jobs back at once.
+        Cancelling this hands running jobs back at once.
         """
         await _wait_for_end(self._begin(burst))
 
@@ -124,6 +132,12 @@ class Worker:
         weights = self._weights or weigh(state_of(self._app).queue_names())
         self._current = WorkerRun(self._app, weights, self._settings, burst=burst)
         return self._current
+
+
+def run_of(worker: Worker) -> WorkerRun:
+    """The current or last run of a worker that has been started."""
+    assert worker._current is not None
+    return worker._current
 
 
 async def _wait_for_end(run: WorkerRun, unless: asyncio.Future[None] | None = None) -> None:
