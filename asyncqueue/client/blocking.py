@@ -17,14 +17,14 @@ _loops: dict[int, asyncio.AbstractEventLoop] = {}
 
 
 def run(coroutine: Coroutine[Any, Any, T]) -> T:
-    future = asyncio.run_coroutine_threadsafe(coroutine, _loop())
+    future = asyncio.run_coroutine_threadsafe(coroutine, background_loop())
     try:
         return future.result()
     finally:
         future.cancel()  # for Ctrl-C
 
 
-def _loop() -> asyncio.AbstractEventLoop:
+def background_loop() -> asyncio.AbstractEventLoop:
     pid = os.getpid()
     if pid not in _loops:
         # No lock, which a fork could copy while held: threads race, and the losers clean up.

@@ -6,49 +6,57 @@ reach the other side changed is refused while someone is still there to hear of 
 
 from __future__ import annotations
 
-import dataclasses
-import math
-from collections import deque
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
-from datetime import datetime
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
 from functools import cached_property
-from inspect import Parameter, iscoroutinefunction
-from typing import Any, Never, NoReturn, NotRequired, Required, get_args, get_origin, get_type_hints
+from inspect import Parameter
+from types import NoneType, UnionType
+from typing import Any, Never, NoReturn, NotRequired, Required, Union, get_args, get_origin
 
-from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
+from pydantic import PydanticSchemaGenerationError, ValidationError
 from pydantic_core import from_json, to_json
-from typing_extensions import TypeAliasType, TypedDict, is_typeddict
+from typing_extensions import TypedDict, is_typeddict
 
 from asyncqueue.errors import ConfigurationError, InvalidArguments, InvalidResult
-from asyncqueue.values.checks import brief, signature
+from asyncqueue.values.checks import brief
+from asyncqueue.values.shapes import Shape, same
+from asyncqueue.values.signatures import VARIADIC, Signature, first_line, is_async
 
-_CONFIG = ConfigDict(
-    ser_json_bytes="base64",
-    val_json_bytes="base64",
-    ser_json_inf_nan="constants",
-    validate_by_name=True,
-)
-_alias: Callable[[str, Any], Any] = TypeAliasType
-_VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+_ITEM = "item"
 
 
 class Codec:
-    """One task's signature. Annotations are read on first use, once forward references exist."""
+    """One task's signature. Annotations are read on first use, once forward references exist.
 
-    def __init__(self, name: str, function: Callable[..., Any]) -> None:
+    With `batch`, the function takes a list and returns a list, and this is the codec of one job:
+    its one argument, `item`, and its one result.
+    """
+
+    def __init__(self, name: str, function: Callable[..., Any], *, batch: bool = False) -> None:
         self._name = name
         self._function = function
+        self._batch = batch
         try:
-            self._signature = signature(function)
+            self._declared = Signature(name, function)
         except ValueError:
             raise ConfigurationError(
                 f"{name}(): cannot read its signature; wrap it in a function of your own"
             ) from None
+        self._signature = self._declared.signature
+        if batch:
+            first = next(iter(self._declared.parameters), None)
+            if first is None or first.kind > first.POSITIONAL_OR_KEYWORD:
+                raise ConfigurationError(
+                    f"{name}(): a batch handler takes a list of items as its first parameter"
+                )
+            item = Parameter(_ITEM, Parameter.POSITIONAL_OR_KEYWORD)
+            self._signature = self._signature.replace(parameters=[item])
         self._parameters = list(self._signature.parameters.values())
         self._positional = [p.name for p in self._parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
         self._plain = all(
             p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) for p in self._parameters
         )
+        # The parameters that are no part of a job, and why; filled in as `_arguments` is built.
+        self._left_out: dict[str, str] = {}
 
     def check(self) -> None:
         """Raise now if the annotations can't be used."""
@@ -56,6 +64,8 @@ class Codec:
 
     def encode(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
         values, shape = self._bind(args, kwargs), self._arguments
+        if self._left_out:
+            self._refuse_left_out(values)
         try:
             payload, back = shape.round_trip(values)
         except ValidationError as error:
@@ -64,11 +74,11 @@ class Codec:
             raise self._misfit(error, show_value=True) from None
         except (ValueError, TypeError, RecursionError) as error:
             raise _unencodable(self._name, values, shape.dump, error) from None
-        if not _same(values, back):
+        if not same(values, back):
             for name in values.keys() - back.keys():  # encoding drops what the signature lacks
                 raise InvalidArguments(f"{self._name}(): argument '{name}' is not expected")
             # `back` may have more: the defaults that annotations supply.
-            for name in (name for name in values if not _same(values[name], back[name])):
+            for name in (name for name in values if not same(values[name], back[name])):
                 raise InvalidArguments(
                     f"{self._name}(): argument '{name}' would not reach the handler unchanged "
                     f"({brief(values[name])} would arrive as {brief(back[name])}); pass a value "
@@ -78,8 +88,11 @@ class Codec:
 
     def validate(self, payload: bytes) -> None:
         """Check arguments that were given as JSON data."""
+        shape = self._arguments
+        if self._left_out and isinstance(values := decode_data(payload), dict):
+            self._refuse_left_out(values)
         try:
-            self._arguments.load(payload)
+            shape.load(payload)
         except ValidationError as error:
             raise self._misfit(error, show_value=True) from None
 
@@ -89,7 +102,14 @@ class Codec:
         except ValidationError as error:
             # A worker logs this message, and payloads stay out of logs.
             raise self._misfit(error, show_value=False) from None
-        return ((), values) if self._plain else self._unbind(values)
+        if self._plain:
+            return (), values
+        self._refuse_left_out(values)  # `**kwargs` would have let them through
+        return self._unbind(values)
+
+    def decode_item(self, payload: bytes) -> Any:
+        """One job's item, for a batch handler's list."""
+        return self.decode(payload)[1][_ITEM]
 
     def encode_result(self, value: Any) -> bytes:
         if value is None and self._none_fits:
@@ -99,9 +119,9 @@ class Codec:
         except ValidationError as error:
             problem = f"doesn't fit the return annotation ({_complaint(error)})"
         except (ValueError, TypeError, RecursionError) as error:
-            problem = f"can't be encoded as JSON ({_first_line(error)})"
+            problem = f"can't be encoded as JSON ({first_line(error)})"
         else:
-            if _same(value, back):
+            if same(value, back):
                 return data
             problem = "would not come back from JSON unchanged; annotate the return type"
         raise InvalidResult(f"{self._name}(): the {type(value).__name__} it returned {problem}")
@@ -122,7 +142,7 @@ class Codec:
             if len(values) == len(args) + len(kwargs):
                 return values
         try:
-            values = dict(self._signature.bind(*args, **kwargs).arguments)
+            values = dict(self._signature.bind_partial(*args, **kwargs).arguments)
         except TypeError as error:
             raise InvalidArguments(f"{self._name}(): {error}") from None
         if self._parameters and self._parameters[-1].kind is Parameter.VAR_KEYWORD:
@@ -133,59 +153,124 @@ class Codec:
         return values
 
     def _unbind(self, values: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        leading = [p for p in self._parameters if p.kind <= Parameter.VAR_POSITIONAL]
+        if not (leading and leading[-1].kind in VARIADIC and values.get(leading[-1].name)):
+            # What follows a parameter that is left out goes by keyword, so that a decorator can
+            # pass that parameter by keyword too.
+            for index, parameter in enumerate(leading):
+                if parameter.kind is not Parameter.POSITIONAL_ONLY and parameter.name not in values:
+                    leading[index:] = [p for p in leading[index:] if p.kind in VARIADIC]
+                    break
         args: list[Any] = []
-        for parameter in self._parameters:
+        for parameter in leading:
             if parameter.kind is Parameter.VAR_POSITIONAL:
                 args.extend(values.pop(parameter.name, ()))
-            elif parameter.kind <= Parameter.POSITIONAL_OR_KEYWORD:
+            else:
                 args.append(values.pop(parameter.name, parameter.default))
         return tuple(args), values
 
-    @cached_property
-    def _hints(self) -> dict[str, Any]:
-        return self._hints_of(self._function)
+    def _refuse_left_out(self, names: Iterable[str]) -> None:
+        for name in self._left_out.keys() & names:
+            raise InvalidArguments(f"{self._name}(): argument '{name}' {self._left_out[name]}")
 
-    def _hints_of(self, annotated: Any) -> dict[str, Any]:
+    @cached_property
+    def _arguments(self) -> Shape:
+        if self._batch:
+            return self._shape(_record({_ITEM: self._item_hint()}), "its items have")
+        for name in self._declared.dependencies:
+            self._left_out[name] = (
+                "is a dependency, which the worker supplies; leave it out, and pass any later "
+                "arguments by keyword"
+            )
+        fields, rest = self._fields()
         try:
-            return get_type_hints(annotated, include_extras=True)
-        except Exception as error:
-            raise ConfigurationError(
-                f"{self._name}(): cannot read its annotations ({_first_line(error)}); "
-                "the types must be importable at run time, from the task's module"
-            ) from None
+            return Shape(_record(fields, rest))
+        except Exception:
+            self._leave_out_what_cannot_travel()
+        return self._shape(_record(*self._fields()), "its signature has")
 
-    @cached_property
-    def _arguments(self) -> _Shape:
+    def _fields(self) -> tuple[dict[str, Any], Any]:
+        """The types of the arguments by name, and that of any others, or None."""
         fields: dict[str, Any] = {}
-        rest: dict[str, Any] = {"closed": True}
+        rest = None
         for parameter in self._parameters:
-            hint = self._hints.get(parameter.name, Any)
+            if parameter.name in self._left_out:
+                continue
+            hint = self._declared.hint(parameter.name)
             if parameter.kind is Parameter.VAR_KEYWORD:
                 if is_typeddict(keywords := _unpacked(hint)):
                     fields.update(self._keys_of(keywords))
                 else:
-                    rest = {"extra_items": hint}
+                    rest = hint
                 continue
             if parameter.kind is Parameter.VAR_POSITIONAL:
                 hint = _unpacked(hint) or tuple[hint, ...]  # type: ignore[valid-type]
-            required = parameter.default is Parameter.empty and parameter.kind not in _VARIADIC
+            required = parameter.default is Parameter.empty and parameter.kind not in VARIADIC
             fields[parameter.name] = hint if required else NotRequired[hint]
-        return self._shape(TypedDict("Arguments", fields, **rest))  # type: ignore[operator]
+        return fields, rest
+
+    def _leave_out_what_cannot_travel(self) -> None:
+        for parameter in self._parameters:
+            if parameter.name in self._left_out or parameter.kind in VARIADIC:
+                continue
+            try:
+                Shape(_record({parameter.name: self._declared.hint(parameter.name)}))
+            except PydanticSchemaGenerationError as error:
+                problem = f"has a type that can't travel as JSON ({_reason(error)})"
+                if parameter.default is Parameter.empty:
+                    raise ConfigurationError(
+                        f"{self._name}(): parameter '{parameter.name}' {problem}; pass an id or "
+                        "plain data instead, or if a decorator or Depends() supplies it, give it "
+                        "a default"
+                    ) from None
+                self._left_out[parameter.name] = f"{problem}; leave it to its default"
+            except Exception:
+                return  # a fault of another kind, which `_shape` reports
+
+    def _item_hint(self) -> Any:
+        items = self._declared.parameters[0].name
+        for name in self._declared.required():
+            if name != items:
+                raise ConfigurationError(
+                    f"{self._name}(): a batch handler is passed only its items; "
+                    f"give '{name}' a default, or Depends()"
+                )
+        return self._element_of(self._declared.hint(items), f"'{items}'")
+
+    def _element_of(self, hint: Any, what: str) -> Any:
+        if hint is not Any and (get_origin(hint) or hint) not in (list, Sequence, Iterable):
+            raise ConfigurationError(
+                f"{self._name}(): {what} of a batch handler must be annotated as a list, "
+                f"got {brief(hint)}"
+            )
+        return next(iter(get_args(hint)), Any)
+
+    def _item_result_hint(self, hint: Any) -> Any:
+        """The R of `list[R | Exception]`, and None too if the handler may return no list."""
+        results = []
+        for option in _options(hint):
+            element = option if option is NoneType else self._element_of(option, "the result")
+            results += [each for each in _options(element) if not _is_exception(each)]
+        return Union[tuple(results)] if results else None  # noqa: UP007
 
     def _keys_of(self, keywords: Any) -> dict[str, Any]:
         """The fields of the TypedDict in `**kwargs: Unpack[...]`."""
-        fields = self._hints_of(keywords)
+        fields = self._declared.hints_of(keywords)
         for key in keywords.__optional_keys__:
             if get_origin(fields[key]) not in (Required, NotRequired):
                 fields[key] = NotRequired[fields[key]]
         return fields
 
     @cached_property
-    def _result(self) -> _Shape:
-        hint = self._hints.get("return", Any)
-        if get_origin(hint) in (Awaitable, Coroutine) and not iscoroutinefunction(self._function):
+    def _result(self) -> Shape:
+        hint = self._declared.hint("return")
+        if get_origin(hint) in (Awaitable, Coroutine) and not is_async(self._function):
             hint = (Any, *get_args(hint))[-1]  # a worker awaits what a plain function returns
-        return self._shape(None if hint in (Never, NoReturn) else hint)
+        if hint in (Never, NoReturn):
+            hint = None
+        elif self._batch:
+            hint = self._item_result_hint(hint)
+        return self._shape(hint, "its result has")
 
     @cached_property
     def _none_fits(self) -> bool:
@@ -194,18 +279,17 @@ class Codec:
         except ValueError:
             return False
 
-    def _shape(self, hint: Any) -> _Shape:
+    def _shape(self, hint: Any, subject: str) -> Shape:
         try:
-            return _Shape(hint)
+            return Shape(hint)
         except Exception as error:
             if getattr(error, "code", None) == "typed-dict-version":
                 raise ConfigurationError(
                     f"{self._name}(): on Python 3.11 pydantic can't read a typing.TypedDict; "
                     "import TypedDict from typing_extensions instead"
                 ) from None
-            reason = _first_line(error).split(". ")[0]
             raise ConfigurationError(
-                f"{self._name}(): its signature has a type that can't travel as JSON ({reason}); "
+                f"{self._name}(): {subject} a type that can't travel as JSON ({_reason(error)}); "
                 "pass an id or plain data instead"
             ) from None
 
@@ -231,26 +315,6 @@ class Codec:
             got = f", got {brief(detail['input'])}" if show_value else ""
             problem = f"argument '{path}' {_complaint(error)}{got}"
         return InvalidArguments(f"{self._name}(): {problem}")
-
-
-class _Shape:
-    """One type's way to JSON and back."""
-
-    def __init__(self, hint: Any) -> None:
-        # Behind an alias, since pydantic refuses a configuration for a bare model or dataclass.
-        adapter: TypeAdapter[Any] = TypeAdapter(_alias("Shape", hint), config=_CONFIG)
-        adapter.rebuild(raise_errors=True)
-        self._validator, self._serializer = adapter.validator, adapter.serializer
-
-    def dump(self, value: Any) -> bytes:
-        return self._serializer.to_json(value, by_alias=False, round_trip=True, warnings=False)
-
-    def load(self, data: bytes) -> Any:
-        return self._validator.validate_json(data, by_name=True)
-
-    def round_trip(self, value: Any) -> tuple[bytes, Any]:
-        data = self.dump(value)
-        return data, self.load(data)
 
 
 def encode_data(name: str, arguments: Mapping[str, Any]) -> bytes:
@@ -287,7 +351,24 @@ def _unencodable(
         except (ValueError, TypeError, RecursionError):
             culprit = f"argument {brief(key)}"
             break
-    return InvalidArguments(f"{name}(): {culprit} can't be encoded as JSON ({_first_line(error)})")
+    return InvalidArguments(f"{name}(): {culprit} can't be encoded as JSON ({first_line(error)})")
+
+
+def _record(fields: dict[str, Any], rest: Any = None) -> Any:
+    others = {"closed": True} if rest is None else {"extra_items": rest}
+    return TypedDict("Arguments", fields, **others)  # type: ignore[operator]
+
+
+def _options(hint: Any) -> tuple[Any, ...]:
+    return get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
+
+
+def _is_exception(hint: Any) -> bool:
+    return isinstance(hint, type) and issubclass(hint, BaseException)
+
+
+def _reason(error: Exception) -> str:
+    return first_line(error).split(". ")[0]
 
 
 def _unpacked(hint: Any) -> Any:
@@ -298,45 +379,8 @@ def _unpacked(hint: Any) -> Any:
     return get_args(hint)[0] if getattr(get_origin(hint), "_name", None) == "Unpack" else None
 
 
-def _same(sent: Any, back: Any) -> bool:
-    """Equality, except that NaN equals NaN, a time equals itself in any zone with its offset, and
-    models and dataclasses compare by their fields."""
-    try:
-        if sent == back:
-            return True
-    except Exception:
-        return False
-    if isinstance(sent, datetime) and isinstance(back, datetime):
-        # Around a change of the clocks, Python calls a time unequal to all those of other zones.
-        return datetime.isoformat(sent) == datetime.isoformat(back)
-    if isinstance(sent, dict) and isinstance(back, dict):
-        if sent.keys() != back.keys():
-            return _same(list(sent.items()), list(back.items()))
-        return all(_same(sent[key], back[key]) for key in sent)
-    if type(sent) is not type(back):
-        return False
-    if isinstance(sent, float):
-        return math.isnan(sent) and math.isnan(back)
-    if isinstance(sent, set | frozenset):
-        return _same(sorted(sent - back, key=str), sorted(back - sent, key=str))
-    if isinstance(sent, list | tuple | deque):
-        return len(sent) == len(back) and all(map(_same, sent, back))
-    if isinstance(sent, BaseModel):
-        return _same(dict(sent), dict(back)) and _same(
-            sent.__pydantic_private__, back.__pydantic_private__
-        )
-    if dataclasses.is_dataclass(sent):
-        names = [field.name for field in dataclasses.fields(sent)]
-        return all(_same(getattr(sent, name), getattr(back, name)) for name in names)
-    return False
-
-
 def _complaint(error: ValidationError) -> str:
     message = error.errors(include_url=False)[0]["msg"]
     if message.startswith("Input should"):
         return "must" + message.removeprefix("Input should").split(", unable")[0]
     return f"is invalid: {message}"
-
-
-def _first_line(error: BaseException) -> str:
-    return (str(error).splitlines() or [type(error).__name__])[0][:200]

@@ -1,0 +1,110 @@
+"""Context managers of the other kind: plain ones for async code, and async ones for a thread."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from collections.abc import Callable
+from concurrent.futures import Executor, Future
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack
+from contextvars import Context, copy_context
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_UNSET = object()
+
+
+class SideThread(Executor):
+    """Runs an async attempt's blocking calls in order, in one thread that starts on first use.
+
+    Unlike a ThreadPoolExecutor's, the thread is a daemon: a call that hangs doesn't hold up exit.
+    """
+
+    def __init__(self) -> None:
+        self._calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self.started = False
+
+    def submit(self, call: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        if not self.started:
+            self.started = True
+            threading.Thread(target=self._work, name="asyncqueue-side", daemon=True).start()
+        future: Future[T] = Future()
+        self._calls.put(partial(_fulfil, future, partial(call, *args, **kwargs)))
+        return future
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """End the thread after the calls that it has been given. This never waits."""
+        self._calls.put(None)
+
+    def _work(self) -> None:
+        for call in iter(self._calls.get, None):
+            call()
+
+
+def _fulfil(future: Future[T], call: Callable[[], T]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(call())
+        except StopIteration as error:  # an asyncio future refuses one, and would never finish
+            future.set_exception(RuntimeError(f"a dependency raised {error!r}"))
+        except BaseException as error:
+            future.set_exception(error)
+
+
+async def enter_in_thread(
+    stack: AsyncExitStack, thread: Executor, enter: Callable[[ExitStack], T]
+) -> T:
+    """Call `enter` in the thread. What it pushes is closed there too, when `stack` unwinds."""
+    opened, context = ExitStack(), copy_context()
+
+    async def close(*exc_info: Any) -> None:
+        closing = thread.submit(context.run, opened.__exit__, *exc_info)
+        await asyncio.shield(asyncio.wrap_future(closing))
+
+    # Pushed first, so that what the thread opens after a cancellation is still closed.
+    stack.push_async_exit(close)
+    value = await asyncio.wrap_future(thread.submit(context.run, enter, opened))
+    _adopt(stack, context)
+    return value
+
+
+def enter_on_loop(
+    stack: ExitStack, loop: asyncio.AbstractEventLoop, manager: AbstractAsyncContextManager[T]
+) -> T:
+    """Enter and leave `manager` in one task on the loop, as cancel scopes and task groups need."""
+    entered: Future[tuple[T, Context]] = Future()
+    ended: Future[tuple[Any, ...]] = Future()
+
+    async def hold() -> None:
+        try:
+            entered.set_result((await manager.__aenter__(), copy_context()))
+        except BaseException as error:
+            entered.set_exception(error)
+            return
+        try:
+            exc_info = await asyncio.shield(asyncio.wrap_future(ended))
+        except asyncio.CancelledError as error:
+            await manager.__aexit__(type(error), error, error.__traceback__)
+            raise
+        await manager.__aexit__(*exc_info)
+
+    def close(*exc_info: Any) -> None:
+        ended.set_result(exc_info)
+        holding.result()
+
+    holding = asyncio.run_coroutine_threadsafe(hold(), loop)
+    value, context = entered.result()
+    stack.push(close)
+    _adopt(stack, context)
+    return value
+
+
+def _adopt(stack: ExitStack | AsyncExitStack, context: Context) -> None:
+    """Until `stack` unwinds, show the context variables that were set elsewhere."""
+    for variable, value in context.items():
+        if variable.get(_UNSET) is not value:
+            stack.callback(variable.reset, variable.set(value))

@@ -1,0 +1,306 @@
+"""`Depends`: values that are made for each attempt, passed to its handler, and closed after it."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterator, Mapping
+from concurrent.futures import Executor
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    AsyncExitStack,
+    ExitStack,
+    asynccontextmanager,
+    contextmanager,
+    suppress,
+)
+from dataclasses import dataclass, field
+from functools import partial
+from inspect import Parameter
+from typing import Any, TypeVar, get_origin, overload
+
+from pydantic.fields import FieldInfo
+
+from asyncqueue.api.bridges import SideThread, enter_in_thread, enter_on_loop
+from asyncqueue.client import blocking
+from asyncqueue.errors import ConfigurationError
+from asyncqueue.values import checks, signatures
+from asyncqueue.values.signatures import Dependency, Signature
+
+T = TypeVar("T")
+Function = Callable[..., Any]
+Overrides = Mapping[Function, Function]
+
+_MANAGERS = (AbstractContextManager, AbstractAsyncContextManager)
+_REMEMBERED = 4096
+
+
+@overload
+def Depends(source: Callable[..., AbstractAsyncContextManager[T]], /) -> T: ...
+@overload
+def Depends(source: Callable[..., AbstractContextManager[T]], /) -> T: ...
+@overload
+def Depends(source: Callable[..., AsyncIterator[T]], /) -> T: ...
+@overload
+def Depends(source: Callable[..., Iterator[T]], /) -> T: ...
+@overload
+def Depends(source: Callable[..., Awaitable[T]], /) -> T: ...
+@overload
+def Depends(source: Callable[..., T], /) -> T: ...
+@overload
+def Depends(source: AbstractAsyncContextManager[T], /) -> T: ...
+@overload
+def Depends(source: AbstractContextManager[T], /) -> T: ...
+def Depends(source: Any, /) -> Any:
+    """A parameter that the worker supplies: `db: AsyncSession = Depends(get_session)`.
+
+    `source` is a function, a generator or a context manager, plain or async, and may have
+    dependencies of its own. It is made once for each attempt, sees the handler's exception, and is
+    closed before the outcome is stored.
+    """
+    single_use = hasattr(source, "gen")  # what calling a @contextmanager function returns
+    if single_use or not (callable(source) or isinstance(source, _MANAGERS)):
+        raise ConfigurationError(
+            f"Depends() takes a function, got {checks.brief(source)}; "
+            "write Depends(get_session), without calling it"
+        )
+    return Dependency(source)
+
+
+@dataclass(eq=False, slots=True)
+class _Provider:
+    """How one dependency is made."""
+
+    function: Function
+    is_async: bool
+    enters: bool
+    """Whether a context manager that the function returns is entered, whatever its type."""
+    wanted: Any
+    """The type that the parameter asks for."""
+    needs: dict[str, _Provider] = field(default_factory=dict)
+    defaults: dict[str, Any] = field(default_factory=dict)
+
+    def start(self, made: Mapping[_Provider, Any]) -> tuple[Any, bool]:
+        """Call the function. Returns a value, or a context manager and True."""
+        needs = {name: made[provider] for name, provider in self.needs.items()}
+        value = self.function(**self.defaults, **needs)
+        if inspect.isasyncgen(value):
+            return asynccontextmanager(lambda: value)(), True
+        if inspect.isgenerator(value):
+            return contextmanager(lambda: value)(), True
+        if inspect.iscoroutine(value):
+            return _awaited(value), True
+        return value, isinstance(value, _MANAGERS) and (self.enters or self._is_a_wrapper(value))
+
+    def open_plain(self, made: Mapping[_Provider, Any], stack: ExitStack) -> tuple[Any, bool]:
+        """`start`, and enter a plain context manager. An async one is left to the caller."""
+        value, is_manager = self.start(made)
+        if is_manager and isinstance(value, AbstractContextManager):
+            entered = value.__enter__()
+            stack.push(partial(_exit, value))
+            return entered, False
+        return value, is_manager
+
+    def _is_a_wrapper(self, value: Any) -> bool:
+        """A client that a function returns is a context manager too, and may be shared by other
+        jobs. So a returned object is entered only if it isn't itself what was asked for."""
+        if hasattr(value, "gen") and type(value).__module__ == "contextlib":
+            return True
+        with suppress(TypeError):  # Any, a protocol, or a generic type
+            return not isinstance(value, self.wanted)
+        return False
+
+
+@asynccontextmanager
+async def _awaited(coroutine: Awaitable[T]) -> AsyncIterator[T]:
+    yield await coroutine
+
+
+# A dependency that rolls back and doesn't raise again must not turn a failure into a success, so
+# what `__exit__` and `__aexit__` return is dropped.
+def _exit(manager: AbstractContextManager[Any], *exc_info: Any) -> None:
+    manager.__exit__(*exc_info)
+
+
+async def _aexit(manager: AbstractAsyncContextManager[Any], *exc_info: Any) -> None:
+    await manager.__aexit__(*exc_info)
+
+
+class Injector:
+    """Calls one function with its dependencies."""
+
+    def __init__(self, signature: Signature, function: Function, overrides: Overrides) -> None:
+        self._function = function
+        self._parameters = signature.parameters
+        self._name = signature.name
+        self._overrides = overrides
+        self._shared: dict[Hashable, _Provider] = {}
+        self._needs = self._providers(signature, ())
+        self.is_async = signatures.is_async(function)
+        self.wraps_async = any(map(inspect.iscoroutinefunction, signatures.layers(function)))
+
+    def call(
+        self, loop: asyncio.AbstractEventLoop | None, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """Call from a thread. Async dependencies run on `loop`, or the process's background one."""
+        missing = self._missing(args, kwargs)
+        made: dict[_Provider, Any] = {}
+        with ExitStack() as stack:
+            for provider in _in_order(missing, made):
+                value, is_manager = provider.open_plain(made, stack)
+                if is_manager:
+                    value = enter_on_loop(stack, loop or blocking.background_loop(), value)
+                made[provider] = value
+            result = self._bound(args, kwargs, missing, made)()
+            if inspect.iscoroutine(result):
+                return enter_on_loop(stack, loop or blocking.background_loop(), _awaited(result))
+            return result
+
+    async def call_async(
+        self, thread: Executor | None, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """Call on the loop. Plain dependencies may block, so they run in `thread`, or a new one."""
+        missing = self._missing(args, kwargs)
+        made: dict[_Provider, Any] = {}
+        async with AsyncExitStack() as stack:
+            for provider in _in_order(missing, made):
+                if provider.is_async:
+                    value, is_manager = provider.start(made)
+                else:
+                    thread = thread or stack.enter_context(SideThread())
+                    opening = partial(provider.open_plain, made)
+                    value, is_manager = await enter_in_thread(stack, thread, opening)
+                made[provider] = await value.__aenter__() if is_manager else value
+                if is_manager:
+                    stack.push_async_exit(partial(_aexit, value))
+            call = self._bound(args, kwargs, missing, made)
+            if self.is_async:
+                return await call()
+            thread = thread or stack.enter_context(SideThread())
+            result = await enter_in_thread(stack, thread, lambda _: call())
+            return await result if inspect.iscoroutine(result) else result
+
+    def _missing(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, _Provider]:
+        """The dependencies that the caller hasn't passed."""
+        passed = set(kwargs)
+        for parameter, value in zip(self._parameters, args, strict=False):
+            if parameter.kind <= Parameter.POSITIONAL_OR_KEYWORD and value is not parameter.default:
+                passed.add(parameter.name)
+        return {name: provider for name, provider in self._needs.items() if name not in passed}
+
+    def _bound(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        missing: dict[str, _Provider],
+        made: dict[_Provider, Any],
+    ) -> Callable[[], Any]:
+        values = {name: made[provider] for name, provider in missing.items()}
+        positional = list(args)
+        for index, parameter in enumerate(self._parameters):
+            if parameter.kind is Parameter.POSITIONAL_ONLY and index == len(positional):
+                positional.append(parameter.default)
+            if parameter.kind > Parameter.POSITIONAL_OR_KEYWORD or index == len(positional):
+                break
+            positional[index] = values.pop(parameter.name, positional[index])
+        return partial(self._function, *positional, **kwargs, **values)
+
+    def _providers(self, signature: Signature, path: tuple[Any, ...]) -> dict[str, _Provider]:
+        providers = {}
+        for name, dependency in signature.dependencies.items():
+            source = dependency.source
+            key = source if isinstance(source, Hashable) else id(source)
+            if key in path:
+                raise ConfigurationError(f"{self._name}(): {dependency!r} depends on itself")
+            provider = self._shared.get(key) if dependency.shared else None
+            if provider is None:
+                # A test's stand-in needn't have the parameter's type.
+                wanted = Any if key in self._overrides else signature.plain_hint(name)
+                provider = self._provider(self._overrides.get(key, source), wanted, (*path, key))
+                self._shared.setdefault(key, provider)
+            providers[name] = provider
+        return providers
+
+    def _provider(self, source: Any, wanted: Any, path: tuple[Any, ...]) -> _Provider:
+        if not callable(source):
+            is_async = isinstance(source, AbstractAsyncContextManager)
+            return _Provider(lambda: source, is_async, True, wanted)
+        named = signatures.named(source)
+        is_class = isinstance(getattr(source, "func", source), type)
+        # The outermost function decides, except that @asynccontextmanager's wrapper is plain.
+        is_async = (
+            issubclass(named, AbstractAsyncContextManager)
+            if is_class
+            else signatures.is_async(source)
+            or any(map(inspect.isasyncgenfunction, signatures.layers(source)))
+        )
+        provider = _Provider(source, is_async, is_class, wanted)
+        try:
+            signature = Signature(named.__name__, source)
+        except ValueError:  # a built-in that doesn't tell its signature
+            return provider
+        returned = signature.plain_hint("return")
+        provider.enters |= (get_origin(returned) or returned) in _MANAGERS
+        provider.needs = self._providers(signature, path)
+        provider.defaults = self._defaults(signature)
+        return provider
+
+    def _defaults(self, signature: Signature) -> dict[str, Any]:
+        """The values behind FastAPI's `Header(None)` and the like. A job has no request."""
+        required, defaults = signature.required(), {}
+        for parameter in signature.parameters:
+            if isinstance(parameter.default, FieldInfo):
+                if parameter.default.is_required():
+                    required.append(parameter.name)
+                else:
+                    defaults[parameter.name] = parameter.default.get_default(
+                        call_default_factory=True, validated_data={}
+                    )
+        for name in required:
+            raise ConfigurationError(
+                f"{self._name}(): its dependency {signature.name}() needs '{name}', which a job "
+                "can't supply; give that parameter a default, or a Depends() of its own"
+            )
+        return defaults
+
+
+def _in_order(needs: dict[str, _Provider], made: dict[_Provider, Any]) -> Iterator[_Provider]:
+    """The providers that aren't made yet, each after those that it needs."""
+    for provider in needs.values():
+        if provider not in made:
+            yield from _in_order(provider.needs, made)
+            yield provider
+
+
+# By id, since a callable object needn't be hashable. Holding the function keeps its id its own.
+_injectors: dict[int, tuple[Function, Injector | None]] = {}
+
+
+def injector_for(function: Function, overrides: Overrides) -> Injector | None:
+    """None for a function without dependencies. Raises if one of them can't be made."""
+    known = _injectors.get(id(function))
+    if known is not None and (known[1] is None or not overrides):
+        return known[1]
+    signature = Signature(signatures.label(function), function)
+    injector = Injector(signature, function, overrides) if signature.dependencies else None
+    if injector is None or not overrides:
+        if len(_injectors) >= _REMEMBERED:
+            _injectors.clear()
+        _injectors[id(function)] = function, injector
+    return injector
+
+
+def inject(function: Function, overrides: Overrides) -> Function:
+    """`function` for a direct call: it is given the dependencies that its caller leaves out."""
+    injector = injector_for(function, overrides)
+    if injector is None:
+        return function
+
+    async def call_async(*args: Any, **kwargs: Any) -> Any:
+        return await injector.call_async(None, args, kwargs)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return injector.call(None, args, kwargs)  # the caller may be blocking the running loop
+
+    return call_async if injector.wraps_async else call

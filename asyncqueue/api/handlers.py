@@ -1,0 +1,140 @@
+"""A task's function as an attempt calls it: with its dependencies, and with Django's connections.
+
+Django is imported here only once the program has imported it.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import sys
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import Executor
+from contextlib import contextmanager, suppress
+from contextvars import copy_context
+from functools import partial
+from typing import Any
+
+from asyncqueue.api.bridges import SideThread
+from asyncqueue.api.dependencies import Function, Overrides, injector_for
+from asyncqueue.values import signatures
+
+
+def prepare(function: Function, overrides: Overrides) -> Function:
+    """What to call in place of `function`: async if that is, and plain if not.
+
+    A function that has no dependencies, in a process without Django, is returned as it is. A plain
+    function's async dependencies run on the event loop that is running now, if there is one.
+    """
+    injector = injector_for(function, overrides)
+    django = "django.db" in sys.modules and _django_is_set_up()
+    if injector is None and not django:
+        return function
+    loop = None
+    with suppress(RuntimeError):
+        loop = asyncio.get_running_loop()
+
+    async def call_async(*args: Any, **kwargs: Any) -> Any:
+        def call(thread: Executor | None) -> Any:
+            if injector is None:
+                return function(*args, **kwargs)
+            return injector.call_async(thread, args, kwargs)
+
+        return await (_as_async_request(call) if django else call(None))
+
+    def call_plain(*args: Any, **kwargs: Any) -> Any:
+        if injector is None:
+            call = partial(function, *args, **kwargs)
+        elif injector.wraps_async:  # a plain decorator around an async function
+            return call_async(*args, **kwargs)
+        else:
+            call = partial(injector.call, loop, args, kwargs)
+        if not django:
+            return call()
+        result = _as_request(loop, call)
+        return _as_async_request(lambda _: result) if inspect.iscoroutine(result) else result
+
+    return call_async if signatures.is_async(function) else call_plain
+
+
+def _django_is_set_up() -> bool:
+    from django.conf import settings
+
+    return bool(settings.configured)
+
+
+def _as_request(loop: asyncio.AbstractEventLoop | None, call: Callable[[], Any]) -> Any:
+    """Call in this thread, and close the connections that the call opened."""
+    if (waiting := _waiting_thread(loop)) and waiting.submit(_in_transaction).result():
+        return waiting.submit(copy_context().run, call).result()
+    if _in_transaction():  # the connections are the caller's
+        return call()
+    # A handler's async dependencies may use the async ORM.
+    with SideThread() as thread, _async_orm_in(thread):
+        try:
+            return call()
+        finally:
+            _close_connections()
+            if thread.started:
+                thread.submit(_close_connections).result()
+
+
+async def _as_async_request(call: Callable[[Executor], Awaitable[Any]]) -> Any:
+    """As under ASGI, the async ORM gets a thread, and so connections, for this attempt alone."""
+    waiting = _waiting_thread(asyncio.get_running_loop())
+    if waiting and await asyncio.wrap_future(waiting.submit(_in_transaction)):
+        with _async_orm_in(waiting):
+            return await call(waiting)
+    with SideThread() as thread, _async_orm_in(thread):
+        try:
+            return await call(thread)
+        finally:
+            if thread.started:
+                closing = thread.submit(_close_connections)
+                # After a cancellation the thread may be stuck in a query; it closes when it can.
+                if not isinstance(sys.exception(), asyncio.CancelledError):
+                    await asyncio.shield(asyncio.wrap_future(closing))
+
+
+def _waiting_thread(loop: asyncio.AbstractEventLoop | None) -> Executor | None:
+    """The thread that runs this loop through `async_to_sync`, as Django runs an async test.
+
+    If that thread is in a transaction, as a TestCase is, only its connection can see its rows. So
+    handlers then run their queries there, and nothing is closed.
+    """
+    from asgiref.sync import AsyncToSync
+
+    return None if loop is None else AsyncToSync.loop_thread_executors.get(loop)
+
+
+@contextmanager
+def _async_orm_in(thread: Executor) -> Iterator[None]:
+    # Not `async with ThreadSensitiveContext()`: before asgiref took an executor there, it gave way
+    # to any outer context, and blocked the event loop until its thread had finished.
+    from asgiref.sync import AsyncToSync, SyncToAsync, ThreadSensitiveContext
+
+    context, outer = ThreadSensitiveContext(), getattr(AsyncToSync.executors, "current", None)
+    token = SyncToAsync.thread_sensitive_context.set(context)
+    SyncToAsync.context_to_thread_executor[context] = thread
+    AsyncToSync.executors.current = None
+    try:
+        yield
+    finally:
+        AsyncToSync.executors.current = outer
+        del SyncToAsync.context_to_thread_executor[context]
+        SyncToAsync.thread_sensitive_context.reset(token)
+
+
+def _in_transaction() -> bool:
+    from django.db import connections
+
+    return any(each.in_atomic_block for each in connections.all(initialized_only=True))
+
+
+def _close_connections() -> None:
+    """All of them, whatever CONN_MAX_AGE says: they belong to a thread that is about to end."""
+    from django.db import Error, connections
+
+    for connection in connections.all(initialized_only=True):
+        with suppress(Error):
+            connection.close()
