@@ -3,11 +3,14 @@
 from asyncqueue.api.app import App
 from asyncqueue.api.call import Call
 from asyncqueue.api.context import JobContext, Middleware, current_job
+from asyncqueue.api.dependencies import Depends
 from asyncqueue.api.job import Job
+from asyncqueue.api.limiter import Limiter
 from asyncqueue.api.queue import Queue, QueueInfo
 from asyncqueue.api.registry import TaskSet
 from asyncqueue.api.schedules import ScheduleInfo
-from asyncqueue.api.task import Enqueuer, SyncTask, Task
+from asyncqueue.api.task import BatchTask, Enqueuer, SyncTask, Task
+from asyncqueue.api.transfer import Transferred
 from asyncqueue.errors import (
     AsyncQueueError,
     ConfigurationError,
@@ -18,8 +21,10 @@ from asyncqueue.errors import (
     JobCancelled,
     JobFailed,
     JobNotFound,
+    MemoryLimitExceeded,
     NoCurrentJob,
     PayloadTooLarge,
+    ProcessDied,
     ResultTimeout,
     Snooze,
     StoreAccessDenied,
@@ -33,11 +38,17 @@ from asyncqueue.values.model import (
     STATES,
     AttemptError,
     Finding,
+    GroupInfo,
     JobInfo,
     JobPage,
+    JobRef,
+    LimiterInfo,
     Progress,
     Sample,
     State,
+    StepInfo,
+    TaskSample,
+    WaitingFor,
     WorkerInfo,
 )
 from asyncqueue.values.retry import Requeue, Retry
@@ -48,12 +59,15 @@ __all__ = [
     "App",
     "AsyncQueueError",
     "AttemptError",
+    "BatchTask",
     "Call",
     "ConfigurationError",
     "Cron",
+    "Depends",
     "Enqueuer",
     "Fail",
     "Finding",
+    "GroupInfo",
     "IncompatibleStore",
     "InvalidArguments",
     "InvalidResult",
@@ -64,10 +78,15 @@ __all__ = [
     "JobInfo",
     "JobNotFound",
     "JobPage",
+    "JobRef",
     "Limit",
+    "Limiter",
+    "LimiterInfo",
+    "MemoryLimitExceeded",
     "Middleware",
     "NoCurrentJob",
     "PayloadTooLarge",
+    "ProcessDied",
     "Progress",
     "Queue",
     "QueueInfo",
@@ -78,13 +97,17 @@ __all__ = [
     "ScheduleInfo",
     "Snooze",
     "State",
+    "StepInfo",
     "StoreAccessDenied",
     "StoreError",
     "StoreFull",
     "StoreUnavailable",
     "SyncTask",
     "Task",
+    "TaskSample",
     "TaskSet",
+    "Transferred",
+    "WaitingFor",
     "Worker",
     "WorkerInfo",
     "current_job",

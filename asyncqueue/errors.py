@@ -73,6 +73,14 @@ class NoCurrentJob(AsyncQueueError, LookupError):
     """`current_job()` was called outside a running job."""
 
 
+class ProcessDied(AsyncQueueError):
+    """The child process that ran an isolated attempt exited or was killed."""
+
+
+class MemoryLimitExceeded(ProcessDied):
+    """An isolated attempt used more than its `max_memory`."""
+
+
 class Fail(AsyncQueueError):
     """Raise in a handler to dead-letter the job now, whatever attempts remain."""
 

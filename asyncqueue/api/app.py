@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import inspect
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
-from asyncqueue.api import doctor
+from asyncqueue.api import doctor, transfer
 from asyncqueue.api.call import Call, JobOptions, JobSpec, Options, spec_of
 from asyncqueue.api.context import Middleware
+from asyncqueue.api.declaring import define_hook
 from asyncqueue.api.job import Job
+from asyncqueue.api.limiter import Limiter, describe_limiters
 from asyncqueue.api.producer import Producer
 from asyncqueue.api.queue import Queue
 from asyncqueue.api.registry import TaskSet
 from asyncqueue.api.schedules import Plan, ScheduleInfo, Schedules
 from asyncqueue.api.state import AppState, Lifespan
-from asyncqueue.api.task import Task, definition_of
+from asyncqueue.api.task import Hook, Task, definition_of
+from asyncqueue.api.transfer import Transferred
 from asyncqueue.client import Client
 from asyncqueue.errors import ConfigurationError
 from asyncqueue.stores.contract.store import StoreOptions
@@ -25,13 +30,14 @@ from asyncqueue.values.checks import Duration
 from asyncqueue.values.codec import decode_data, encode_data
 from asyncqueue.values.cron import Cron
 from asyncqueue.values.limits import Limit, Limits
-from asyncqueue.values.model import Finding, JobInfo, WorkerInfo
+from asyncqueue.values.model import Finding, JobInfo, LimiterInfo, WorkerInfo
 
 if TYPE_CHECKING:
     from redis.asyncio import Redis, RedisCluster
 
 R = TypeVar("R")
 T = TypeVar("T")
+Stamp = TypeVar("Stamp", bound=Callable[[dict[str, str]], object])
 
 
 class App(TaskSet):
@@ -93,6 +99,22 @@ class App(TaskSet):
     async def __aexit__(self, *exc_info: object) -> None:
         await self._client.session().release()
 
+    def on_failure(self, hook: Hook, /) -> Hook:
+        """Run `hook(job: JobInfo)`, as a job, for each job that becomes failed, for any reason."""
+        definition = self._state.register_hook(define_hook(hook))
+        if definition not in self._state.failure_hooks:
+            self._state.failure_hooks.append(definition)
+        return hook
+
+    def on_enqueue(self, hook: Stamp, /) -> Stamp:
+        """Call `hook(headers)` on each enqueue, in the caller's context, to set the headers."""
+        if not callable(hook) or inspect.iscoroutinefunction(hook):
+            raise ConfigurationError(
+                f"on_enqueue takes a plain function of the headers, got {checks.brief(hook)}"
+            )
+        self._producer.hooks.append(lambda _, headers: nullcontext(hook(headers)))
+        return hook
+
     def call(
         self, task: str, arguments: Mapping[str, Any] | None = None, **options: Unpack[JobOptions]
     ) -> Call[Any]:
@@ -138,6 +160,15 @@ class App(TaskSet):
             )
         return queue
 
+    def limiter(self, name: str, limit: Limit, *, lease: Duration = 15) -> Limiter:
+        """A limit that all code with this store shares by name. A dead holder's place under the
+        concurrency returns within `lease`."""
+        return Limiter(self._client, name, limit, lease)
+
+    async def limiters(self) -> list[LimiterInfo]:
+        """The limiters, and their groups, that have been in use lately; at most 500."""
+        return await describe_limiters(self._client)
+
     async def queues(self) -> list[Queue]:
         """Every queue that the store knows or this app names, by name."""
         stored = await self._client.ask(lambda store: store.queues())
@@ -148,7 +179,10 @@ class App(TaskSet):
         workers: dict[str, WorkerInfo] = {}
         running: dict[str | None, list[JobInfo]] = {}
         for queue in await self.queues():
-            workers.update((worker.id, worker) for worker in (await queue.info()).workers)
+            for worker in (await queue.info()).workers:
+                seen = workers.get(worker.id, worker)
+                waits = dict.fromkeys([*seen.stuck_waits, *worker.stuck_waits])
+                workers[worker.id] = replace(worker, stuck_waits=tuple(waits))
             async for job in queue.jobs("active"):
                 running.setdefault(job.worker, []).append(job)
         return [
@@ -189,18 +223,32 @@ class App(TaskSet):
         """Check the store's set-up, a wake-up's round trip, and that queues have workers."""
         return await doctor.diagnose(self._client)
 
-    async def migrate(self) -> int:
-        """Bring the store to this release's format, and return the format's number."""
+    async def migrate(self, *, finish: bool = False) -> int:
+        """Bring the store to this release's format, and return the format's number.
+
+        The previous release goes on working on it until `finish`, which turns on the features that
+        it would mishandle.
+        """
         async with self._client.session() as session:
-            return await session.store.migrate()  # no deadline: a migration takes what it takes
+            return await session.store.migrate(finish=finish)  # it takes as long as it takes
+
+    async def copy_to(self, other: App, /) -> Transferred:
+        """Copy every job, schedule, pause and limit to another app's store; return how many jobs.
+
+        Neither store may have live workers. If it is interrupted, run it again.
+        """
+        if not isinstance(other, App):
+            raise ConfigurationError(
+                f"copy_to() takes an App, such as App(url), got a {type(other).__name__}"
+            )
+        return await transfer.copy_store(self._client, state_of(other).client)
 
     def _add(
         self, tasks: dict[str, Task[..., Any]], crons: dict[str, tuple[Cron, Task[..., Any]]]
     ) -> None:
         super()._add(tasks, crons)
-        for name, task in tasks.items():
-            definition = self._state.tasks[name] = definition_of(task)
-            definition.producer = self._producer
+        for task in tasks.values():
+            self._state.register(definition_of(task))
         for id, (cron, task) in crons.items():
             self._state.crons[id] = cron, definition_of(task)
 

@@ -1,71 +1,18 @@
-"""A job that is ready to be enqueued, and its options."""
+"""A job that is ready to be enqueued."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from datetime import datetime
-from typing import Any, Generic, TypedDict, TypeVar
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
+from asyncqueue.api.options import JobOptions as JobOptions
+from asyncqueue.api.options import Options as Options
 from asyncqueue.errors import ConfigurationError
-from asyncqueue.stores.contract.records import NewJob
-from asyncqueue.values import checks, meta
-from asyncqueue.values.checks import Duration
+from asyncqueue.stores.contract.records import Key, NewJob
+from asyncqueue.values import meta
 
 R_co = TypeVar("R_co", covariant=True)
-
-
-class JobOptions(TypedDict, total=False):
-    """The keywords of `task.options()`. None leaves an option as it was."""
-
-    id: str | None
-    """Enqueueing an id that the queue already has, in any state, changes nothing."""
-    queue: str | None
-    delay: Duration | None
-    at: datetime | None
-    priority: int | None
-    """From -100 to 100; higher runs first."""
-    group: str | None
-    timeout: Duration | None
-    tx: object
-    """A database session or connection, in whose transaction the job is added."""
-
-
-_CHECKS: dict[str, Callable[[Any], Any]] = {
-    "id": lambda value: checks.name("a job's id", value),
-    "queue": lambda value: checks.name("a queue's name", value),
-    "delay": lambda value: checks.millis(checks.seconds("delay", value)),
-    "at": lambda value: checks.instant("at", value),
-    "priority": checks.priority,
-    "group": lambda value: checks.name("a group's name", value),
-    "timeout": lambda value: checks.seconds("timeout", value, positive=True),
-    "tx": lambda value: value,
-}
-
-
-@dataclass(frozen=True, kw_only=True, slots=True)
-class Options:
-    """Checked options."""
-
-    id: str | None = None
-    queue: str = "default"
-    delay: int = 0
-    at: int | None = None
-    priority: int = 0
-    group: str = ""
-    timeout: float | None = None
-    keep: float | None = None
-    tx: object = None
-
-    def merge(self, given: JobOptions) -> Options:
-        for key in given.keys() - _CHECKS.keys():
-            raise ConfigurationError(f"unknown option {key!r}; there are {', '.join(_CHECKS)}")
-        changes = {key: _CHECKS[key](value) for key, value in given.items() if value is not None}
-        if "delay" in changes:
-            if "at" in changes:
-                raise ConfigurationError("give either delay= or at=, not both")
-            changes["at"] = None
-        return replace(self, **changes)
 
 
 @dataclass(slots=True)
@@ -87,7 +34,11 @@ class JobSpec:
             facts["timeout"] = options.timeout
         if options.keep is not None:
             facts["keep"] = options.keep
-        return NewJob(
+        if options.headers:
+            facts["headers"] = {**facts.get("headers", {}), **options.headers}
+        if options.workflow:
+            facts["workflow"] = True
+        job = NewJob(
             options.id or meta.new_id(),
             self.task,
             self.payload,
@@ -97,6 +48,11 @@ class JobSpec:
             options.delay,
             options.at,
         )
+        if options.needs_upgrade:
+            job.expires_in, job.expires_at = options.expires_in, options.expires_at
+            if options.key is not None:
+                job.key = Key(options.key, options.debounce, options.max_wait, options.throttle)
+        return job
 
 
 class Call(Generic[R_co]):

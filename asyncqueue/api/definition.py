@@ -11,7 +11,7 @@ from asyncqueue.values.codec import Codec
 from asyncqueue.values.retry import Requeue, Retry
 
 if TYPE_CHECKING:
-    from asyncqueue.api.producer import Producer
+    from asyncqueue.api.state import AppState
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -48,7 +48,7 @@ class TaskDefinition:
     """An `on_failure` hook. Its one argument, `job`, is a `JobInfo`; its failure calls no hook."""
     failure_hooks: list[TaskDefinition] = field(default_factory=list)
     """This task's own hooks. The app's apply too."""
-    producer: Producer | None = None
+    app: AppState | None = None
     """Set once the task belongs to an app."""
 
     @property

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing, suppress
-from typing import Any, Generic, TypeVar
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import AbstractContextManager, aclosing, nullcontext, suppress
+from typing import Any, Generic, TypeVar, cast
 
+from asyncqueue.api.context import CURRENT
+from asyncqueue.api.durable import DURABLE
 from asyncqueue.client import Client, blocking
+from asyncqueue.client.session import Read
 from asyncqueue.errors import (
     JobCancelled,
     JobFailed,
@@ -16,16 +19,18 @@ from asyncqueue.errors import (
     StoreUnavailable,
 )
 from asyncqueue.stores.contract.records import StoredJob
-from asyncqueue.stores.contract.store import Action
+from asyncqueue.stores.contract.store import EXPIRED, SUPERSEDED, Action
 from asyncqueue.values import checks, meta
 from asyncqueue.values.checks import Duration
 from asyncqueue.values.codec import decode_data
-from asyncqueue.values.model import FINISHED, JobInfo, Progress
+from asyncqueue.values.model import FINISHED, JobInfo, JobRef, Progress, State, WaitingFor
 
 R_co = TypeVar("R_co", covariant=True)
 
-_SAFETY_POLL = 3.0
-"""Seconds between a waiter's own looks, in case a message was lost."""
+_SHORT_WAIT = 0.5
+"""With a shorter timeout, the first look doesn't wait for the subscription to start."""
+_SUMMARY, _WHOLE, _RESULT = Read(), Read(bodies=True), Read(results=True)
+_AWAIT_END, _AWAIT_CHANGE = Read(results=True, watch=True), Read(bodies=True, watch=True)
 
 
 class Job(Generic[R_co]):
@@ -48,7 +53,7 @@ class Job(Generic[R_co]):
 
     async def info(self) -> JobInfo:
         """The job as it is now. Raises `JobNotFound`."""
-        return describe(self.queue, await self._read(bodies=True))
+        return describe(self.queue, await self._read(_WHOLE))
 
     async def result(self, timeout: Duration | None = None) -> R_co:
         """Wait for the job to finish, and return what its handler returned.
@@ -57,16 +62,20 @@ class Job(Generic[R_co]):
         once and doesn't wait.
         """
         limit = checks.optional_seconds("timeout", timeout)
-        job = await self._read(bodies=True) if limit == 0 else None
+        if workflow := DURABLE.get():
+            return cast(R_co, await workflow.result(self, limit))
+        job = await self._read(_RESULT) if limit == 0 else None
         if job is None:
-            with suppress(TimeoutError):
+            with suppress(TimeoutError), _lending(self.queue, self.id):
                 async with asyncio.timeout(limit):
-                    job = await self._finish()
+                    job = await self._finish(at_once=limit is not None and limit < _SHORT_WAIT)
         name = f"job {self.id!r} in queue {self.queue!r}"
         if job is None or job.state not in FINISHED:
             raise ResultTimeout(f"{name} did not finish in {limit:g} s")
         if job.state == "cancelled":
-            raise JobCancelled(f"{name} was cancelled")
+            why = job.errors[-1] if job.errors else None
+            by_store = why is not None and why.type in (EXPIRED.type, SUPERSEDED.type)
+            raise JobCancelled(f"{name} was cancelled" + (f" ({why})" if by_store else ""))
         if job.state == "failed":
             error = job.errors[-1] if job.errors else None
             raise JobFailed(f"{name} failed: {error}", error)
@@ -82,7 +91,7 @@ class Job(Generic[R_co]):
 
         Changes in quick succession may come as one.
         """
-        async with aclosing(self._changes(bodies=True)) as changes:
+        async with aclosing(self._changes(_AWAIT_CHANGE)) as changes:
             async for job in changes:
                 yield describe(self.queue, job)
                 if job.state in FINISHED:
@@ -90,69 +99,89 @@ class Job(Generic[R_co]):
 
     async def cancel(self) -> bool:
         """Cancel the job, and its handler if it is running. False if it had finished."""
-        job = await self._read(bodies=False)
+        job = await self._read(_SUMMARY)
         return await self._change("cancel", keep=meta.retention(meta.load(job.meta)))
 
     async def retry(self) -> bool:
         """Run a failed or cancelled job afresh, or a scheduled one now. False for any other."""
-        await self._read(bodies=False)
+        await self._read(_SUMMARY)
         return await self._change("retry")
 
     async def delete(self) -> bool:
         """Remove the job in any state, cancelling its handler. False if there was no such job."""
+        with suppress(JobNotFound):  # a job whose record is lost may still have parts to delete
+            await self._read(_SUMMARY)
         return await self._change("delete")
 
     async def _change(self, action: Action, keep: int | None = None) -> bool:
-        return bool(
-            await self._client.ask(
-                lambda store: store.change(self.queue, action, [self.id], keep=keep)
-            )
-        )
+        return bool(await change(self._client, self.queue, action, [self.id], keep=keep))
 
-    async def _read(self, *, bodies: bool) -> StoredJob:
+    async def _read(self, how: Read) -> StoredJob:
         job = await self._client.with_retries(
-            lambda session: (session.full_reads if bodies else session.reads).submit(
-                self.queue, self.id
-            )
+            lambda session: session.read(self.queue, self.id, how)
         )
         if job is None:
             raise JobNotFound(
                 f"no job {self.id!r} in queue {self.queue!r}; it may have been deleted or pruned"
             )
+        self.id = job.id  # that of the job which absorbed this one, if one did
         return job
 
-    async def _finish(self) -> StoredJob | None:
-        async with aclosing(self._changes(bodies=False)) as changes:
+    async def _finish(self, *, at_once: bool) -> StoredJob | None:
+        async with aclosing(self._changes(_AWAIT_END, at_once=at_once)) as changes:
             async for job in changes:
-                if job.state == "completed":
-                    return await self._read(bodies=True)
                 if job.state in FINISHED:
                     return job
         return None
 
-    async def _changes(self, *, bodies: bool) -> AsyncGenerator[StoredJob]:
+    async def _changes(self, how: Read, *, at_once: bool = False) -> AsyncGenerator[StoredJob]:
         last: StoredJob | None = None
         async with self._client.session() as session:
-            with session.watch(self.queue, self.id) as changed:
-                while True:
-                    changed.clear()
-                    try:
-                        job = await self._read(bodies=bodies)
-                    except StoreUnavailable:
-                        if last is None:
-                            raise
-                        continue  # the job outlasts an outage, and so does waiting for it
-                    if job != last:
-                        yield (last := job)
-                    timer = asyncio.get_running_loop().call_later(_SAFETY_POLL, changed.set)
-                    try:
+            while True:
+                watched = self.id
+                with session.watchers.watch(self.queue, watched) as changed:
+                    if at_once:
+                        changed.set()
+                    while self.id == watched:
                         await changed.wait()
-                    finally:
-                        timer.cancel()
+                        changed.clear()
+                        try:
+                            job = await self._read(how)
+                        except StoreUnavailable:
+                            if last is None:
+                                raise
+                            changed.set()  # the job outlasts an outage, and so does waiting for it
+                            continue
+                        if job != last:
+                            yield (last := job)
+
+
+async def change(
+    client: Client,
+    queue: str,
+    action: Action,
+    ids: Sequence[str],
+    *,
+    only: State | None = None,
+    keep: int | None = None,
+) -> int:
+    """`Store.change`, as if sent once however often its reply is lost."""
+    request = meta.new_id()
+    return await client.ask(
+        lambda store: store.change(queue, action, ids, only=only, keep=keep, request=request)
+    )
+
+
+def _lending(queue: str, id: str) -> AbstractContextManager[object]:
+    """A handler that waits for a job lends it its slot."""
+    running = CURRENT.get(None)
+    return nullcontext() if running is None else running.lending(queue, id)
 
 
 def describe(queue: str, job: StoredJob) -> JobInfo:
     progress, arguments = decode_data(job.progress), decode_data(job.payload)
+    facts = meta.load(job.meta)
+    parent = facts.get("parent")
     return JobInfo(
         id=job.id,
         queue=queue,
@@ -163,11 +192,16 @@ def describe(queue: str, job: StoredJob) -> JobInfo:
         attempts=job.attempts,
         enqueued_at=checks.to_datetime(job.enqueued_at),
         run_at=checks.to_datetime(job.ready_at),
-        started_at=None if job.started_at is None else checks.to_datetime(job.started_at),
-        finished_at=None if job.finished_at is None else checks.to_datetime(job.finished_at),
+        started_at=checks.optional_datetime(job.started_at),
+        finished_at=checks.optional_datetime(job.finished_at),
         worker=job.worker,
         progress=progress and Progress(fraction=progress["fraction"], message=progress["message"]),
         errors=job.errors,
         arguments=arguments if isinstance(arguments, dict) else None,
         result=decode_data(job.result),
+        headers=facts.get("headers", {}),
+        key=job.key,
+        expires_at=checks.optional_datetime(job.expires_at),
+        waiting_for=WaitingFor(kind="key", name=job.key or "") if job.behind_key else None,
+        parent=parent and JobRef(queue=parent[0], id=parent[1]),
     )

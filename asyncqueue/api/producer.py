@@ -2,20 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 from asyncqueue.api.call import JobSpec
+from asyncqueue.api.context import CURRENT
+from asyncqueue.api.durable import DURABLE
 from asyncqueue.api.job import Job
 from asyncqueue.client import Client, blocking
 from asyncqueue.client.batching import batches
-from asyncqueue.errors import PayloadTooLarge
-from asyncqueue.stores.contract.records import NewJob
-from asyncqueue.values import meta
+from asyncqueue.errors import ConfigurationError, PayloadTooLarge
+from asyncqueue.stores.contract.records import Added, NewJob
+from asyncqueue.values import checks
 
 EnqueueHook = Callable[[Sequence[JobSpec], dict[str, str]], AbstractContextManager[Any]]
-"""Wraps an enqueue. The headers that it adds on entry travel with each job."""
+"""Wraps an enqueue. The headers that it sets on entry travel with each job."""
+
+
+@dataclass(slots=True)
+class _Batch:
+    """Jobs that go to the store in one request, and their handles."""
+
+    tx: object
+    queue: str
+    jobs: list[NewJob]
+    handles: list[Job[Any]]
+
+    def record(self, answers: Sequence[Added]) -> None:
+        for handle, answer in zip(self.handles, answers, strict=True):
+            _record(handle, answer)
 
 
 class Producer:
@@ -35,73 +52,103 @@ class Producer:
 
     async def send_one(self, spec: JobSpec) -> Job[Any]:
         """Concurrent calls share a round trip."""
-        if self.hooks or spec.options.tx is not None:
+        options = spec.options
+        if self.hooks or options.tx is not None or _inherits():
             return (await self.send([spec]))[0]
-        queue, new = spec.options.queue, self.check(spec).new_job({})
-        job: Job[Any] = Job(self.client, queue, new.id, spec.decode)
-        job.created = await self.client.with_retries(
-            lambda session: session.adds.submit(queue, new)
-        )
+        new = self.check(spec).new_job({})
+        if options.needs_upgrade:
+            await self.client.require_upgrade(options.needs_upgrade)
+        job: Job[Any] = Job(self.client, options.queue, new.id, spec.decode)
+        _record(job, await self._add_one(options.queue, new))
         return job
 
     async def send(self, specs: Sequence[JobSpec]) -> list[Job[Any]]:
-        with self._sending(specs) as (jobs, parts):
-            for tx, queue, batch in parts:
-                _mark(batch, await self._add(tx, queue, [new for _, new in batch]))
-        return jobs
+        """Check every job, and then add them in order."""
+        feature = self._check_all(specs)
+        if workflow := DURABLE.get():
+            return await workflow.enqueue(specs)
+        if feature:
+            await self.client.require_upgrade(feature)
+        with self.headers(specs) as headers:
+            handles, parts = self._split(specs, headers)
+            for part in parts:
+                part.record(await self._add(part))
+        return handles
 
     def send_sync(self, specs: Sequence[JobSpec]) -> list[Job[Any]]:
-        with self._sending(specs) as (jobs, parts):
-            for tx, queue, batch in parts:
-                _mark(batch, self._add_sync(tx, queue, [new for _, new in batch]))
-        return jobs
-
-    async def _add(self, tx: object, queue: str, jobs: list[NewJob]) -> list[bool]:
-        if tx is not None:  # one try: only the caller can restart a transaction
-            async with self.client.session() as session:
-                return await session.store.add_in(tx, queue, jobs)
-        if len(jobs) == 1:
-            return [
-                await self.client.with_retries(lambda session: session.adds.submit(queue, jobs[0]))
-            ]
-        return await self.client.ask(lambda store: store.add(queue, jobs))
-
-    def _add_sync(self, tx: object, queue: str, jobs: list[NewJob]) -> list[bool]:
-        if tx is None:
-            return blocking.run(self._add(None, queue, jobs))
-        return blocking.run(self.client.ask(lambda store: store.prepare_sync(tx)))(queue, jobs)
+        if DURABLE.get():
+            raise ConfigurationError(
+                "enqueue_sync() in a workflow would add its job again on each replay; "
+                "use `await task.enqueue()`, or move it into a step"
+            )
+        if feature := self._check_all(specs):
+            blocking.run(self.client.require_upgrade(feature))
+        with self.headers(specs) as headers:
+            handles, parts = self._split(specs, headers)
+            for part in parts:
+                part.record(self._add_sync(part))
+        return handles
 
     @contextmanager
-    def _sending(
-        self, specs: Sequence[JobSpec]
-    ) -> Iterator[tuple[list[Job[Any]], list[tuple[object, str, list[_Entry]]]]]:
-        """The calls' handles, and their jobs in batches. One bad call, and none is sent."""
-        for spec in specs:
-            self.check(spec)
+    def headers(self, specs: Sequence[JobSpec]) -> Iterator[Mapping[str, str]]:
+        """Run the hooks around an enqueue, and give the headers that all its jobs get."""
+        job = CURRENT.get(None)
+        headers = {} if job is None else dict(job.meta.get("headers", {}))
         with ExitStack() as stack:
-            headers: dict[str, str] = {}
             for hook in self.hooks:
                 stack.enter_context(hook(specs, headers))
-            extra: meta.Meta = {"headers": headers} if headers else {}
-            jobs: list[Job[Any]] = []
-            routes: dict[tuple[object, str], list[_Entry]] = {}
-            for spec in specs:
-                options, new = spec.options, spec.new_job(extra)
-                jobs.append(Job(self.client, options.queue, new.id, spec.decode))
-                routes.setdefault((options.tx, options.queue), []).append((jobs[-1], new))
-            yield (
-                jobs,
-                [
-                    (tx, queue, batch)
-                    for (tx, queue), entries in routes.items()
-                    for batch in batches(entries, lambda entry: len(entry[1].payload))
-                ],
-            )
+            yield checks.headers(headers) if self.hooks else headers
+
+    def _check_all(self, specs: Sequence[JobSpec]) -> str:
+        """Returns the name of a feature that needs an upgraded store, if any job has one."""
+        feature = ""
+        for spec in specs:
+            feature = self.check(spec).options.needs_upgrade or feature
+        return feature
+
+    def _split(
+        self, specs: Sequence[JobSpec], headers: Mapping[str, str]
+    ) -> tuple[list[Job[Any]], list[_Batch]]:
+        handles: list[Job[Any]] = []
+        # By identity, since a connection needn't be hashable.
+        routes: dict[tuple[int, str], list[tuple[JobSpec, NewJob, Job[Any]]]] = {}
+        for spec in specs:
+            options, new = spec.options, spec.new_job({"headers": dict(headers)} if headers else {})
+            handles.append(Job(self.client, options.queue, new.id, spec.decode))
+            routes.setdefault((id(options.tx), options.queue), []).append((spec, new, handles[-1]))
+        parts = []
+        for (_, queue), entries in routes.items():
+            for batch in batches(entries, lambda entry: len(entry[1].payload)):
+                sent, jobs, their_handles = zip(*batch, strict=True)
+                parts.append(_Batch(sent[0].options.tx, queue, list(jobs), list(their_handles)))
+        return handles, parts
+
+    async def _add_one(self, queue: str, job: NewJob) -> Added:
+        return await self.client.with_retries(lambda session: session.adds.submit(queue, job))
+
+    async def _add(self, part: _Batch) -> Sequence[Added]:
+        if part.tx is not None:  # one try: only the caller can restart a transaction
+            async with self.client.session() as session:
+                return await session.store.add_in(part.tx, part.queue, part.jobs)
+        if len(part.jobs) == 1:
+            return [await self._add_one(part.queue, part.jobs[0])]
+        return await self.client.ask(lambda store: store.add(part.queue, part.jobs))
+
+    def _add_sync(self, part: _Batch) -> Sequence[Added]:
+        if part.tx is None:
+            return blocking.run(self._add(part))
+        add = blocking.run(self.client.ask(lambda store: store.prepare_sync(part.tx)))
+        return add(part.queue, part.jobs)
 
 
-_Entry = tuple[Job[Any], NewJob]
+def _inherits() -> bool:
+    """Whether the running job, if there is one, has a say in the jobs that it enqueues."""
+    job = CURRENT.get(None)
+    return job is not None and ("headers" in job.meta or DURABLE.get() is not None)
 
 
-def _mark(batch: list[_Entry], created: list[bool]) -> None:
-    for (job, _), is_new in zip(batch, created, strict=True):
-        job.created = is_new
+def _record(handle: Job[Any], answer: Added) -> None:
+    if isinstance(answer, str):
+        handle.id = answer
+    else:
+        handle.created = answer

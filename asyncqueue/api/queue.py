@@ -3,20 +3,34 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
+from asyncqueue.api import transfer
 from asyncqueue.api.job import Job, describe
+from asyncqueue.api.selection import UNFINISHED, Selection, Selector
+from asyncqueue.api.transfer import Transferred
 from asyncqueue.client import Client
 from asyncqueue.client.presence import WorkerMetadata
 from asyncqueue.errors import ConfigurationError
-from asyncqueue.stores.contract.records import QueueState, StoredJob
-from asyncqueue.stores.contract.store import BATCH, HISTORY_MINUTES, Action
+from asyncqueue.stores.contract.records import QueueState
+from asyncqueue.stores.contract.store import BATCH, HISTORY_MINUTES
 from asyncqueue.values import checks
+from asyncqueue.values.checks import Duration
 from asyncqueue.values.limits import Limit, Limits
-from asyncqueue.values.model import STATES, JobInfo, JobPage, Sample, State, WorkerInfo
+from asyncqueue.values.model import (
+    FINISHED,
+    STATES,
+    GroupInfo,
+    JobInfo,
+    JobPage,
+    Sample,
+    State,
+    TaskSample,
+    WorkerInfo,
+)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -35,6 +49,25 @@ class QueueInfo:
     limits_overridden: bool
     """Whether the limits come from `set_limits()` rather than from the code."""
     workers: tuple[WorkerInfo, ...]
+    paused_until: datetime | None = None
+    """When a timed pause, or a hold by `Snooze(scope="queue")`, ends."""
+    suspended: int = 0
+    """How many of the scheduled jobs are waiting workflows."""
+    behind_key: int = 0
+    """How many of the scheduled jobs wait for a running job with their key."""
+    claimable_age: float | None = None
+    """Like `oldest_age`, among the jobs that only want a free worker."""
+
+
+class Filters(TypedDict, total=False):
+    """The keywords that choose jobs. A job must meet all that are given."""
+
+    task: str | None
+    group: str | None
+    where: Mapping[str, Any] | None
+    """Arguments and their values, such as `{"order": 7}` or `{"order.id": 7}`."""
+    error: str | None
+    """Text in the latest error, written as `Type: message`, in any case."""
 
 
 class Queue:
@@ -59,17 +92,20 @@ class Queue:
         """Counts, settings and live workers."""
         state = await self._inspect()
         limits = state.override or state.declared or Limits()
-        oldest = state.oldest_ready_at
         return QueueInfo(
             name=self.name,
             at=checks.to_datetime(state.now),
             counts=state.counts,
-            oldest_age=None if oldest is None else max(0, state.now - oldest) / 1000,
+            oldest_age=_age(state.oldest_ready_at, state.now),
             paused=state.paused,
             limit=limits.limit,
             group_limit=limits.group_limit,
             limits_overridden=state.override is not None,
             workers=tuple(WorkerMetadata.of(worker).describe(worker) for worker in state.workers),
+            paused_until=checks.optional_datetime(state.paused_until),
+            suspended=state.suspended,
+            behind_key=state.behind_key,
+            claimable_age=_age(state.oldest_claimable_at, state.now),
         )
 
     async def history(self, *, minutes: int = 60) -> list[Sample]:
@@ -77,27 +113,64 @@ class Queue:
         checks.integer("minutes", minutes, 1, HISTORY_MINUTES)
         return await self._client.ask(lambda store: store.history(self.name, minutes))
 
+    async def tasks(self) -> list[str]:
+        """The names of the tasks that have had attempts here in the last day."""
+        return await self._client.ask(lambda store: store.tallied_tasks(self.name))
+
+    async def task_history(self, task: str, *, minutes: int = 60) -> list[TaskSample]:
+        """Like `history`, for one task and with its run times. Workers report every few seconds."""
+        task = checks.name("a task's name", task)
+        checks.integer("minutes", minutes, 1, HISTORY_MINUTES)
+        tallies = await self._client.ask(lambda store: store.task_history(self.name, task, minutes))
+        return [
+            TaskSample(
+                at=checks.to_datetime(tally.minute * 60_000),
+                completed=tally.completed,
+                failed=tally.failed,
+                retried=tally.retried,
+                ran=tally.ran / 1e6,
+                longest=tally.longest / 1e6,
+            )
+            for tally in tallies
+        ]
+
+    async def groups(self, *, limit: int = 10) -> list[GroupInfo]:
+        """The groups with the largest backlogs, largest first."""
+        checks.integer("limit", limit, 1, BATCH)
+        groups = await self._client.ask(lambda store: store.groups(self.name, limit))
+        now = (await self._inspect()).now if groups else 0
+        return [
+            GroupInfo(
+                name=group.name,
+                waiting=group.waiting,
+                active=group.active,
+                oldest=_age(group.oldest_ready_at, now),
+                held_until=checks.optional_datetime(group.held_until),
+            )
+            for group in groups
+        ]
+
     async def jobs(
-        self, state: State | None = None, *, task: str | None = None, reverse: bool = False
+        self, state: State | None = None, *, reverse: bool = False, **filters: Unpack[Filters]
     ) -> AsyncIterator[JobInfo]:
         """The jobs in one state or in all, read a page at a time. See `page`."""
-        for each in STATES if state is None else (state,):
-            async for page in self._pages(each, task, reverse):
-                for job in page:
-                    yield describe(self.name, job)
+        selection = self._select(STATES if state is None else (state,), filters)
+        async for page in selection.pages(reverse=reverse):
+            for job in page:
+                yield describe(self.name, job)
 
     async def page(
         self,
         state: State,
         *,
-        task: str | None = None,
         cursor: str | None = None,
         limit: int = 50,
         reverse: bool = False,
+        **filters: Unpack[Filters],
     ) -> JobPage:
         """One page of jobs: waiting ones by priority, the others oldest first.
 
-        Each call reads a bounded number of jobs, so with `task` a page may be short, or empty,
+        Each call reads a bounded number of jobs, so with a filter a page may be short, or empty,
         and still have a cursor.
         """
         checks.integer("limit", limit, 1, BATCH)
@@ -105,25 +178,56 @@ class Queue:
             raise ConfigurationError(
                 f"{checks.brief(cursor)} is not a cursor; pass one from an earlier page"
             )
-        jobs, cursor = await self._scan(state, task, cursor or None, limit, reverse)
+        selection = self._select((state,), filters)
+        jobs, cursor = await selection.page(state, cursor or None, limit, reverse)
         return JobPage(jobs=tuple(describe(self.name, job) for job in jobs), cursor=cursor)
 
-    async def pause(self) -> None:
-        """Stop every worker from starting this queue's jobs. Running ones finish."""
-        await self._client.ask(lambda store: store.set_paused(self.name, True))
+    async def pause(self, *, duration: Duration | None = None) -> None:
+        """Stop every worker from starting this queue's jobs, for `duration` or until `resume()`.
+
+        Running ones finish.
+        """
+        span = None
+        if duration is not None:
+            span = checks.millis(checks.seconds("duration", duration, positive=True))
+            await self._client.require_upgrade("a timed pause")
+        await self._client.ask(lambda store: store.set_paused(self.name, True, span))
 
     async def resume(self) -> None:
         await self._client.ask(lambda store: store.set_paused(self.name, False))
 
-    async def retry_failed(self, *, task: str | None = None) -> int:
-        """Run the dead letters afresh, each once, and return how many there were."""
-        return await self._change_all("retry", "failed", task)
+    async def cancel_jobs(self, state: State | None = None, **filters: Unpack[Filters]) -> int:
+        """Cancel the unfinished jobs, in one state or in all, and return how many there were."""
+        if state in FINISHED:
+            raise ConfigurationError(f"{state} jobs have finished; to delete them, use purge()")
+        states = UNFINISHED if state is None else (state,)
+        return await self._select(states, filters).apply("cancel")
 
-    async def purge(self, state: State, *, task: str | None = None) -> int:
+    async def retry_failed(self, **filters: Unpack[Filters]) -> int:
+        """Run the dead letters afresh, each once, and return how many there were."""
+        return await self._select(("failed",), filters).apply("retry")
+
+    async def purge(self, state: State, **filters: Unpack[Filters]) -> int:
         """Delete the jobs in a state, and return how many there were."""
         if state == "active":
             raise ConfigurationError("active jobs can't be purged; cancel them, or let them finish")
-        return await self._change_all("delete", state, task)
+        return await self._select((state,), filters).apply("delete")
+
+    async def move(
+        self, to: str | Queue, /, state: State | None = None, **filters: Unpack[Filters]
+    ) -> Transferred:
+        """Move jobs, in one state or in all, to another queue as they are; return how many.
+
+        Active and keyed jobs, workflows and their children stay, and so does a job whose id the
+        other queue has; the result's `skipped` counts them. If it is interrupted, run it again.
+        """
+        name = checks.name("a queue's name", to.name if isinstance(to, Queue) else to)
+        selector = _selector(STATES if state is None else (state,), filters)
+        return await transfer.move(self._client, self.name, name, selector)
+
+    async def remove(self) -> bool:
+        """Forget the queue. False if it has a job, a schedule or a live worker."""
+        return await self._client.ask(lambda store: store.remove(self.name))
 
     async def prune(self) -> int:
         """Delete the jobs that outlived their retention, as workers do. Returns how many."""
@@ -156,43 +260,16 @@ class Queue:
     async def _inspect(self) -> QueueState:
         return await self._client.ask(lambda store: store.inspect(self.name))
 
-    async def _scan(
-        self, state: State, task: str | None, cursor: str | None, limit: int, reverse: bool
-    ) -> tuple[list[StoredJob], str | None]:
-        if state not in STATES:
-            raise ConfigurationError(
-                f"unknown state {checks.brief(state)}; there are {', '.join(STATES)}"
-            )
-        if task is not None:
-            checks.name("a task's name", task)
-        return await self._client.ask(
-            lambda store: store.scan(
-                self.name, state, task=task, cursor=cursor, limit=limit, reverse=reverse
-            )
-        )
+    def _select(self, states: tuple[State, ...], filters: Filters) -> Selection:
+        return Selection(self._client, self.name, _selector(states, filters))
 
-    async def _pages(
-        self, state: State, task: str | None, reverse: bool = False
-    ) -> AsyncIterator[list[StoredJob]]:
-        cursor = None
-        while True:
-            jobs, cursor = await self._scan(state, task, cursor, BATCH, reverse)
-            yield jobs
-            if cursor is None:
-                return
 
-    async def _change_all(self, action: Action, state: State, task: str | None) -> int:
-        """Jobs that enter the state meanwhile are left alone, so this ends under any inflow."""
-        began = await self._inspect()
-        changed = 0
-        async for page in self._pages(state, task):
-            ids = [job.id for job in page if (job.finished_at or job.enqueued_at) <= began.now]
-            changed += await self._change(action, ids, state) if ids else 0
-            if changed >= began.counts[state]:
-                break
-        return changed
+def _selector(states: tuple[State, ...], filters: Filters) -> Selector:
+    known = Filters.__annotations__
+    for name in filters.keys() - known.keys():
+        raise ConfigurationError(f"unknown filter {name!r}; there are {', '.join(known)}")
+    return Selector(states=states, **filters)
 
-    async def _change(self, action: Action, ids: list[str], state: State) -> int:
-        return await self._client.ask(
-            lambda store: store.change(self.name, action, ids, only=state)
-        )
+
+def _age(since: int | None, now: int) -> float | None:
+    return None if since is None else max(0, now - since) / 1000

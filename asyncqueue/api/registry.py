@@ -3,12 +3,21 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from datetime import tzinfo
 from types import MappingProxyType
-from typing import Any, ParamSpec, Protocol, TypeVar, Unpack, cast, overload
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, Unpack, cast, overload
 
-from asyncqueue.api.task import SyncTask, Task, TaskOptions, define
+from asyncqueue.api.declaring import (
+    CommonOptions,
+    TaskOptions,
+    WorkflowOptions,
+    define_batch,
+    define_task,
+    define_workflow,
+)
+from asyncqueue.api.definition import TaskDefinition
+from asyncqueue.api.task import BatchTask, SyncTask, Task, wrap
 from asyncqueue.errors import ConfigurationError
 from asyncqueue.values import checks
 from asyncqueue.values.checks import Duration
@@ -16,6 +25,8 @@ from asyncqueue.values.cron import CatchUp, Cron
 
 P = ParamSpec("P")
 R = TypeVar("R")
+T = TypeVar("T")
+OptionsT = TypeVar("OptionsT", bound=CommonOptions)
 
 
 class _Decorator(Protocol):
@@ -23,6 +34,29 @@ class _Decorator(Protocol):
     def __call__(self, function: Callable[P, Coroutine[Any, Any, R]], /) -> Task[P, R]: ...  # type: ignore[overload-overlap, unused-ignore]
     @overload
     def __call__(self, function: Callable[P, R], /) -> SyncTask[P, R]: ...
+
+
+class _WorkflowDecorator(Protocol):
+    def __call__(self, function: Callable[P, Coroutine[Any, Any, R]], /) -> Task[P, R]: ...
+
+
+class _BatchDecorator(Protocol):
+    @overload
+    def __call__(
+        self,
+        function: Callable[Concatenate[list[T], ...], Coroutine[Any, Any, None] | None],
+        /,
+    ) -> BatchTask[T, None]: ...
+    @overload
+    def __call__(
+        self,
+        function: Callable[Concatenate[list[T], ...], Coroutine[Any, Any, Sequence[R | Exception]]],
+        /,
+    ) -> BatchTask[T, R]: ...
+    @overload
+    def __call__(
+        self, function: Callable[Concatenate[list[T], ...], Sequence[R | Exception]], /
+    ) -> BatchTask[T, R]: ...
 
 
 class TaskSet:
@@ -55,12 +89,36 @@ class TaskSet:
         """Register a function as a task: `@app.task`, or `@app.task(queue="mail", timeout=30)`."""
         if function is None:
             return lambda function: self.task(function, **options)
-        if options.get("queue") is None:
-            options["queue"] = self._queue
-        definition = define(function, options)
-        task: Task[..., Any] = Task(definition) if definition.is_async else SyncTask(definition)
-        self._add({task.name: task}, {})
-        return task
+        return self._declare(define_task(function, self._with_queue(options)))
+
+    @overload
+    def workflow(
+        self, function: Callable[P, Coroutine[Any, Any, R]], /, **options: Unpack[WorkflowOptions]
+    ) -> Task[P, R]: ...
+    @overload
+    def workflow(self, /, **options: Unpack[WorkflowOptions]) -> _WorkflowDecorator: ...
+    def workflow(
+        self, function: Callable[..., Any] | None = None, /, **options: Unpack[WorkflowOptions]
+    ) -> Any:
+        """Register an async function as a task whose steps, sleeps, signals and children are
+        recorded, so that it resumes where it was. See `asyncqueue.workflows`."""
+        if function is None:
+            return lambda function: self.workflow(function, **options)
+        return self._declare(define_workflow(function, self._with_queue(options)))
+
+    def batch(
+        self, /, *, size: int, wait: Duration = 0, **options: Unpack[TaskOptions]
+    ) -> _BatchDecorator:
+        """Register a function that takes a list of up to `size` items, each of them a job.
+
+        A batch that isn't full waits up to `wait` for more. The function returns None, or a result
+        for each item; an exception in an item's place is that job's failure.
+        """
+
+        def declare(function: Callable[..., Any]) -> Task[..., Any]:
+            return self._declare(define_batch(function, self._with_queue(options), size, wait))
+
+        return cast(_BatchDecorator, declare)
 
     def cron(
         self,
@@ -110,6 +168,16 @@ class TaskSet:
             )
         self._add(tasks._tasks, tasks._crons)
         tasks._parent = self
+
+    def _with_queue(self, options: OptionsT) -> OptionsT:
+        if options.get("queue") is None:
+            options["queue"] = self._queue
+        return options
+
+    def _declare(self, definition: TaskDefinition) -> Task[..., Any]:
+        task = wrap(definition)
+        self._add({task.name: task}, {})
+        return task
 
     def _add(
         self, tasks: dict[str, Task[..., Any]], crons: dict[str, tuple[Cron, Task[..., Any]]]

@@ -9,18 +9,21 @@ from __future__ import annotations
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from operator import methodcaller
 from typing import Any
 
 from pydantic import BaseModel
 
 from asyncqueue.api.call import JobSpec, Options
 from asyncqueue.client import Client
+from asyncqueue.client.batching import batches
 from asyncqueue.errors import ConfigurationError
 from asyncqueue.stores.contract.records import NewJob, ScheduleWrite, StoredSchedule
 from asyncqueue.stores.contract.store import BATCH
 from asyncqueue.values import checks, meta
 from asyncqueue.values.codec import decode_data
 from asyncqueue.values.cron import CatchUp, Cron
+from asyncqueue.values.model import State
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -37,6 +40,10 @@ class ScheduleInfo:
     next_at: datetime
     last_job: str | None
     """The id of the job that the last tick made."""
+    last_at: datetime | None = None
+    """The time of the last tick that made a job."""
+    last_state: State | None = None
+    """That job's state; None if there was none, or it has been deleted or pruned."""
 
 
 class Plan(BaseModel, frozen=True, defer_build=True, extra="allow"):
@@ -58,12 +65,23 @@ class Plan(BaseModel, frozen=True, defer_build=True, extra="allow"):
     cursor: int = 0
     """The first tick that has not been dealt with."""
     last_job: str | None = None
+    last_tick: int | None = None
+    key: str | None = None
+    debounce: int | None = None
+    max_wait: int | None = None
+    throttle: int | None = None
+    expires_in: int | None = None
+    """From each tick."""
+    headers: dict[str, str] | None = None
+    workflow: bool = False
 
     @classmethod
     def of(cls, cron: Cron, spec: JobSpec) -> Plan:
         options = spec.options
         if options.id or options.delay or options.at is not None or options.tx is not None:
             raise ConfigurationError("a scheduled call can't have id=, delay=, at= or tx=")
+        if options.expires_at is not None:
+            raise ConfigurationError("a scheduled call's expires= is a duration, from each tick")
         return cls(
             expression=cron.expression,
             every=checks.optional_seconds("every", cron.every),
@@ -76,6 +94,13 @@ class Plan(BaseModel, frozen=True, defer_build=True, extra="allow"):
             group=options.group,
             timeout=options.timeout,
             keep=options.keep,
+            key=options.key,
+            debounce=options.debounce,
+            max_wait=options.max_wait,
+            throttle=options.throttle,
+            expires_in=options.expires_in,
+            headers=dict(options.headers) if options.headers else None,
+            workflow=options.workflow,
         )
 
     @classmethod
@@ -94,9 +119,31 @@ class Plan(BaseModel, frozen=True, defer_build=True, extra="allow"):
             overlap=self.overlap,
         )
 
+    @property
+    def needs_upgrade(self) -> str:
+        """Names a feature of its jobs that the code of format 1 would leave out, if any."""
+        features = {"key=": self.key, "expires=": self.expires_in, "a workflow": self.workflow}
+        return next((name for name, used in features.items() if used), "")
+
     def job(self, tick: int) -> NewJob:
+        keep = self.keep
+        if keep is None:
+            # The last run stays on show until the next one has had time to replace it.
+            gap = self.cron()._after(tick) - tick
+            keep = min((gap + meta.retention({})) / 1000, checks.MAX_SECONDS)
         options = Options(
-            priority=self.priority, group=self.group, timeout=self.timeout, keep=self.keep
+            priority=self.priority,
+            group=self.group,
+            timeout=self.timeout,
+            keep=keep,
+            key=self.key,
+            debounce=self.debounce,
+            max_wait=self.max_wait,
+            throttle=self.throttle,
+            expires_at=self.expires_in and tick + self.expires_in,
+            headers=self.headers,
+            workflow=self.workflow,
+            needs_upgrade=self.needs_upgrade,
         )
         spec = JobSpec(self.task, self.payload.encode(), options, decode_data)
         return spec.new_job({"tick": tick})
@@ -109,7 +156,8 @@ class Plan(BaseModel, frozen=True, defer_build=True, extra="allow"):
         """This plan, carrying on where `old` was. A tick already due is owed, whatever changes."""
         owed = old is not None and old.cursor <= now
         cursor = old.cursor if old and owed else self.cron()._after(now)
-        return self.model_copy(update={"cursor": cursor, "last_job": old and old.last_job})
+        last = {"last_job": old.last_job, "last_tick": old.last_tick} if old else {}
+        return self.model_copy(update={"cursor": cursor, **last})
 
 
 class Schedules:
@@ -130,9 +178,14 @@ class Schedules:
             after = page[-1].id
 
     async def describe(self) -> list[ScheduleInfo]:
+        plans = {stored.id: plan async for stored in self.all() if (plan := Plan.read(stored))}
+        states: dict[str | None, State] = {}
+        for ids in batches(filter(None, (plan.last_job for plan in plans.values())), lambda _: 0):
+            jobs = await self._client.ask(methodcaller("find", self._queue, ids, bodies=False))
+            states |= {job.id: job.state for job in jobs if job}
         return [
             ScheduleInfo(
-                id=stored.id,
+                id=id,
                 queue=self._queue,
                 task=plan.task,
                 arguments=decode_data(plan.payload.encode()),
@@ -140,13 +193,17 @@ class Schedules:
                 declared=bool(plan.owner),
                 next_at=checks.to_datetime(plan.cursor),
                 last_job=plan.last_job,
+                last_at=checks.optional_datetime(plan.last_tick),
+                last_state=states.get(plan.last_job),
             )
-            async for stored in self.all()
-            if (plan := Plan.read(stored))
+            for id, plan in plans.items()
         ]
 
     async def put(self, plans: dict[str, Plan]) -> None:
         """Add or replace schedules, trying again wherever a tick got in between."""
+        for plan in plans.values():
+            if plan.needs_upgrade:
+                await self._client.require_upgrade(f"a schedule with {plan.needs_upgrade}")
         pending = list(plans)
         while pending:
             ids, pending = pending[:BATCH], pending[BATCH:]

@@ -11,6 +11,7 @@ from asyncqueue.api.context import JobContext, Middleware
 from asyncqueue.api.definition import TaskDefinition
 from asyncqueue.api.producer import Producer
 from asyncqueue.client import Client
+from asyncqueue.errors import ConfigurationError
 from asyncqueue.values.cron import Cron
 from asyncqueue.values.limits import Limits
 
@@ -41,6 +42,20 @@ class AppState:
     observers: list[Observer] = field(default_factory=list)
     overrides: dict[Callable[..., Any], Callable[..., Any]] = field(default_factory=dict)
     """Dependencies that a `Harness` has replaced."""
+    loader: Callable[[], App] | None = None
+    """A picklable function that gives this app in a new process, where no module holds it."""
+
+    def register(self, task: TaskDefinition) -> None:
+        self.tasks[task.name], task.app = task, self
+        task.failure_hooks = [self.register_hook(hook) for hook in task.failure_hooks]
+
+    def register_hook(self, hook: TaskDefinition) -> TaskDefinition:
+        """Returns the hook's one definition, since a function may be the hook of several tasks."""
+        known = self.tasks.setdefault(hook.name, hook)
+        if known.function != hook.function:
+            raise ConfigurationError(f"two hooks are named {hook.name!r}; rename one function")
+        known.app = self
+        return known
 
     def queue_names(self) -> list[str]:
         """The queues that the app's tasks and limits name."""

@@ -33,7 +33,7 @@ class Batcher(Generic[T, R]):
     """Keeps one request in flight for each queue. There is no timer, so nobody waits in vain."""
 
     def __init__(
-        self, send: Callable[[str, Sequence[T]], Awaitable[list[R]]], size: Callable[[T], int]
+        self, send: Callable[[str, Sequence[T]], Awaitable[Sequence[R]]], size: Callable[[T], int]
     ) -> None:
         self._send = send
         self._size = size

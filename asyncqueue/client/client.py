@@ -34,6 +34,10 @@ class Client:
         self._sessions: dict[asyncio.AbstractEventLoop, Session] = {}
 
     @property
+    def target(self) -> object:
+        return self._target
+
+    @property
     def backend(self) -> Backend:
         if not self._loaded:
             target = self._target or os.environ.get("ASYNCQUEUE_URL", "").strip()

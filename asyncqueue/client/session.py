@@ -3,15 +3,33 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncGenerator, Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Protocol
 
 from asyncqueue.client.batching import Batcher
-from asyncqueue.stores.contract.records import NewJob, Signal, StoredJob
+from asyncqueue.client.watchers import Watchers
+from asyncqueue.stores.contract.records import Added, NewJob, StoredJob
 from asyncqueue.stores.contract.store import Store
 
-# A read's size isn't known beforehand; this guess keeps batches of bodies to 64.
+# A caller holds a whole batch of bodies at once, and their size isn't known beforehand. This guess
+# keeps a batch to 64.
 _BODY_SIZE = 64 << 10
+
+
+@dataclass(frozen=True, slots=True)
+class Read:
+    """One way to read a job; see `Store.find`."""
+
+    bodies: bool = False
+    results: bool = False
+    watch: bool = False
+
+
+class Part(Protocol):
+    async def close(self) -> None: ...
 
 
 class Session:
@@ -19,15 +37,12 @@ class Session:
 
     def __init__(self, store: Store, forget: Callable[[], object]) -> None:
         self.store = store
-        self.adds: Batcher[NewJob, bool] = Batcher(store.add, lambda job: len(job.payload))
-        self.reads: Batcher[str, StoredJob | None] = Batcher(
-            lambda queue, ids: store.find(queue, ids, bodies=False), lambda _: 0
-        )
-        self.full_reads: Batcher[str, StoredJob | None] = Batcher(
-            lambda queue, ids: store.find(queue, ids, bodies=True), lambda _: _BODY_SIZE
-        )
+        self.adds: Batcher[NewJob, Added] = Batcher(store.add, lambda job: len(job.payload))
+        self.watchers = Watchers(store)
+        self.parts: dict[object, Part] = {}
+        """What other modules keep for each session, under keys of their own. It closes them."""
+        self._reads: dict[Read, Batcher[str, StoredJob | None]] = {}
         self._forget = forget
-        self._watches: dict[str, _Watch] = {}
         self._users = 0
         self._held = False
         # A loop finalises its asynchronous generators after its tasks have ended, which is the
@@ -53,23 +68,12 @@ class Session:
     async def release(self) -> None:
         await self.__aexit__()
 
-    @contextmanager
-    def watch(self, queue: str, job: str) -> Iterator[asyncio.Event]:
-        """An event that is set whenever the job may have changed."""
-        watch = self._watches.get(queue)
-        if watch is None:
-            watch = self._watches[queue] = _Watch(self.store, queue)
-        changed = asyncio.Event()
-        events = watch.events.setdefault(job, set())
-        events.add(changed)
-        try:
-            yield changed
-        finally:
-            events.remove(changed)
-            if not events:
-                del watch.events[job]
-            if not watch.events:
-                self._watches.pop(queue).stop()
+    async def read(self, queue: str, job: str, how: Read) -> StoredJob | None:
+        """Concurrent reads share a round trip."""
+        if how not in self._reads:
+            find = partial(self.store.find, bodies=how.bodies, results=how.results, watch=how.watch)
+            self._reads[how] = Batcher(find, lambda _: _BODY_SIZE * how.bodies)
+        return await self._reads[how].submit(queue, job)
 
     async def _live(self) -> AsyncGenerator[None]:
         try:
@@ -80,17 +84,8 @@ class Session:
             await asyncio.shield(self._close())
 
     async def _close(self) -> None:
-        for batcher in (self.adds, self.reads, self.full_reads):
-            await batcher.close()
+        self.watchers.close()
+        parts: list[Part] = [*self.parts.values(), self.adds, *self._reads.values()]
+        for part in parts:
+            await part.close()
         await self.store.close()
-
-
-class _Watch:
-    def __init__(self, store: Store, queue: str) -> None:
-        self.events: dict[str, set[asyncio.Event]] = {}
-        self.stop = store.listen(queue, self._hear)
-
-    def _hear(self, signal: Signal, jobs: Sequence[str]) -> None:
-        for job in jobs or self.events:
-            for event in self.events.get(job, ()):
-                event.set()

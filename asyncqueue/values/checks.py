@@ -6,7 +6,7 @@ import inspect
 import math
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
@@ -16,6 +16,7 @@ Duration = float | timedelta
 
 MAX_NAME = 255
 MAX_PRIORITY = 100
+MAX_HEADERS = 16 << 10
 MAX_SECONDS = 100 * 365 * 86400.0
 _SIZE = re.compile(r"([0-9]{1,15}(?:\.[0-9]{1,9})?) ?(?:([kmgt])i?)?b?")
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -42,6 +43,30 @@ def boolean(what: str, value: object) -> bool:
     if isinstance(value, bool):
         return value
     raise ConfigurationError(f"{what} must be True or False, got {brief(value)}")
+
+
+def headers(value: object) -> dict[str, str]:
+    if not isinstance(value, Mapping):
+        raise ConfigurationError(f"headers must map names to text, got a {type(value).__name__}")
+    checked, total = {}, 0
+    for key, text in value.items():
+        key = name("a header's name", key)
+        # The value isn't repeated, since it may be a secret.
+        if not isinstance(text, str):
+            raise ConfigurationError(
+                f"header {key!r} must be text, got a {type(text).__name__}; convert it with str()"
+            )
+        try:
+            total += len(key) + len(text.encode())
+        except UnicodeEncodeError:
+            raise ConfigurationError(f"header {key!r} is not valid Unicode") from None
+        checked[key] = str.__str__(text)
+    if total > MAX_HEADERS:
+        raise ConfigurationError(
+            f"a job's headers take {total:,} bytes, over the limit of {MAX_HEADERS:,}; "
+            "pass large values as arguments"
+        )
+    return checked
 
 
 def priority(value: object) -> int:
@@ -99,6 +124,10 @@ def instant(what: str, value: object) -> int:
 
 def to_datetime(ms: int) -> datetime:
     return _EPOCH + timedelta(milliseconds=ms)
+
+
+def optional_datetime(ms: int | None) -> datetime | None:
+    return None if ms is None else to_datetime(ms)
 
 
 def signature(function: Callable[..., Any]) -> inspect.Signature:

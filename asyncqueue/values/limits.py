@@ -34,7 +34,6 @@ class Limit:
     concurrency: int | None = None
     rate: str | None = None
     _window: tuple[int, int] = field(default=(0, 0), init=False, repr=False, compare=False)
-    """The rate as (count, period in milliseconds); zeros without one."""
 
     def __post_init__(self) -> None:
         if self.concurrency is not None:
@@ -57,6 +56,11 @@ class Limits:
                     f"{what} must be a Limit, such as Limit(concurrency=5, rate='100/s'), "
                     f"got {checks.brief(value)}"
                 )
+
+
+def window_of(limit: Limit) -> tuple[int, int]:
+    """A limit's rate as a count and a period in milliseconds; zeros without one."""
+    return limit._window
 
 
 def _parse_rate(text: object) -> tuple[int, int]:

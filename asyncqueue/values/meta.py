@@ -24,6 +24,9 @@ class Meta(TypedDict, total=False):
     keep: float
     tick: int
     headers: dict[str, str]
+    hook: bool
+    """The job runs an `on_failure` hook."""
+    workflow: bool
     parent: tuple[str, str]
     """The queue and the id of the workflow that made the job."""
 

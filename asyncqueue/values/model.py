@@ -10,6 +10,8 @@ from typing import Any, Literal, get_args
 State = Literal["scheduled", "waiting", "active", "completed", "failed", "cancelled"]
 STATES: tuple[State, ...] = get_args(State)
 FINISHED: frozenset[State] = frozenset({"completed", "failed", "cancelled"})
+CRASHED = "WorkerCrashed"
+"""The type of the last error of a job that killed its workers."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -140,6 +142,8 @@ class WorkerInfo:
     started_at: datetime
     seen_at: datetime
     running: tuple[JobInfo, ...] = ()
+    stuck_waits: tuple[str, ...] = ()
+    """Sentences about handlers that await a job which a limit keeps from starting."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -180,6 +184,18 @@ class GroupInfo:
     """For how many seconds its longest-waiting job has been due."""
     held_until: datetime | None
     """The end of a hold that `Snooze(scope="group")` put on it."""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class LimiterInfo:
+    """A named limiter that is in use, or one group's share of it."""
+
+    name: str
+    group: str | None
+    holders: int
+    """How many are inside `acquire`. They are counted only if the limit has a concurrency."""
+    waiters: int
+    held_until: datetime | None
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

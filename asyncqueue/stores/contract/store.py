@@ -103,8 +103,10 @@ class Backend(ABC):
         result to cancel. A store whose clock is virtual overrides this."""
         return asyncio.get_running_loop().call_later(seconds, callback).cancel
 
-    def migration_sql(self) -> str:
-        """The statements that bring an empty database to the current schema."""
+    def migration_sql(self, since: int = 0) -> str:
+        """The statements that bring a database at format `since`, or an empty one, to the current
+        format. They leave an existing store unfinished; those since the current format finish it.
+        """
         raise ConfigurationError(f"{self.description} has no SQL schema")
 
 
