@@ -8,12 +8,15 @@ tests of one process, which `prefix` keeps apart: a test that harms a server sta
 
 import contextlib
 import os
+import shutil
 import uuid
 
 import pytest
 
 from tests.support import Ledger, MariaDB, Postgres, RedisCluster, RedisServer, WorkerProcess
+from tests.support.servers import Server
 
+MEMORY_DISK = "/dev/shm"
 STORES = ["memory", "sqlite", "redis", "cluster", "postgres", "mariadb", "mssql"]
 MSSQL_URL = os.environ.get("ASYNCQUEUE_TEST_MSSQL_URL")
 SERVER_FIXTURES = {
@@ -41,6 +44,9 @@ def pytest_configure(config):
             raise pytest.UsageError(f"unknown store {name!r}; choose from {', '.join(STORES)}")
         if name == "mssql" and not MSSQL_URL:
             raise pytest.UsageError("--store mssql needs ASYNCQUEUE_TEST_MSSQL_URL")
+    # Each test makes tables of its own, which is several times faster in memory.
+    if os.path.isdir(MEMORY_DISK) and shutil.disk_usage(MEMORY_DISK).free > 8 << 30:
+        Server.home = MEMORY_DISK
     # A developer's own settings must never point a test at a store that matters.
     for name in list(os.environ):
         if name.startswith("ASYNCQUEUE_") and not name.startswith("ASYNCQUEUE_TEST_"):

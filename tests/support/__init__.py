@@ -4,13 +4,13 @@ Nothing here needs pytest. Whatever is started is a context manager, listens on 
 ends with the process that started it, even if that one is killed.
 """
 
+from importlib import import_module
+
 from tests.support.ledger import Ledger
 from tests.support.processes import Process, WorkerProcess, app_from_env
 from tests.support.programs import find_program
 from tests.support.proxy import Proxy
-from tests.support.redis_servers import RedisCluster, RedisSentinel, RedisServer
 from tests.support.servers import Port
-from tests.support.sql_servers import MariaDB, PgBouncer, Postgres
 from tests.support.waiting import eventually, eventually_sync
 
 __all__ = [
@@ -30,3 +30,15 @@ __all__ = [
     "eventually_sync",
     "find_program",
 ]
+
+_LAUNCHERS = {
+    **dict.fromkeys(["RedisCluster", "RedisSentinel", "RedisServer"], "redis_servers"),
+    **dict.fromkeys(["MariaDB", "PgBouncer", "Postgres"], "sql_servers"),
+}
+
+
+def __getattr__(name):
+    """Importing the servers' drivers would double the start-up time of each test's worker."""
+    if name not in _LAUNCHERS:
+        raise AttributeError(name)
+    return getattr(import_module(f"{__name__}.{_LAUNCHERS[name]}"), name)

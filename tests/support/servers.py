@@ -66,13 +66,15 @@ class Server(Launcher):
     stop_signal = signal.SIGTERM
     kill_signal = signal.SIGKILL
     refuses_root = False
+    home = "/tmp"
+    """Where folders are made. Not the user's TMPDIR, which may be private, or too long for a unix
+    socket's path."""
 
     def __init__(self):
         self._ports = []
         self.port = self.reserve_port()
         self.process = None
-        # Not the user's TMPDIR: it may be private, or too long for a unix socket's path.
-        self.folder = Path(tempfile.mkdtemp(prefix="asyncqueue-", dir="/tmp"))
+        self.folder = Path(tempfile.mkdtemp(prefix="asyncqueue-", dir=self.home))
         reaper.watch(str(self.folder))
         self._account = {}
         if self.refuses_root and os.geteuid() == 0:

@@ -152,7 +152,9 @@ class MariaDB(_Database):
             if not data.exists():
                 home = program.parent.parent
                 installer = shutil.which("mariadb-install-db", path=f"{home}/bin:{home}/scripts")
-                self._run(installer, *common, "--auth-root-authentication-method=normal")
+                self._run(
+                    installer, *common, "--auth-root-authentication-method=normal", "--skip-test-db"
+                )
         else:
             common += ["--mysqlx=OFF", "--skip-log-bin"]
             if not data.exists():
