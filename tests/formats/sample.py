@@ -1,43 +1,37 @@
 """A store with a job in every state, and one of everything else that is stored.
 
-`python -m tests.formats.sample N` records it as format N. Do that once for each new format.
+It uses only the public interface, so that any release's code can make it; see `record`.
 """
 
 import asyncio
-import json
-import sqlite3
+import os
+import socket
+import subprocess
 import sys
-import tempfile
-from contextlib import closing
 from datetime import UTC, datetime, timedelta
-from pathlib import Path
-
-from redis import Redis
 
 from asyncqueue import App, Cron, Fail, Limit, Worker, current_job
-from asyncqueue.api.app import state_of
-from asyncqueue.stores.contract.records import Exchange
-from tests.support import RedisServer
 
-FOLDER = Path(__file__).parent
 QUEUE = "a {queue}"
 FAR = datetime(2120, 1, 1, tzinfo=UTC)
 LARGE = "é" * 1100
+KEEP = timedelta(days=30_000)
 
 
-def make_app(url):
+def make_app(url, *, crash=False):
     app = App(url)
 
-    @app.task(name="echo", queue=QUEUE, keep=timedelta(days=30_000))
     async def echo(text: str) -> str:
+        if crash:
+            os._exit(0)
         await current_job().progress(0.5, "half")
         if text == "fail":
             raise Fail("on purpose")
         return text
 
     # The stored traceback would otherwise hold the path of whoever made the recording.
-    echo._function.__code__ = echo._function.__code__.replace(co_filename="tasks.py")
-    return app, echo
+    echo.__code__ = echo.__code__.replace(co_filename="tasks.py")
+    return app, app.task(name="echo", queue=QUEUE, keep=KEEP)(echo)
 
 
 async def populate(url):
@@ -47,9 +41,7 @@ async def populate(url):
     await echo.options(id="failed").enqueue("fail")
     await Worker(app).run(burst=True)
     await echo.options(id="active", group="g").enqueue("held")
-    await state_of(app).client.ask(
-        lambda store: store.exchange(QUEUE, Exchange("gone", 1, count=1, lease=1))
-    )
+    subprocess.run([sys.executable, "-m", __spec__.name, "crash", url], check=True)
     await echo.options(id="waiting", priority=5, group="g", timeout=60).enqueue(LARGE)
     await echo.options(id="scheduled", at=FAR).enqueue("later")
     await (await echo.options(id="cancelled").enqueue("never")).cancel()
@@ -59,33 +51,11 @@ async def populate(url):
     await queue.counts()
 
 
-def dump_redis(client):
-    """Text, with bytes as Latin-1, so that any server version can load it."""
-    commands = []
-    for key in sorted(client.keys()):
-        kind = client.type(key)
-        if kind == b"hash":
-            commands += [[b"HSET", key, *pair] for pair in sorted(client.hgetall(key).items())]
-        elif kind == b"zset":
-            entries = client.zrange(key, 0, -1, withscores=True)
-            commands += [[b"ZADD", key, b"%d" % score, member] for member, score in entries]
-        else:
-            commands.append([b"SADD", key, *client.smembers(key)])
-    return "".join(json.dumps([part.decode("latin-1") for part in c]) + "\n" for c in commands)
-
-
-def record(number):
-    with RedisServer() as server, (FOLDER / f"redis-{number}.jsonl").open("x") as file:
-        asyncio.run(populate(server.url))
-        file.write(dump_redis(Redis.from_url(server.url)))
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        (FOLDER / f"sqlite-{number}.sql").open("x") as file,
-    ):
-        asyncio.run(populate(f"sqlite:///{folder}/jobs.db"))
-        with closing(sqlite3.connect(f"{folder}/jobs.db")) as database:
-            file.write("\n".join(database.iterdump()) + "\n")
+async def crash(url):
+    """Claim a job and die, under a name that tells nothing of this machine."""
+    socket.gethostname = lambda: "host"
+    await Worker(make_app(url, crash=True)[0], lease=0.1).run()
 
 
 if __name__ == "__main__":
-    record(int(sys.argv[1]))
+    asyncio.run({"populate": populate, "crash": crash}[sys.argv[1]](sys.argv[2]))

@@ -7,27 +7,40 @@ from contextlib import closing
 import pytest
 
 from asyncqueue import STATES, Cron, Limit, Worker
-from tests.formats.sample import FAR, FOLDER, LARGE, QUEUE, make_app
+from tests.formats.record import FOLDER, SEPARATOR
+from tests.formats.sample import FAR, LARGE, QUEUE, make_app
 from tests.support import RedisServer
+
+SERVERS = {"postgres": "postgres_server", "mysql": "mariadb_server"}
 
 
 @pytest.fixture(params=sorted(FOLDER.glob("*-[0-9]*.*")), ids=lambda path: path.stem)
 def url(request, tmp_path):
-    recording = request.param.read_text()
-    if request.param.suffix == ".sql":
+    recording, kind = request.param.read_text(), request.param.stem.partition("-")[0]
+    if kind == "sqlite":
         with closing(sqlite3.connect(tmp_path / "jobs.db")) as database:
             database.executescript(recording)
         yield f"sqlite:///{tmp_path}/jobs.db"
-        return
-    with RedisServer() as server:
-        for line in recording.splitlines():
-            name, *parts = json.loads(line)
-            server.command(name, *(part.encode("latin-1") for part in parts))
-        yield server.url
+    elif kind == "redis":
+        with RedisServer() as server:
+            for line in recording.splitlines():
+                name, *parts = json.loads(line)
+                server.command(name, *(part.encode("latin-1") for part in parts))
+            yield server.url
+    else:
+        server = request.getfixturevalue(SERVERS[kind])
+        url = server.create_database()
+        with server.connect(url.rpartition("/")[2]) as connection, connection.cursor() as cursor:
+            for statement in recording.split(SEPARATOR):
+                cursor.execute(statement)
+        yield url
 
 
-async def test_a_recorded_store_opens_whole_and_its_jobs_run(url):
+@pytest.mark.parametrize("finish", [False, True], ids=["beside-old-code", "finished"])
+async def test_a_recorded_store_opens_whole_and_its_jobs_run(url, finish):
     app, echo = make_app(url)
+    if finish:
+        await app.migrate(finish=True)
     (queue,) = await app.queues()
     info = await queue.info()
     assert (info.name, info.paused, info.counts) == (QUEUE, True, dict.fromkeys(STATES, 1))
