@@ -10,7 +10,7 @@ from asyncqueue.stores.contract.store import Backend, StoreOptions
 __all__: list[str] = []
 
 _PACKAGES = {
-    **dict.fromkeys(["redis", "rediss", "unix"], "redis"),
+    **dict.fromkeys(["redis", "rediss", "valkey", "valkeys", "unix"], "redis"),
     **dict.fromkeys(
         ["sqlite", "memory", "postgres", "postgresql", "mysql", "mariadb", "mssql"], "sql"
     ),

@@ -15,6 +15,8 @@ from asyncqueue.stores.redis.connection.endpoint import from_client, from_url
     ("url", "description"),
     [
         ("redis://", "redis://localhost:6379/0"),
+        ("valkey://cache/1", "redis://cache:6379/1"),
+        ("valkeys+cluster://cache", "rediss+cluster://cache:6379"),
         (" REDIS://u:hunter2@cache/3/ ", "redis://cache:6379/3"),
         ("rediss://[::1]:7000?db=2&password=hunter2", "rediss://[::1]:7000/2"),
         ("redis://cache?decode_responses=True&socket_timeout=.5", "redis://cache:6379/0"),

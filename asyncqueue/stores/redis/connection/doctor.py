@@ -30,14 +30,23 @@ async def examine(ask: Ask, channel: bytes) -> list[Finding]:
 def _version(info: dict[str, str]) -> Finding:
     if version := info.get("valkey_version"):
         return _finding("version", "ok", f"Valkey {version}")
-    version = info.get("redis_version", "0")
+    version = info.get("redis_version")
+    if version is None:
+        return _finding("version", "warning", "this server doesn't report its version")
     if int(version.partition(".")[0]) < 7:
         return _finding("version", "error", f"Redis {version} is too old; 7.0 or later is needed")
     return _finding("version", "ok", f"Redis {version}")
 
 
 def _eviction(info: dict[str, str]) -> Finding:
-    policy = info.get("maxmemory_policy", "noeviction")
+    policy = info.get("maxmemory_policy")
+    if policy is None:
+        return _finding(
+            "eviction",
+            "warning",
+            "this server doesn't report its eviction policy, so it can't be checked; "
+            "see that maxmemory-policy is noeviction",
+        )
     if policy == "noeviction":
         return _finding("eviction", "ok", "maxmemory-policy is noeviction")
     if policy.startswith("volatile"):
@@ -53,6 +62,9 @@ def _eviction(info: dict[str, str]) -> Finding:
 async def _persistence(ask: Ask, info: dict[str, str]) -> Finding:
     if info.get("aof_enabled") == "1":
         return _finding("persistence", "ok", "the append-only file is on")
+    if "aof_enabled" not in info:
+        unknown = "this server doesn't report its persistence; see that it survives a restart"
+        return _finding("persistence", "warning", unknown)
     setting = await _permitted(ask, ("CONFIG", "GET", "save"))
     if not setting:
         risk = "no append-only persistence, and CONFIG is denied: a restart may lose every job"

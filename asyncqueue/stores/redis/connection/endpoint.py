@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import ssl
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -26,8 +27,9 @@ _TLS_SETTINGS = {
     *("ssl_ca_certs", "ssl_ca_data", "ssl_ca_path", "ssl_cert_reqs", "ssl_check_hostname"),
     *("ssl_certfile", "ssl_keyfile", "ssl_password"),
 }
+_AUTHORITIES = ("ssl_ca_certs", "ssl_ca_data", "ssl_ca_path")
 _TLS_FILES = {"ssl_ca_certs", "ssl_ca_path", "ssl_certfile", "ssl_keyfile"}
-_NO = ("0", "f", "false", "n", "no")
+_NO = ("0", "f", "false", "n", "no", "off")
 _NOT_NEEDED = {
     *("decode_responses", "encoding", "health_check_interval", "max_connections", "protocol"),
     *("retry_on_timeout", "socket_connect_timeout", "socket_keepalive"),
@@ -47,6 +49,11 @@ class Dialer:
         host, port = address
         if not port:
             return UnixDomainSocketConnection(path=host, **settings)
+        if self.tls and any(settings.get(name) for name in _AUTHORITIES):
+            # From Python 3.13, strict checks refuse the authority that `openssl req -x509` makes.
+            # The chain and the host's name are still verified.
+            excluded = settings.get("ssl_exclude_verify_flags") or ()
+            settings["ssl_exclude_verify_flags"] = [*excluded, ssl.VERIFY_X509_STRICT]
         kind = SSLConnection if self.tls else Connection
         return kind(host=host, port=port, socket_keepalive=True, **settings)
 
@@ -97,7 +104,7 @@ def from_url(url: str) -> Endpoint:
 
 
 def _parse(scheme: str, credentials: str, location: str) -> Endpoint:
-    base, _, kind = scheme.partition("+")
+    base, _, kind = scheme.replace("valkey", "redis").partition("+")
     if kind not in ("", "sentinel", "cluster") or (kind and base == "unix"):
         raise ValueError(
             "its scheme should be redis, rediss, unix, redis+sentinel or redis+cluster"
