@@ -33,14 +33,17 @@ def test_a_small_run_saves_its_figures(section, tmp_path):
         assert all(target.value is not None for target in SECTIONS[section].targets(run))
 
 
-def test_targets_compare_the_medians_of_the_rounds():
+def test_ratios_are_taken_round_by_round_and_only_the_terminal_shows_goals():
     run = Run("peers")
-    for ours in (100.0, 900.0, 5000.0):
+    for ours, theirs in [(100.0, 10.0), (900.0, 100.0), (5000.0, 250.0)]:
         run.record("asyncqueue", drain100=ours, drain10=ours)
-    run.record("taskiq", drain100=100.0, drain10=200.0)
+        run.record("taskiq", drain100=theirs, drain10=theirs * 4)
 
     first = [(target.value, target.verdict) for target in peers.targets(run)[:3]]
-    assert first == [(9, "met"), (None, "not measured"), (4.5, "missed")]
+    assert first == [(10, "met"), (None, "not measured"), (2.5, "missed")]
+    page = report.render(peers, run, goals=False)
+    assert "10.0 (9.00 to 20.0)" in page
+    assert ("missed" in page, "missed" in report.render(peers, run)) == (False, True)
 
 
 def test_a_failure_is_reported_and_costs_no_other_figure():

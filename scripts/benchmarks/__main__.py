@@ -40,7 +40,7 @@ def write_page(folder, page):
     runs = {name: run for name in SECTIONS if (run := Run.load(folder, name))}
     text = page.read_text()
     for name, run in runs.items():
-        text = report.replace_block(text, name, report.render(SECTIONS[name], run))
+        text = report.replace_block(text, name, report.render(SECTIONS[name], run, goals=False))
     if (peers := runs.get("peers")) and peers.value(OURS.title, "drain100"):
         rates = {row: rate for row in peers.samples if (rate := peers.value(row, "drain100"))}
         title = "Jobs per second: one worker process, concurrency 100, local Redis"

@@ -61,12 +61,18 @@ def grid(run, columns, rows=None, corner=""):
     )
 
 
-def render(section, run):
-    """A section's tables, its targets, and how it was run."""
+def render(section, run, *, goals=True):
+    """A section's tables, the ratios drawn from them, and how it was run.
+
+    The goals are for the terminal; the docs hold figures alone.
+    """
     parts = list(section.tables(run))
-    if targets := section.targets(run):
+    targets = section.targets(run)
+    if targets and goals:
         rows = [[t.what, t.value, f"{t.comparison} {t.bound:g}", t.verdict] for t in targets]
         parts.append(table(["Target", "Measured", "Goal", "Verdict"], rows))
+    elif ratios := [[t.what, t.value] for t in targets if isinstance(t.value, Ratio)]:
+        parts.append(table(["Ratio", "Median (lowest to highest)"], ratios))
     command = f"scripts/bench {run.section}"
     command += f" --only {','.join(run.only)}" * bool(run.only)
     command += f" --scale {run.scale:g}" * (run.scale != 1)

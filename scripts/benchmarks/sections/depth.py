@@ -9,7 +9,7 @@ from itertools import product
 from statistics import mean
 
 from scripts.benchmarks.driving import percentile
-from scripts.benchmarks.report import Target, grid, ratio
+from scripts.benchmarks.report import Target, grid
 from scripts.benchmarks.verbs import HOUR, PAYLOAD, QUEUE, cost, hand_on
 from tests.support import RedisServer
 
@@ -108,5 +108,5 @@ def tables(run):
 
 
 def targets(run):
-    growth = {verb: ratio(run.value(verb, "deep"), run.value(verb, "shallow")) for verb in VERBS}
+    growth = {verb: run.ratio(verb, "deep", verb, "shallow") for verb in VERBS}
     return [Target(f"{v} at 650,000 / at 10,000", growth[v], "at most", 1.5) for v in VERBS]

@@ -6,7 +6,7 @@ import signal
 from asyncqueue import App
 from scripts.benchmarks import driving
 from scripts.benchmarks.environments import OURS
-from scripts.benchmarks.report import Target, grid, ratio
+from scripts.benchmarks.report import Target, grid
 from tests.support import RedisServer
 
 SHALLOW, DEEP = "20,000 waiting", "A million waiting"
@@ -77,8 +77,8 @@ def tables(run):
 
 
 def targets(run):
-    speed = ratio(run.value(DEEP, "drain"), run.value(SHALLOW, "drain"))
-    memory = ratio(run.value(LATE, "memory"), run.value(EARLY, "memory"))
+    speed = run.ratio(DEEP, "drain", SHALLOW, "drain")
+    memory = run.ratio(LATE, "memory", EARLY, "memory")
     return [
         Target("Drain with a million waiting / with 20,000", speed, "at least", 0.85),
         Target("RSS after a million jobs / after 100,000", memory, "at most", 1.05),

@@ -7,7 +7,7 @@ from statistics import median
 from asyncqueue import App
 from scripts.benchmarks import driving
 from scripts.benchmarks.environments import OURS
-from scripts.benchmarks.report import Target, grid, ratio
+from scripts.benchmarks.report import Target, grid
 from tests.support import RedisServer
 
 ONE, MANY = "One worker", "50 workers"
@@ -61,7 +61,7 @@ def tables(run):
 
 
 def targets(run):
-    wake = ratio(run.value(MANY, "wake"), run.value(ONE, "wake"))
+    wake = run.ratio(MANY, "wake", ONE, "wake")
     return [
         Target("Scripts per enqueued job", run.value(MANY, "scripts"), "under", 5),
         Target("Jobs left waiting over a second", run.value(MANY, "stranded", sum), "at most", 0),

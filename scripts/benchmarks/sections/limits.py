@@ -81,7 +81,7 @@ def tables(run):
 
 
 def targets(run):
-    blocked = ratio(run.value(BLOCKED, "claim"), run.value(NONE, "claim"))
+    blocked = run.ratio(BLOCKED, "claim", NONE, "claim")
     return [
         Target("Claim beside blocked jobs / with none", blocked, "at most", 2),
         *(

@@ -102,7 +102,7 @@ def tables(run):
 
 def targets(run):
     def against(peer, metric, theirs=None):
-        return ratio(run.value(OURS.title, metric), run.value(peer.title, theirs or metric))
+        return run.ratio(OURS.title, metric, peer.title, theirs)
 
     timed = [peer for peer in ON_REDIS if peer is not OURS and run.value(peer.title, "wake")]
     best = min(timed, key=lambda peer: run.value(peer.title, "wake"), default=TASKIQ)
@@ -110,6 +110,7 @@ def targets(run):
         Target("Drain at 100 / taskiq's", against(TASKIQ, "drain100"), "at least", 8),
         Target("Drain at 100 / BullMQ's on Node", against(NODE, "drain100"), "at least", 2),
         Target("Drain at 10 / taskiq's", against(TASKIQ, "drain10"), "at least", 5),
+        Target("Drain at 10 / BullMQ's on Node", against(NODE, "drain10"), "at least", 1.7),
         Target("Enqueue one at a time / taskiq's", against(TASKIQ, "one"), "at least", 1),
         Target("`enqueue_many` / one at a time", against(OURS, "bulk", "one"), "at least", 8),
         Target("100 at once / one at a time", against(OURS, "together", "one"), "at least", 4),

@@ -2,7 +2,7 @@
 
 from scripts.benchmarks import driving
 from scripts.benchmarks.environments import ON_POSTGRES, OURS, PGQUEUER, PROCRASTINATE
-from scripts.benchmarks.report import Target, grid, ratio
+from scripts.benchmarks.report import Target, grid
 from tests.support import Postgres
 
 
@@ -33,8 +33,7 @@ def tables(run):
 
 
 def targets(run):
-    ours = run.value(OURS.title, "drain")
     return [
-        Target(f"Drain / {p.title}'s", ratio(ours, run.value(p.title, "drain")), "at least", bound)
+        Target(f"Drain / {p.title}'s", run.ratio(OURS.title, "drain", p.title), "at least", bound)
         for p, bound in [(PGQUEUER, 1), (PROCRASTINATE, 5)]
     ]

@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager
 from statistics import median
 
 from asyncqueue.stores.sql.schema.tables import JOBS
-from scripts.benchmarks.report import Target, grid, ratio
+from scripts.benchmarks.report import Target, grid
 from scripts.benchmarks.verbs import hand_on
 from tests.support import MariaDB, Postgres
 
@@ -95,5 +95,5 @@ def tables(run):
 
 
 def targets(run):
-    growth = {row: ratio(run.value(row, "deep"), run.value(row, "shallow")) for row in STORES}
+    growth = {row: run.ratio(row, "deep", row, "shallow") for row in STORES}
     return [Target(f"{row}, deep / shallow", growth[row], "at most", 2) for row in STORES]

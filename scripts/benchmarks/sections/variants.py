@@ -8,7 +8,7 @@ from statistics import median
 from asyncqueue import App
 from scripts.benchmarks import driving
 from scripts.benchmarks.environments import OURS
-from scripts.benchmarks.report import Target, grid, ratio, table
+from scripts.benchmarks.report import Target, grid, table
 from tests.support import Proxy, RedisServer
 
 PLAIN, DELAYED, SIZED = "No-op handler", "Delayed by 200 ms", "250-byte payload, generated id"
@@ -69,7 +69,7 @@ async def _completed(url):
 
 def tables(run):
     rates = {row: run.value(row, "drain") for row in (PLAIN, LOGS, MODEL, DISTANT, SQLITE)}
-    drains = [[row, rate, ratio(rate, rates[PLAIN])] for row, rate in rates.items()]
+    drains = [[row, rate, run.ratio(row, "drain", PLAIN)] for row, rate in rates.items()]
     return [
         table(["", "Drain at 100, jobs/s", "Share of the first"], drains),
         grid(run, {"median": "Late by, median ms", "p99": "99th percentile"}, [DELAYED]),
