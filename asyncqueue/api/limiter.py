@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import replace
 
+from asyncqueue.api import durable
 from asyncqueue.client import Client, blocking
 from asyncqueue.client.limiting import LimiterKey, Party, read_register, store_shares
 from asyncqueue.errors import ConfigurationError
@@ -45,11 +46,13 @@ class Limiter:
 
         Each `group` has the limit to itself. Raises `TimeoutError`; a timeout of 0 tries once.
         """
-        party = await self._enter(cost, group, timeout)
+        with durable.busy():
+            party = await self._enter(cost, group, timeout)
         try:
             yield
         finally:
-            await party.leave()
+            with durable.busy():
+                await party.leave()
 
     @contextmanager
     def acquire_sync(

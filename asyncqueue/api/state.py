@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from asyncqueue.api.context import JobContext, Middleware
 from asyncqueue.api.definition import TaskDefinition
+from asyncqueue.api.durable import WorkflowSettings
 from asyncqueue.api.producer import Producer
 from asyncqueue.client import Client
 from asyncqueue.errors import ConfigurationError
@@ -42,6 +43,7 @@ class AppState:
     observers: list[Observer] = field(default_factory=list)
     overrides: dict[Callable[..., Any], Callable[..., Any]] = field(default_factory=dict)
     """Dependencies that a `Harness` has replaced."""
+    workflows: WorkflowSettings = field(default_factory=WorkflowSettings)
     loader: Callable[[], App] | None = None
     """A picklable function that gives this app in a new process, where no module holds it."""
 

@@ -120,7 +120,8 @@ class Store(ABC):
         Answers for each job whether it is the caller's: newly added, or already there with the
         same `meta`. Callers put a nonce in the `meta` of a job whose id was chosen, so a replay
         isn't taken for a duplicate. An id may occur twice in a batch; the first one wins. A job
-        that has outlived its retention counts as absent, pruned or not.
+        that has outlived its retention counts as absent, pruned or not, unless it has the same
+        `meta`, which marks a replay.
 
         A key belongs to a task in a queue. It has at most one pending job, which has never
         started, and one running job, which has and is unfinished, in whatever state. A job that
@@ -129,7 +130,8 @@ class Store(ABC):
         latest enqueue, but no later than `max_wait` after the first. With `throttle` it is due no
         sooner than that long after the key's last first start, even if that job is gone. An
         absorbed job's id leads to the absorbing job for `REPEAT_TIME`, so a replay gets the same
-        answer and changes nothing.
+        answer and changes nothing. A pending job keeps its own priority and group; one that has
+        expired is cancelled, and absorbs nothing.
 
         A pending job stays `scheduled` while its key has a running one, and is released in the
         step that ends that one, in whatever way. When a running job that has no journal is settled
@@ -155,6 +157,8 @@ class Store(ABC):
         limits, and a group at its limit is skipped at no cost to later claims. A start counts
         against a rate for its period plus a margin of 2%, at most 50 ms; a store may treat starts
         within a fiftieth of a period as all made at the last of them.
+
+        Fills are served first and wanted jobs next, and neither is passed over.
 
         While another worker is live, a job that this worker requeued is passed over: set aside
         during the claim, then put back by the rule of `requeue`, in the order met, at no cost in
