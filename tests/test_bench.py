@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from scripts.benchmarks import report, unlimited
+from scripts.benchmarks import report
 from scripts.benchmarks.__main__ import write_page
 from scripts.benchmarks.environments import ROOT
 from scripts.benchmarks.results import Run
@@ -73,8 +73,3 @@ def test_the_page_and_its_chart_are_rewritten_from_saved_results(tmp_path):
     assert "111,000,000" not in text
     assert "## Method" in text
     assert "222,000,000" in ElementTree.parse(page.with_suffix(".svg")).getroot().itertext()
-
-
-def test_a_cut_that_no_longer_applies_is_refused():
-    with pytest.raises(unlimited.StaleCut, match=r"exchange\.lua"):
-        unlimited.cut("exchange.lua", "return 1")

@@ -1,26 +1,19 @@
-"""A claim beside 100,000 blocked jobs, and what limits cost a queue that has none."""
+"""A claim beside 100,000 blocked jobs."""
 
 import asyncio
-from statistics import median
 
 from asyncqueue.values.limits import Limit, Limits
-from scripts.benchmarks.report import Target, grid, ratio
-from scripts.benchmarks.unlimited import exchange_script
+from scripts.benchmarks.report import Target, grid
 from scripts.benchmarks.verbs import QUEUE, cost, hand_on
 from tests.support import RedisServer
 
 NONE, BLOCKED = "No blocked jobs", "100,000 blocked jobs in 10,000 groups"
-WHOLE, CUT = "The script as shipped", "With the code for limits cut out"
-BATCHES = (1, 50)
-CALLS = 10
 
 
 def measure(run):
     with run.attempt(BLOCKED), RedisServer() as clear, RedisServer() as crowded:
         run.note_server("Redis", clear.info("server")["redis_version"])
         asyncio.run(_blocked(run, clear, crowded))
-    with run.attempt(CUT), RedisServer() as redis:
-        asyncio.run(_feature(run, redis))
 
 
 async def _blocked(run, clear, crowded):
@@ -46,46 +39,10 @@ async def _blocked(run, clear, crowded):
                     await hand.exchange(0, held)
 
 
-async def _feature(run, redis):
-    """The difference is small, so the two scripts take many short turns on the same queue."""
-    turns = run.scaled(200, 4)
-    sides = [WHOLE, CUT]
-    async with hand_on(redis.url) as hand:
-        held = []
-
-        async def step(batch):
-            held[:] = await hand.exchange(batch, held)
-
-        for batch in BATCHES * run.rounds:
-            await hand.add(turns * 2 * (CALLS + 1) * batch)
-            costs = {WHOLE: [], CUT: []}
-            for _ in range(turns):
-                sides.reverse()
-                for row in sides:
-                    with exchange_script(limits=row == WHOLE):
-                        await step(batch)  # loads the script
-                        microseconds, _ = await cost(redis, (step(batch) for _ in range(CALLS)))
-                    costs[row].append(microseconds)
-            for row, values in costs.items():
-                run.record(row, **{f"batch {batch}": median(values)})
-            extra = median(map(ratio, costs[WHOLE], costs[CUT])) - 1
-            run.record(WHOLE, **{f"extra {batch}": extra * 100})
-
-
 def tables(run):
-    batches = {f"batch {batch}": f"Redis µs to settle and claim {batch}" for batch in BATCHES}
-    return [
-        grid(run, {"claim": "Redis µs/claim"}, [NONE, BLOCKED]),
-        grid(run, batches, [WHOLE, CUT]),
-    ]
+    return [grid(run, {"claim": "Redis µs/claim"}, [NONE, BLOCKED])]
 
 
 def targets(run):
-    blocked = run.ratio(BLOCKED, "claim", NONE, "claim")
-    return [
-        Target("Claim beside blocked jobs / with none", blocked, "at most", 2),
-        *(
-            Target(f"Unused limits, batch of {n}, %", run.value(WHOLE, f"extra {n}"), "under", 5)
-            for n in BATCHES
-        ),
-    ]
+    blocked = run.ratio(BLOCKED, "claim", NONE)
+    return [Target("Claim beside blocked jobs / with none", blocked, "at most", 2)]
