@@ -210,7 +210,7 @@ class Injector:
         providers = {}
         for name, dependency in signature.dependencies.items():
             source = dependency.source
-            key = source if isinstance(source, Hashable) else id(source)
+            key: Any = source if isinstance(source, Hashable) else id(source)
             if key in path:
                 raise ConfigurationError(f"{self._name}(): {dependency!r} depends on itself")
             provider = self._shared.get(key) if dependency.shared else None

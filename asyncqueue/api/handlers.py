@@ -27,7 +27,7 @@ def prepare(function: Function, overrides: Overrides) -> Function:
     function's async dependencies run on the event loop that is running now, if there is one.
     """
     injector = injector_for(function, overrides)
-    django = "django.db" in sys.modules and _django_is_set_up()
+    django = _django_is_set_up()
     if injector is None and not django:
         return function
     loop = None
@@ -57,7 +57,15 @@ def prepare(function: Function, overrides: Overrides) -> Function:
     return call_async if signatures.is_async(function) else call_plain
 
 
+def in_django_transaction() -> bool:
+    """Whether this thread is inside Django's `atomic()`, as a TestCase's is. A worker that it runs
+    through `async_to_sync` lets handlers see its rows."""
+    return _django_is_set_up() and _in_transaction()
+
+
 def _django_is_set_up() -> bool:
+    if "django.db" not in sys.modules:
+        return False
     from django.conf import settings
 
     return bool(settings.configured)
@@ -82,7 +90,7 @@ def _as_request(loop: asyncio.AbstractEventLoop | None, call: Callable[[], Any])
 async def _as_async_request(call: Callable[[Executor], Awaitable[Any]]) -> Any:
     """As under ASGI, the async ORM gets a thread, and so connections, for this attempt alone."""
     waiting = _waiting_thread(asyncio.get_running_loop())
-    if waiting and await asyncio.wrap_future(waiting.submit(_in_transaction)):
+    if waiting is not None and await asyncio.wrap_future(waiting.submit(_in_transaction)):
         with _async_orm_in(waiting):
             return await call(waiting)
     with SideThread() as thread, _async_orm_in(thread):

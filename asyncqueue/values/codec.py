@@ -6,20 +6,29 @@ reach the other side changed is refused while someone is still there to hear of 
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
 from functools import cached_property
 from inspect import Parameter
-from types import NoneType, UnionType
-from typing import Any, Never, NoReturn, NotRequired, Required, Union, get_args, get_origin
+from typing import Any, Never, NoReturn, NotRequired, Required, get_args, get_origin
 
 from pydantic import PydanticSchemaGenerationError, ValidationError
-from pydantic_core import from_json, to_json
+from pydantic_core import from_json
 from typing_extensions import TypedDict, is_typeddict
 
 from asyncqueue.errors import ConfigurationError, InvalidArguments, InvalidResult
+from asyncqueue.values import batch_hints
 from asyncqueue.values.checks import brief
-from asyncqueue.values.shapes import Shape, same
+from asyncqueue.values.data import (
+    ROUND_TRIP_ADVICE,
+    decode_data,
+    encode_data,
+    is_misread,
+    unencodable,
+)
+from asyncqueue.values.shapes import Changed, Shape, same
 from asyncqueue.values.signatures import VARIADIC, Signature, first_line, is_async
+
+__all__ = ["Codec", "decode_data", "encode_data"]
 
 _ITEM = "item"
 
@@ -67,34 +76,28 @@ class Codec:
         if self._left_out:
             self._refuse_left_out(values)
         try:
-            payload, back = shape.round_trip(values)
+            return shape.encode(values, _all_arrive)
+        except Changed as change:
+            raise self._changed(values, change.back) from None
         except ValidationError as error:
             if error.errors()[0]["type"] == "json_invalid" and not error.errors()[0]["loc"]:
                 raise self._unreadable(values, error) from None
             raise self._misfit(error, show_value=True) from None
         except (ValueError, TypeError, RecursionError) as error:
-            raise _unencodable(self._name, values, shape.dump, error) from None
-        if not same(values, back):
-            for name in values.keys() - back.keys():  # encoding drops what the signature lacks
-                raise InvalidArguments(f"{self._name}(): argument '{name}' is not expected")
-            # `back` may have more: the defaults that annotations supply.
-            for name in (name for name in values if not same(values[name], back[name])):
-                raise InvalidArguments(
-                    f"{self._name}(): argument '{name}' would not reach the handler unchanged "
-                    f"({brief(values[name])} would arrive as {brief(back[name])}); pass a value "
-                    "of the annotated type, or annotate the parameter with exactly this one"
-                )
-        return payload
+            raise unencodable(self._name, values, shape.dump, error) from None
 
-    def validate(self, payload: bytes) -> None:
-        """Check arguments that were given as JSON data."""
+    def validate(self, payload: bytes, given: Mapping[str, Any] | None = None) -> None:
+        """Check arguments that were given as JSON data; `given` is what the payload was made of."""
         shape = self._arguments
         if self._left_out and isinstance(values := decode_data(payload), dict):
             self._refuse_left_out(values)
         try:
-            shape.load(payload)
+            back = shape.load(payload)
         except ValidationError as error:
             raise self._misfit(error, show_value=True) from None
+        for name, value in (given or {}).items():
+            if is_misread(value, back[name]):
+                raise self._changed({name: value}, back)
 
     def decode(self, payload: bytes) -> tuple[tuple[Any, ...], dict[str, Any]]:
         try:
@@ -115,15 +118,16 @@ class Codec:
         if value is None and self._none_fits:
             return b""
         try:
-            data, back = self._result.round_trip(value)
+            return self._result.encode(value, same)
+        except Changed as change:
+            advice = (
+                ROUND_TRIP_ADVICE if _is_model(value, change.back) else "annotate the return type"
+            )
+            problem = f"would not come back from JSON unchanged; {advice}"
         except ValidationError as error:
             problem = f"doesn't fit the return annotation ({_complaint(error)})"
         except (ValueError, TypeError, RecursionError) as error:
             problem = f"can't be encoded as JSON ({first_line(error)})"
-        else:
-            if same(value, back):
-                return data
-            problem = "would not come back from JSON unchanged; annotate the return type"
         raise InvalidResult(f"{self._name}(): the {type(value).__name__} it returned {problem}")
 
     def decode_result(self, data: bytes) -> Any:
@@ -176,7 +180,7 @@ class Codec:
     @cached_property
     def _arguments(self) -> Shape:
         if self._batch:
-            return self._shape(_record({_ITEM: self._item_hint()}), "its items have")
+            return self._shape(_record({_ITEM: batch_hints.item(self._declared)}), "its items have")
         for name in self._declared.dependencies:
             self._left_out[name] = (
                 "is a dependency, which the worker supplies; leave it out, and pass any later "
@@ -227,32 +231,6 @@ class Codec:
             except Exception:
                 return  # a fault of another kind, which `_shape` reports
 
-    def _item_hint(self) -> Any:
-        items = self._declared.parameters[0].name
-        for name in self._declared.required():
-            if name != items:
-                raise ConfigurationError(
-                    f"{self._name}(): a batch handler is passed only its items; "
-                    f"give '{name}' a default, or Depends()"
-                )
-        return self._element_of(self._declared.hint(items), f"'{items}'")
-
-    def _element_of(self, hint: Any, what: str) -> Any:
-        if hint is not Any and (get_origin(hint) or hint) not in (list, Sequence, Iterable):
-            raise ConfigurationError(
-                f"{self._name}(): {what} of a batch handler must be annotated as a list, "
-                f"got {brief(hint)}"
-            )
-        return next(iter(get_args(hint)), Any)
-
-    def _item_result_hint(self, hint: Any) -> Any:
-        """The R of `list[R | Exception]`, and None too if the handler may return no list."""
-        results = []
-        for option in _options(hint):
-            element = option if option is NoneType else self._element_of(option, "the result")
-            results += [each for each in _options(element) if not _is_exception(each)]
-        return Union[tuple(results)] if results else None  # noqa: UP007
-
     def _keys_of(self, keywords: Any) -> dict[str, Any]:
         """The fields of the TypedDict in `**kwargs: Unpack[...]`."""
         fields = self._declared.hints_of(keywords)
@@ -269,7 +247,7 @@ class Codec:
         if hint in (Never, NoReturn):
             hint = None
         elif self._batch:
-            hint = self._item_result_hint(hint)
+            hint = batch_hints.result(self._declared, hint)
         return self._shape(hint, "its result has")
 
     @cached_property
@@ -293,12 +271,25 @@ class Codec:
                 "pass an id or plain data instead"
             ) from None
 
+    def _changed(self, values: Mapping[str, Any], back: dict[str, Any]) -> InvalidArguments:
+        for name in values.keys() - back.keys():  # encoding drops what the signature lacks
+            return InvalidArguments(f"{self._name}(): argument '{name}' is not expected")
+        name = next(name for name in values if not same(values[name], back[name]))
+        advice = (
+            "pass a value of the annotated type, or annotate the parameter with exactly this one"
+        )
+        return InvalidArguments(
+            f"{self._name}(): argument '{name}' would not reach the handler unchanged "
+            f"({brief(values[name])} would arrive as {brief(back[name])}); "
+            f"{ROUND_TRIP_ADVICE if _is_model(values[name], back[name]) else advice}"
+        )
+
     def _unreadable(self, values: dict[str, Any], error: ValidationError) -> InvalidArguments:
         """The reader has limits that the writer lacks, on nesting and on a number's digits."""
         reason = ValueError(
             error.errors()[0]["msg"].removeprefix("Invalid JSON: ").split(" at ")[0]
         )
-        return _unencodable(
+        return unencodable(
             self._name, values, lambda some: from_json(self._arguments.dump(some)), reason
         )
 
@@ -317,54 +308,21 @@ class Codec:
         return InvalidArguments(f"{self._name}(): {problem}")
 
 
-def encode_data(name: str, arguments: Mapping[str, Any]) -> bytes:
-    """Arguments for a task known only by name. The worker validates them."""
-    if not isinstance(arguments, Mapping) or not all(isinstance(key, str) for key in arguments):
-        raise InvalidArguments(
-            f"{name}(): arguments must map parameter names to values, got {brief(arguments)}"
-        )
-
-    def dump(values: dict[str, Any]) -> bytes:
-        return to_json(values, bytes_mode="base64", round_trip=True)
-
-    try:
-        return dump(dict(arguments))
-    except (ValueError, TypeError, RecursionError) as error:
-        raise _unencodable(name, arguments, dump, error) from None
+def _all_arrive(values: dict[str, Any], back: dict[str, Any]) -> bool:
+    """`back` may have more: the defaults that annotations supply."""
+    return same(values, back) or all(
+        name in back and same(value, back[name]) for name, value in values.items()
+    )
 
 
-def decode_data(data: bytes) -> Any:
-    """Stored JSON as plain data, for display. None if there is none, or it is damaged."""
-    try:
-        return from_json(data) if data else None
-    except ValueError:
-        return None
-
-
-def _unencodable(
-    name: str, values: Mapping[str, Any], dump: Callable[[Any], object], error: Exception
-) -> InvalidArguments:
-    culprit = "an argument"
-    for key, value in values.items():
-        try:
-            dump({key: value})
-        except (ValueError, TypeError, RecursionError):
-            culprit = f"argument {brief(key)}"
-            break
-    return InvalidArguments(f"{name}(): {culprit} can't be encoded as JSON ({first_line(error)})")
+def _is_model(sent: Any, back: Any) -> bool:
+    """Whether a value of the right class changed, so that the annotation isn't at fault."""
+    return type(sent) is type(back) and not isinstance(sent, dict | list | tuple | set | frozenset)
 
 
 def _record(fields: dict[str, Any], rest: Any = None) -> Any:
     others = {"closed": True} if rest is None else {"extra_items": rest}
     return TypedDict("Arguments", fields, **others)  # type: ignore[operator]
-
-
-def _options(hint: Any) -> tuple[Any, ...]:
-    return get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
-
-
-def _is_exception(hint: Any) -> bool:
-    return isinstance(hint, type) and issubclass(hint, BaseException)
 
 
 def _reason(error: Exception) -> str:

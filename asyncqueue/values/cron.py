@@ -2,30 +2,23 @@
 
 from __future__ import annotations
 
+import sys
+import warnings
 from dataclasses import KW_ONLY, dataclass
 from datetime import datetime, tzinfo
 from typing import Literal, get_args
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
-from cronsim import CronSim, CronSimError
+from cronsim import CronSim
 
 from asyncqueue.errors import ConfigurationError
-from asyncqueue.values import checks
+from asyncqueue.values import checks, cron_expression
 from asyncqueue.values.checks import Duration
 
 CatchUp = Literal["once", "none", "all"]
 
 _SHORTEST_INTERVAL = 0.1
 _NEVER = 253_370_764_800_000  # the year 9999
-_NICKNAMES = {
-    "@yearly": "0 0 1 1 *",
-    "@annually": "0 0 1 1 *",
-    "@monthly": "0 0 1 * *",
-    "@weekly": "0 0 * * 0",
-    "@daily": "0 0 * * *",
-    "@midnight": "0 0 * * *",
-    "@hourly": "0 * * * *",
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,11 +55,16 @@ class Cron:
                 "such as 'Europe/Paris'"
             ) from None
         if self.every is None:
-            self._check_expression()
+            if not isinstance(self.expression, str):
+                raise cron_expression.refusal(self.expression, "it must be text")
+            cron_expression.parse(self.expression)
             return
-        object.__setattr__(self, "every", checks.seconds("every", self.every))
-        if self._interval < _SHORTEST_INTERVAL * 1000:
+        every = checks.seconds("every", self.every)
+        object.__setattr__(self, "every", every)
+        if checks.millis(every) < _SHORTEST_INTERVAL * 1000:
             raise ConfigurationError(f"every must be at least {_SHORTEST_INTERVAL} seconds")
+        if self.tz not in ("UTC", "Etc/UTC"):
+            _warn_of_unused_zone(every, str(self.tz))
 
     def __str__(self) -> str:
         return f"{self.expression} ({self.tz})" if self.expression else f"every {self.every:.15g}s"
@@ -74,40 +72,76 @@ class Cron:
     def next_after(self, moment: datetime) -> datetime:
         """The first tick after `moment`, in this schedule's time zone."""
         rounded_up = checks.instant("moment", moment)
-        tick = self._after(rounded_up - 1 if moment.microsecond % 1000 else rounded_up)
+        tick = tick_after(self, rounded_up - 1 if moment.microsecond % 1000 else rounded_up)
         return checks.to_datetime(tick).astimezone(ZoneInfo(str(self.tz)))
 
-    def _check_expression(self) -> None:
-        try:
-            if not isinstance(self.expression, str):
-                raise CronSimError("Not text")
-            if self._after(checks.instant("now", datetime.now().astimezone())) == _NEVER:
-                raise CronSimError("It never matches")
-        except CronSimError as error:
-            raise ConfigurationError(
-                f"cannot use the cron expression {checks.brief(self.expression)}: "
-                f"{str(error).lower()}; write five fields, such as '0 9 * * MON', "
-                "or six with seconds first"
-            ) from None
-
-    @property
-    def _interval(self) -> int:
-        return checks.millis(checks.seconds("every", self.every))
-
     def _after(self, moment: int) -> int:
-        if self.expression is None:
-            return (moment // self._interval + 1) * self._interval
-        start = checks.to_datetime(moment).astimezone(ZoneInfo(str(self.tz)))
-        expression = _NICKNAMES.get(self.expression.strip().lower(), self.expression)
-        # From inside an hour that the clocks repeat, cronsim may offer a tick of its first pass.
-        ticks = (checks.instant("tick", tick) for tick in CronSim(expression, start))
-        return next((tick for tick in ticks if tick > moment), _NEVER)
+        return tick_after(self, moment)
 
     def _last_before(self, moment: int, known: int) -> int:
-        """The last tick before `moment`, given an earlier one; by bisection, however far back."""
-        end = moment
-        while (following := self._after(known)) < moment:
-            middle = (following + end) // 2
-            tick = self._after(middle)
-            known, end = (tick, end) if tick < moment else (following, middle)
-        return known
+        return last_tick_before(self, moment, known)
+
+
+def tick_after(cron: Cron, moment: int) -> int:
+    """The first tick after `moment`. Both are milliseconds since the epoch."""
+    if cron.expression is None:
+        interval = checks.millis(checks.seconds("every", cron.every))
+        return (moment // interval + 1) * interval
+    expression = cron_expression.parse(cron.expression)
+    # A minute that has begun may still have a second to come.
+    start = checks.to_datetime(moment - expression.seconds[-1] * 1000)
+    ticks = (
+        checks.instant("tick", minute) + second * 1000
+        for minute in CronSim(expression.minutes, start.astimezone(ZoneInfo(str(cron.tz))))
+        for second in expression.seconds
+    )
+    # From inside an hour that the clocks repeat, cronsim may offer a tick of its first pass.
+    return next((tick for tick in ticks if tick > moment), _NEVER)
+
+
+def last_tick_before(cron: Cron, moment: int, known: int) -> int:
+    """The last tick before `moment`, given an earlier one; by bisection, however far back."""
+    end = moment
+    while (following := tick_after(cron, known)) < moment:
+        middle = (following + end) // 2
+        tick = tick_after(cron, middle)
+        known, end = (tick, end) if tick < moment else (following, middle)
+    return known
+
+
+def plain_expression(cron: Cron) -> str | None:
+    """The expression in a form that every release reads."""
+    return cron.expression and cron_expression.parse(cron.expression).plain
+
+
+def _warn_of_unused_zone(every: float, zone: str) -> None:
+    expression = _expression_for(every)
+    advice = (
+        f"write Cron({expression!r}, tz={zone!r})"
+        if expression
+        else f"use an expression, such as Cron('0 0 * * *', tz={zone!r})"
+    )
+    frame, level = sys._getframe(), 1
+    # The warning points at the user's line. A dataclass's __init__ runs in its module's globals.
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("asyncqueue."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(
+        f"tz={zone!r} doesn't move the ticks of every={every:.15g}, which count from midnight UTC "
+        f"on 1 January 1970; to follow that zone's clock, {advice}",
+        stacklevel=level,
+    )
+
+
+def _expression_for(every: float) -> str | None:
+    if every == 7 * 86400:
+        return "0 0 * * MON"
+    for unit, cycle, pattern in (
+        (86400, 1, "0 0 {} * *"),
+        (3600, 24, "0 {} * * *"),
+        (60, 60, "{} * * * *"),
+        (1, 60, "{} * * * * *"),
+    ):
+        count = every / unit
+        if count.is_integer() and cycle % count == 0:
+            return pattern.format("*" if count == 1 else f"*/{count:.0f}")
+    return None

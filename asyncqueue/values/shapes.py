@@ -6,6 +6,7 @@ import dataclasses
 import math
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
@@ -21,6 +22,14 @@ _CONFIG = ConfigDict(
 _alias: Callable[[str, Any], Any] = TypeAliasType
 
 
+class Changed(Exception):
+    """A value came back from JSON as another, `back`."""
+
+    def __init__(self, back: Any) -> None:
+        super().__init__()
+        self.back = back
+
+
 class Shape:
     def __init__(self, hint: Any) -> None:
         # Behind an alias, since pydantic refuses a configuration for a bare model or dataclass.
@@ -28,15 +37,27 @@ class Shape:
         adapter.rebuild(raise_errors=True)
         self._validator, self._serializer = adapter.validator, adapter.serializer
 
-    def dump(self, value: Any) -> bytes:
-        return self._serializer.to_json(value, by_alias=False, round_trip=True, warnings=False)
+    def dump(self, value: Any, *, by_alias: bool = False) -> bytes:
+        return self._serializer.to_json(value, by_alias=by_alias, round_trip=True, warnings=False)
 
     def load(self, data: bytes) -> Any:
         return self._validator.validate_json(data, by_name=True)
 
-    def round_trip(self, value: Any) -> tuple[bytes, Any]:
-        data = self.dump(value)
-        return data, self.load(data)
+    def encode(self, value: Any, unchanged: Callable[[Any, Any], bool]) -> bytes:
+        """JSON that loads as `value`. Raises `Changed`, or whatever dumping or loading raises."""
+        try:
+            data = self.dump(value)
+            if unchanged(value, back := self.load(data)):
+                return data
+            raise Changed(back)
+        except Exception:
+            # A model may read only its aliases: one has another field's name, or a validator or an
+            # `__init__` of its own looks them up.
+            with suppress(Exception):
+                data = self.dump(value, by_alias=True)
+                if unchanged(value, self.load(data)):
+                    return data
+            raise
 
 
 def same(sent: Any, back: Any) -> bool:

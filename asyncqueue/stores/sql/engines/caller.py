@@ -18,7 +18,7 @@ _DATABASES = {
     **dict.fromkeys(["postgresql", "asyncpg", "psycopg", "psycopg2"], "PostgreSQL"),
     **dict.fromkeys(["mysql", "mariadb", "asyncmy", "aiomysql", "pymysql", "MySQLdb"], "MySQL"),
     **dict.fromkeys(["sqlite", "sqlite3", "aiosqlite"], "SQLite"),
-    **dict.fromkeys(["mssql", "aioodbc", "pyodbc"], "SQL Server"),
+    **dict.fromkeys(["mssql", "microsoft", "aioodbc", "pyodbc"], "SQL Server"),
 }
 _ASYNC_PACKAGES = {"asyncpg", "asyncmy", "aiomysql", "aiosqlite", "aioodbc"}
 _ALCHEMY = {
@@ -65,8 +65,11 @@ class CallerConnection(Connection):
 
         return Statement(_MARKER.sub(mark, statement.text), args)
 
+    def _cursor(self) -> Any:
+        return self._tx.cursor()
+
     async def _send(self, statement: Statement, *, fetch: bool) -> tuple[Sequence[Any], int]:
-        cursor = await _ready(self._tx.cursor())
+        cursor = await _ready(self._cursor())
         try:
             send = cursor.executemany if statement.many else cursor.execute
             await _ready(send(statement.text, statement.args))
@@ -100,6 +103,27 @@ class _Alchemy(CallerConnection):
         return (result.fetchall(), 0) if fetch else ((), result.rowcount)
 
 
+class _Django(CallerConnection):
+    """`django.db.connection`, or one of `connections`. Statements go to the driver's connection
+    inside it, so that with DEBUG on, Django doesn't log the jobs' arguments."""
+
+    async def open(self) -> None:
+        if not hasattr(self._tx, "vendor"):  # Django's caches are behind the same kind of proxy
+            raise _unusable(self._tx)
+        _check_database(self._tx.vendor, self.dialect)
+        self._tx.validate_thread_sharing()
+        self._tx.validate_no_broken_transaction()
+        self._tx.close_if_health_check_failed()
+        self._tx.ensure_connection()
+
+    def _cursor(self) -> Any:
+        return self._tx.connection.cursor()
+
+    async def _send(self, statement: Statement, *, fetch: bool) -> tuple[Sequence[Any], int]:
+        with self._tx.wrap_database_errors:
+            return await super()._send(statement, fetch=fetch)
+
+
 def _check_database(name: str, dialect: Dialect) -> None:
     database = _DATABASES.get(name, name)
     if database != dialect.title:
@@ -112,14 +136,16 @@ def _check_database(name: str, dialect: Dialect) -> None:
 def wrap_connection(tx: object, dialect: Dialect, *, blocking: bool) -> CallerConnection:
     """Wrap `tx` without touching it, since it may belong to another thread."""
     kind = type(tx)
+    marker = "?" if dialect.title in ("SQLite", "SQL Server") else "%s"
     wrapped: CallerConnection
     for base in kind.__mro__:
         package, name = base.__module__.partition(".")[0], base.__name__.lower()
         if package == "sqlalchemy" and name in _ALCHEMY:
             wrapped = _Alchemy(tx, dialect, "")
+        elif package == "django" and name in ("connectionproxy", "basedatabasewrapper"):
+            wrapped = _Django(tx, dialect, marker)
         elif package in _DATABASES and name.endswith(("connection", "connectionproxy")):
             _check_database(package, dialect)
-            marker = "?" if _DATABASES[package] in ("SQLite", "SQL Server") else "%s"
             asyncpg = package == "asyncpg"
             wrapped = (
                 _Asyncpg(tx, dialect, "$") if asyncpg else CallerConnection(tx, dialect, marker)
@@ -135,7 +161,11 @@ def wrap_connection(tx: object, dialect: Dialect, *, blocking: bool) -> CallerCo
                 f"tx= is a {package} {kind.__name__}, which is {nature}; use {call} with it"
             )
         return wrapped
-    raise ConfigurationError(
-        "tx= takes a SQLAlchemy session or connection, or a connection of a driver such as "
-        f"asyncpg, psycopg or sqlite3, got {kind.__name__}"
+    raise _unusable(tx)
+
+
+def _unusable(tx: object) -> ConfigurationError:
+    return ConfigurationError(
+        "tx= takes a SQLAlchemy session or connection, django.db.connection, or a connection of a "
+        f"driver such as asyncpg, psycopg or sqlite3, got {type(tx).__name__}"
     )
