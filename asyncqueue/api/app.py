@@ -27,8 +27,8 @@ from asyncqueue.errors import ConfigurationError
 from asyncqueue.stores.contract.store import StoreOptions
 from asyncqueue.values import checks
 from asyncqueue.values.checks import Duration
-from asyncqueue.values.codec import decode_data, encode_data
 from asyncqueue.values.cron import Cron
+from asyncqueue.values.data import decode_data, encode_data
 from asyncqueue.values.limits import Limit, Limits
 from asyncqueue.values.model import Finding, JobInfo, LimiterInfo, WorkerInfo
 
@@ -123,7 +123,7 @@ class App(TaskSet):
         payload = encode_data(name, {} if arguments is None else arguments)
         defaults, decode = Options(), decode_data
         if known := self._state.tasks.get(name):
-            known.codec.validate(payload)
+            known.codec.validate(payload, arguments or {})
             defaults, decode = known.options, known.codec.decode_result
         return Call(self._producer.check(JobSpec(name, payload, defaults.merge(options), decode)))
 

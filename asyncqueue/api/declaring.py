@@ -13,7 +13,7 @@ from asyncqueue.api.definition import BatchPolicy, TaskDefinition, WorkflowPolic
 from asyncqueue.api.options import Options
 from asyncqueue.errors import ConfigurationError
 from asyncqueue.stores.contract.store import BATCH
-from asyncqueue.values import checks
+from asyncqueue.values import checks, signatures
 from asyncqueue.values.checks import Duration
 from asyncqueue.values.codec import Codec
 from asyncqueue.values.model import JobInfo
@@ -123,7 +123,7 @@ def _define(
     definition = TaskDefinition(
         name=name,
         function=function,
-        is_async=inspect.iscoroutinefunction(function),
+        is_async=signatures.is_async(function),
         codec=Codec(name, function, batch=batch),
         options=Options(keep=keep).merge(
             {"queue": options.get("queue"), "priority": options.get("priority")}
@@ -133,7 +133,8 @@ def _define(
         keep=keep,
         keep_failed=checks.optional_seconds("keep_failed", options.get("keep_failed")),
     )
-    _refuse_method(function)
+    if inspect.isfunction(function):
+        _refuse_method(function)
     return definition
 
 
@@ -153,13 +154,13 @@ def _check_function(function: Callable[..., Any]) -> None:
         raise ConfigurationError(
             f"{function.name!r} is a task already; @app.cron goes above @app.task, or replaces it"
         )
-    if not inspect.isroutine(function) or not callable(function):
+    if not callable(function) or isinstance(function, type):
         raise ConfigurationError(
             f"a task is made from a function, got {checks.brief(function)}; "
             "options go by keyword, as in @app.task(name='send')"
         )
-    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-        raise ConfigurationError(f"{function.__qualname__}() yields, and a task must return")
+    if signatures.yields(function):
+        raise ConfigurationError(f"{signatures.label(function)}() yields, and a task must return")
 
 
 def _refuse_method(function: Callable[..., Any]) -> None:
@@ -175,6 +176,7 @@ def _refuse_method(function: Callable[..., Any]) -> None:
 
 def _name_of(function: Callable[..., Any]) -> str:
     """`module.function`, with the name that the module has when it is imported rather than run."""
+    function = signatures.named(function)
     module = function.__module__
     if module in ("__main__", "__mp_main__"):
         namespace = vars(sys.modules[module]) if module in sys.modules else {}

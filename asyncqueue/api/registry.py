@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from datetime import tzinfo
 from types import MappingProxyType
@@ -17,9 +16,9 @@ from asyncqueue.api.declaring import (
     define_workflow,
 )
 from asyncqueue.api.definition import TaskDefinition
-from asyncqueue.api.task import BatchTask, SyncTask, Task, wrap
+from asyncqueue.api.task import BatchTask, SyncTask, Task, definition_of, wrap
 from asyncqueue.errors import ConfigurationError
-from asyncqueue.values import checks
+from asyncqueue.values import checks, signatures
 from asyncqueue.values.checks import Duration
 from asyncqueue.values.cron import CatchUp, Cron
 
@@ -138,17 +137,17 @@ class TaskSet:
         def declare(function: Callable[..., Any]) -> Task[..., Any]:
             if isinstance(function, Task) and options:
                 raise ConfigurationError(f"give the options of {function.name!r} to @app.task")
-            if not inspect.isroutine(function) and not isinstance(function, Task):
+            if not callable(function) or isinstance(function, type):
                 raise ConfigurationError(
                     f"a cron task is made from a function, got {checks.brief(function)}"
                 )
-            try:
-                checks.signature(function).bind()
-            except TypeError as error:
+            handler = definition_of(function).function if isinstance(function, Task) else function
+            name = signatures.label(handler)
+            if required := signatures.Signature(name, handler).required():
                 raise ConfigurationError(
-                    f"a cron task is called without arguments, and {function.__name__}() is "
-                    f"{error}; to pass some, use app.schedule()"
-                ) from None
+                    f"a cron task is called without arguments, and {name}() is missing a required "
+                    f"argument: {required[0]!r}; to pass some, use app.schedule()"
+                )
             task = function if isinstance(function, Task) else self.task(function, **options)
             key = checks.name("a schedule's id", task.name if id is None else id)
             self._add({}, {key: (cron, task)})

@@ -21,8 +21,8 @@ from asyncqueue.errors import ConfigurationError
 from asyncqueue.stores.contract.records import NewJob, ScheduleWrite, StoredSchedule
 from asyncqueue.stores.contract.store import BATCH
 from asyncqueue.values import checks, meta
-from asyncqueue.values.codec import decode_data
-from asyncqueue.values.cron import CatchUp, Cron
+from asyncqueue.values.cron import CatchUp, Cron, plain_expression, tick_after
+from asyncqueue.values.data import decode_data
 from asyncqueue.values.model import State
 
 
@@ -50,6 +50,9 @@ class Plan(BaseModel, frozen=True, defer_build=True, extra="allow"):
     """A stored schedule's data."""
 
     expression: str | None
+    """In the syntax that the code of format 1 reads."""
+    written: str | None = None
+    """The expression as it was given, if that differs."""
     every: float | None
     tz: str
     catch_up: CatchUp
@@ -82,8 +85,10 @@ class Plan(BaseModel, frozen=True, defer_build=True, extra="allow"):
             raise ConfigurationError("a scheduled call can't have id=, delay=, at= or tx=")
         if options.expires_at is not None:
             raise ConfigurationError("a scheduled call's expires= is a duration, from each tick")
+        plain = plain_expression(cron)
         return cls(
-            expression=cron.expression,
+            expression=plain,
+            written=None if plain == cron.expression else cron.expression,
             every=checks.optional_seconds("every", cron.every),
             tz=str(cron.tz),
             catch_up=cron.catch_up,
@@ -112,9 +117,9 @@ class Plan(BaseModel, frozen=True, defer_build=True, extra="allow"):
 
     def cron(self) -> Cron:
         return Cron(
-            self.expression,
+            self.written or self.expression,
             every=self.every,
-            tz=self.tz,
+            tz=self.tz if self.expression else "UTC",
             catch_up=self.catch_up,
             overlap=self.overlap,
         )
@@ -129,7 +134,7 @@ class Plan(BaseModel, frozen=True, defer_build=True, extra="allow"):
         keep = self.keep
         if keep is None:
             # The last run stays on show until the next one has had time to replace it.
-            gap = self.cron()._after(tick) - tick
+            gap = tick_after(self.cron(), tick) - tick
             keep = min((gap + meta.retention({})) / 1000, checks.MAX_SECONDS)
         options = Options(
             priority=self.priority,
@@ -155,7 +160,7 @@ class Plan(BaseModel, frozen=True, defer_build=True, extra="allow"):
     def replacing(self, old: Plan | None, now: int) -> Plan:
         """This plan, carrying on where `old` was. A tick already due is owed, whatever changes."""
         owed = old is not None and old.cursor <= now
-        cursor = old.cursor if old and owed else self.cron()._after(now)
+        cursor = old.cursor if old and owed else tick_after(self.cron(), now)
         last = {"last_job": old.last_job, "last_tick": old.last_tick} if old else {}
         return self.model_copy(update={"cursor": cursor, **last})
 

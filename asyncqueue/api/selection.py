@@ -16,7 +16,7 @@ from asyncqueue.errors import ConfigurationError
 from asyncqueue.stores.contract.records import StoredJob
 from asyncqueue.stores.contract.store import BATCH, Action
 from asyncqueue.values import checks, meta
-from asyncqueue.values.codec import decode_data
+from asyncqueue.values.data import decode_data
 from asyncqueue.values.model import CRASHED, STATES, State
 
 UNFINISHED: tuple[State, ...] = ("scheduled", "waiting", "active")

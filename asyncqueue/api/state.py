@@ -40,6 +40,8 @@ class AppState:
     crons: dict[str, tuple[Cron, TaskDefinition]] = field(default_factory=dict)
     failure_hooks: list[TaskDefinition] = field(default_factory=list)
     limits: dict[str, Limits] = field(default_factory=dict)
+    queues: list[str] = field(default_factory=list)
+    """Queues that workers serve by default, though no task or limit names them."""
     observers: list[Observer] = field(default_factory=list)
     overrides: dict[Callable[..., Any], Callable[..., Any]] = field(default_factory=dict)
     """Dependencies that a `Harness` has replaced."""
@@ -60,6 +62,6 @@ class AppState:
         return known
 
     def queue_names(self) -> list[str]:
-        """The queues that the app's tasks and limits name."""
+        """The queues that a worker serves by default."""
         tasks = (task.queue for task in self.tasks.values() if not task.is_hook)
-        return list(dict.fromkeys([*tasks, *self.limits]))
+        return list(dict.fromkeys([*tasks, *self.limits, *self.queues]))

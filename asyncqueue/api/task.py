@@ -15,7 +15,7 @@ from asyncqueue.api.dependencies import inject
 from asyncqueue.api.job import Job
 from asyncqueue.api.producer import Producer
 from asyncqueue.errors import ConfigurationError
-from asyncqueue.values import checks
+from asyncqueue.values import checks, signatures
 from asyncqueue.values.retry import Requeue, Retry
 
 P = ParamSpec("P")
@@ -90,6 +90,7 @@ class Task(Enqueuer[P, R], Declared):
     def __init__(self, definition: TaskDefinition) -> None:
         super().__init__(definition, definition.options)
         functools.update_wrapper(self, definition.function, updated=())
+        self.__name__ = signatures.named(definition.function).__name__
         if sys.version_info >= (3, 12) and definition.is_async:
             inspect.markcoroutinefunction(self)
         self.name = definition.name
@@ -111,7 +112,7 @@ class Task(Enqueuer[P, R], Declared):
 
     def __reduce__(self) -> str:
         """Pickled by name, as a function is."""
-        return self._definition.function.__qualname__
+        return str(signatures.named(self._definition.function).__qualname__)
 
     def __repr__(self) -> str:
         return f"<Task {self.name!r}>"

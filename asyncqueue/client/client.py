@@ -21,10 +21,11 @@ _DEFAULT_FILE = "asyncqueue.db"
 
 
 class Client:
-    """`target` is a URL, a redis-py client, a ready backend, or None for the environment's."""
+    """`target` is a URL, a redis-py client, a ready backend, None for the environment's, or a
+    function that gives one of these on first use."""
 
     def __init__(self, target: object, options: StoreOptions, timeout: float) -> None:
-        if target is not None:
+        if target is not None and not callable(target):
             package_for(target)
         self.options = options
         self.timeout = timeout
@@ -35,12 +36,12 @@ class Client:
 
     @property
     def target(self) -> object:
-        return self._target
+        return self._target() if callable(self._target) else self._target
 
     @property
     def backend(self) -> Backend:
         if not self._loaded:
-            target = self._target or os.environ.get("ASYNCQUEUE_URL", "").strip()
+            target = self.target or os.environ.get("ASYNCQUEUE_URL", "").strip()
             path = None if target else os.path.abspath(_DEFAULT_FILE)
             backend = load_backend(target or f"sqlite:///{_DEFAULT_FILE}", self.options)
             self._loaded.append(backend)  # threads may race here; the first to append wins
