@@ -30,7 +30,7 @@ class Client:
         self.options = options
         self.timeout = timeout
         self._target = target
-        self._loaded: list[Backend] = [target] if isinstance(target, Backend) else []
+        self._loaded: list[Backend] = []
         self._upgraded = False
         self._sessions: dict[asyncio.AbstractEventLoop, Session] = {}
 
@@ -43,7 +43,11 @@ class Client:
         if not self._loaded:
             target = self.target or os.environ.get("ASYNCQUEUE_URL", "").strip()
             path = None if target else os.path.abspath(_DEFAULT_FILE)
-            backend = load_backend(target or f"sqlite:///{_DEFAULT_FILE}", self.options)
+            backend = (
+                target
+                if isinstance(target, Backend)
+                else load_backend(target or f"sqlite:///{_DEFAULT_FILE}", self.options)
+            )
             self._loaded.append(backend)  # threads may race here; the first to append wins
             if path and self._loaded[0] is backend:
                 log.info("keeping jobs in SQLite; set ASYNCQUEUE_URL for another store", file=path)
