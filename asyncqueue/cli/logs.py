@@ -21,7 +21,7 @@ from structlog.contextvars import get_contextvars, merge_contextvars
 from structlog.typing import Processor
 
 from asyncqueue.cli import text
-from asyncqueue.logs import log
+from asyncqueue.logs import is_handled, log, logger
 
 Event = MutableMapping[str, Any]
 
@@ -37,6 +37,9 @@ def configure(level: str, format: str) -> None:
     """Call it after importing the user's module: what that has set up is left alone."""
     number = logging.getLevelNamesMapping()[level.upper()]
     output = _Output(format)
+    root = logging.getLogger()
+    if all(map(_is_stock, root.handlers)):
+        root.handlers = []
     if not structlog.is_configured():
         structlog.configure(
             processors=output.processors,
@@ -44,10 +47,12 @@ def configure(level: str, format: str) -> None:
             logger_factory=lambda *_: output,
             cache_logger_on_first_use=True,
         )
-        if number <= logging.INFO:
+        if is_handled(logger):
+            log.stand_in = output.processors
+            logger.setLevel(logger.level or number)
+        elif number <= logging.INFO:
             log.shortcut = output.shortcut
-    root = logging.getLogger()
-    if all(map(_is_stock, root.handlers)):
+    if not root.handlers:
         root.handlers = [_Handler(output)]
         if root.level == logging.WARNING:
             root.setLevel(number)
@@ -69,6 +74,11 @@ def _is_stock(handler: logging.Handler) -> bool:
 def _add_context(record: logging.LogRecord) -> bool:
     for key, value in get_contextvars().items():
         vars(record).setdefault(key, value)
+    if (
+        record.name == logger.name
+    ):  # a format that names the job must not fail on the worker's lines
+        for key in ("job_id", "task", "queue", "attempt"):
+            vars(record).setdefault(key, None)
     return True
 
 
@@ -185,7 +195,9 @@ class _Handler(logging.Handler):
         try:
             event = {"event": record.getMessage(), "logger": record.name, **get_contextvars()}
             event.update(item for item in vars(record).items() if item[0] not in _RECORD_FIELDS)
-            if record.exc_info:
+            if record.exc_text:
+                event["exception"] = record.exc_text
+            elif record.exc_info:
                 event["exc_info"] = record.exc_info
             if record.stack_info:
                 event["stack"] = record.stack_info
