@@ -6,6 +6,7 @@ from collections.abc import Awaitable
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
 from asyncqueue.api.definition import TaskDefinition
+from asyncqueue.api.handlers import prepare
 from asyncqueue.api.state import AppState
 from asyncqueue.worker.executors.loop import LoopExecutor
 from asyncqueue.worker.executors.thread import ThreadExecutor
@@ -13,6 +14,7 @@ from asyncqueue.worker.settings import Settings
 
 if TYPE_CHECKING:
     from asyncqueue.worker.attempt import Attempt
+    from asyncqueue.worker.executors.process.executor import ProcessExecutor
 
 __all__ = ["Executor", "Executors"]
 
@@ -28,14 +30,36 @@ class Executors:
     """One worker's executors. Entering raises if an isolated task can't be loaded in a child."""
 
     def __init__(self, app: AppState, settings: Settings, queues: list[str]) -> None:
-        self._loop = LoopExecutor()
-        self._thread = ThreadExecutor()
+        self._app = app
+        self._max_isolated = settings.max_isolated
+        self._queues = queues
+        self._loop = LoopExecutor(app)
+        self._thread = ThreadExecutor(app)
+        self._process: ProcessExecutor | None = None
 
     async def __aenter__(self) -> Self:
+        for task in self._app.tasks.values():
+            prepare(task.function, self._app.overrides)  # a bad dependency is reported now
+        if any(task.isolate and task.queue in self._queues for task in self._app.tasks.values()):
+            try:
+                await self._processes().start()
+            except BaseException:
+                await self.__aexit__()
+                raise
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
-        pass
+        if self._process is not None:
+            await self._process.close()
 
     def of(self, task: TaskDefinition) -> Executor:
+        if task.isolate:
+            return self._processes()
         return self._loop if task.is_async else self._thread
+
+    def _processes(self) -> ProcessExecutor:
+        if self._process is None:  # a worker without isolated tasks doesn't pay for the imports
+            from asyncqueue.worker.executors.process.executor import ProcessExecutor
+
+            self._process = ProcessExecutor(self._app, self._max_isolated)
+        return self._process

@@ -15,16 +15,22 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from asyncqueue.api.definition import TaskDefinition
+from asyncqueue.api.handlers import prepare
+from asyncqueue.api.state import AppState
 
 if TYPE_CHECKING:
     from asyncqueue.worker.attempt import Attempt
 
 
 class ThreadExecutor:
+    def __init__(self, app: AppState) -> None:
+        self._app = app
+
     def run(
         self, attempt: Attempt, task: TaskDefinition, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Awaitable[Any]:
-        return in_thread(partial(task.function, *args, **kwargs), attempt.outlived_by)
+        handler = prepare(task.function, self._app.overrides)
+        return in_thread(partial(handler, *args, **kwargs), attempt.outlived_by)
 
 
 async def in_thread(

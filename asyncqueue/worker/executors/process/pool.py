@@ -1,0 +1,183 @@
+"""A worker's child processes, and the attempts that wait for one."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import Counter, deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import Context
+from dataclasses import dataclass
+
+from asyncqueue.api.state import AppState
+from asyncqueue.errors import ProcessDied
+from asyncqueue.logs import log
+from asyncqueue.values.backoff import backoff
+from asyncqueue.worker import outcomes
+from asyncqueue.worker.executors.process.child import Child
+from asyncqueue.worker.executors.process.recipe import Recipe
+from asyncqueue.worker.executors.process.services import Services
+
+_LEAVING_TIME = 2.0
+"""Seconds for a child to leave its lifespan and exit."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class _Waiter:
+    queue: str
+    job: str
+    child: asyncio.Future[Child]
+
+
+class Pool:
+    """Keeps one child warm, and starts more while attempts wait, up to `size`."""
+
+    def __init__(self, app: AppState, size: int) -> None:
+        self._app = app
+        self._recipe = Recipe.of(app)
+        self._size = size
+        self._children: set[Child] = set()
+        self._idle: list[Child] = []
+        self._busy: set[Child] = set()
+        self._starting: set[asyncio.Task[None]] = set()
+        self._waiters: dict[str, deque[_Waiter]] = {}
+        """By queue. The queues take turns, so one's backlog doesn't hold up another."""
+        self._awaited: Counter[tuple[str, str]] = Counter()
+        self._pauses = backoff(0.5, 30)
+        self._closed = False
+
+    async def warm(self) -> None:
+        """Start the first child, or raise why it can't be."""
+        self._idle.append(await self._start())
+
+    async def close(self) -> None:
+        self._closed = True
+        for task in self._starting:
+            task.cancel()
+        for child in self._children:
+            if child in self._busy:
+                child.kill()
+            else:
+                child.retire(_LEAVING_TIME)
+        if ending := [*self._starting, *(child.ended for child in self._children)]:
+            await asyncio.wait(ending)
+
+    def take(self) -> Child | None:
+        """A free child, if there is one."""
+        while self._idle:
+            if (child := self._idle.pop()).alive:
+                self._busy.add(child)
+                return child
+        return None
+
+    async def wait(self, queue: str, job: str) -> Child:
+        waiter = _Waiter(queue, job, asyncio.get_running_loop().create_future())
+        self._waiters.setdefault(queue, deque()).append(waiter)
+        self._grow()
+        try:
+            return await waiter.child
+        except asyncio.CancelledError:
+            if waiter.child.cancelled():
+                self._dismiss(waiter)
+            elif waiter.child.exception() is None:
+                self.give_back(waiter.child.result())
+            raise
+
+    def give_back(self, child: Child) -> None:
+        self._busy.discard(child)
+        if not child.alive:
+            self._grow()
+        elif waiter := self._next_waiter():
+            self._busy.add(child)
+            waiter.child.set_result(child)
+        elif len(self._busy) + len(self._idle) < self._size + len(self._awaited):
+            self._idle.append(child)
+        else:
+            child.retire(_LEAVING_TIME)
+
+    def replace(self, child: Child) -> None:
+        child.retire(_LEAVING_TIME)
+        self.give_back(child)
+
+    @contextmanager
+    def lending(self, queue: str, job: str) -> Iterator[None]:
+        """An isolated handler waits for this job, which may then have a child beyond `size`."""
+        self._awaited[queue, job] += 1
+        self._grow()
+        try:
+            yield
+        finally:
+            self._awaited -= Counter([(queue, job)])
+
+    def _next_waiter(self) -> _Waiter | None:
+        while self._waiters:
+            if awaited := self._awaited_waiters():
+                waiter = awaited[0]
+            elif len(self._busy) < self._size:
+                waiter = next(iter(self._waiters.values()))[0]
+            else:
+                return None
+            self._dismiss(waiter)
+            if not waiter.child.done():
+                return waiter
+        return None
+
+    def _dismiss(self, waiter: _Waiter) -> None:
+        """Take a waiter out of its line, and send the line to the back."""
+        line = self._waiters.pop(waiter.queue, deque())
+        with suppress(ValueError):
+            line.remove(waiter)
+        if line:
+            self._waiters[waiter.queue] = line
+
+    def _awaited_waiters(self) -> list[_Waiter]:
+        lines = self._waiters.values() if self._awaited else ()
+        return [w for line in lines for w in line if (w.queue, w.job) in self._awaited]
+
+    def _grow(self) -> None:
+        busy, waiting = len(self._busy), sum(map(len, self._waiters.values()))
+        wanted = max(1, min(busy + waiting, self._size))
+        if awaited := len(self._awaited_waiters()):
+            wanted = max(wanted, min(busy + awaited, self._size + len(self._awaited)))
+        while not self._closed and busy + len(self._idle) + len(self._starting) < wanted:
+            # Not create_task: an eager task factory could end the task before it is listed.
+            self._starting.add(asyncio.Task(self._add(), context=Context()))
+
+    async def _add(self) -> None:
+        child = None
+        try:
+            child = await self._start()
+            self._pauses = backoff(0.5, 30)
+        except (Exception, SystemExit) as error:
+            self._report(error)
+            await asyncio.sleep(next(self._pauses))
+        finally:
+            self._starting.discard(asyncio.current_task())
+        if child is not None:
+            self.give_back(child)
+        if self._waiters:
+            self._grow()
+
+    async def _start(self) -> Child:
+        child = Child(Services(self._app, self.lending))
+        self._children.add(child)
+        child.ended.add_done_callback(lambda _: self._forget(child))
+        try:
+            await child.load(self._recipe)
+        except BaseException:
+            child.kill()
+            raise
+        return child
+
+    def _forget(self, child: Child) -> None:
+        self._children.discard(child)
+        if child in self._idle:
+            self._idle.remove(child)
+
+    def _report(self, error: BaseException) -> None:
+        """With no child left to wait for, the next attempt fails rather than hang unseen."""
+        failure = outcomes.describe(error)
+        problem = f"{failure.type}: {failure.message}"
+        log.error("cannot start a child process", error=problem, exception=failure.traceback)
+        if not self._busy and (waiter := self._next_waiter()):
+            waiter.child.set_exception(ProcessDied(f"cannot start a child process: {problem}"))
