@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import gc
 import json
+import math
 import os
 import re
 import sys
@@ -12,18 +13,21 @@ import threading
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import Context
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import BinaryIO, NoReturn
 
 from asyncqueue.api.app import App, state_of
-from asyncqueue.cli import logs
+from asyncqueue.cli import logs, stalls
 from asyncqueue.cli.discovery import Target
 from asyncqueue.cli.errors import reporting
 from asyncqueue.cli.shutdown import Deadline, on_signals
 from asyncqueue.errors import ConfigurationError
 from asyncqueue.logs import log
 from asyncqueue.worker import Worker
+from asyncqueue.worker.lifespan import lifespan_of
+from asyncqueue.worker.settings import available_cores
 
 # What a supervisor writes to its child's standard input, after the settings.
 DRAIN, HAND_BACK = b"drain\n", b"hand back\n"
@@ -35,6 +39,7 @@ SPENT, MISCONFIGURED = 75, 78
 class Settings(Target):
     queues: list[str]
     concurrency: int
+    max_isolated: int | None
     lease: float
     grace: float
     burst: bool
@@ -43,12 +48,17 @@ class Settings(Target):
     log_level: str
     log_format: str
     log_jobs: bool
+    log_headers: list[str]
     uvloop: bool
     metrics: tuple[str, int] | None
 
-    def for_child(self, number: int) -> Settings:
-        """Each child has its own metrics port, which its replacements keep."""
-        return replace(self, metrics=self.metrics and (self.metrics[0], self.metrics[1] + number))
+    def for_child(self, number: int, processes: int) -> Settings:
+        """Each child has a share of the cores, and a metrics port that its replacements keep."""
+        return replace(
+            self,
+            metrics=self.metrics and (self.metrics[0], self.metrics[1] + number),
+            max_isolated=self.max_isolated or math.ceil(available_cores() / processes),
+        )
 
     def dump(self) -> bytes:
         return json.dumps(asdict(self)).encode() + b"\n"
@@ -56,18 +66,22 @@ class Settings(Target):
     def prepare(self) -> tuple[App, Worker]:
         """Import the app and set up logging. Whatever is wrong with the settings shows here."""
         app = self.load()
+        state = state_of(app)
+        state.loader = state.loader or Target(app=self.app, url=self.url, prefix=self.prefix).load
         logs.configure(self.log_level, self.log_format)
-        if self.url and state_of(app).client._target not in (None, self.url):
+        if self.url and state.client.target not in (None, self.url):
             log.warning("--url or ASYNCQUEUE_URL replaces the store that the app's code names")
         worker = Worker(
             self.aim(app),
             queues=_weigh(self.queues, app) if self.queues else None,
             concurrency=self.concurrency,
+            max_isolated=self.max_isolated,
             lease=self.lease,
             grace=self.grace,
             max_stall=self.max_stall,
             max_tasks=self.max_tasks,
             log_jobs=self.log_jobs,
+            log_headers=self.log_headers,
         )
         return app, worker
 
@@ -89,8 +103,11 @@ def _weigh(words: list[str], app: App) -> dict[str, int]:
     return weights
 
 
-def serve(settings: Settings, orders: BinaryIO | None = None) -> NoReturn:
-    """Run the worker until it stops. `orders` come from a supervisor, if there is one."""
+def serve(settings: Settings, orders: BinaryIO | None = None, report: int = 2) -> NoReturn:
+    """Run the worker until it stops. `orders` come from a supervisor, if there is one.
+
+    If the process stalls or crashes, its stacks are written to the file descriptor `report`.
+    """
     deadline = Deadline()
     loop: asyncio.AbstractEventLoop | None = None
 
@@ -100,7 +117,8 @@ def serve(settings: Settings, orders: BinaryIO | None = None) -> NoReturn:
         grace = 0 if at_once else settings.grace
         deadline.stopping(grace)
         with suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(partial(worker.request_stop, grace=grace))
+            # A signal's handler runs in the context of whichever job it interrupted.
+            loop.call_soon_threadsafe(partial(worker.request_stop, grace=grace), context=Context())
 
     # A terminal sends Ctrl-C to the whole group, and then the supervisor speaks for it.
     on_signals(stop, ctrl_c=orders is None)
@@ -125,6 +143,12 @@ def serve(settings: Settings, orders: BinaryIO | None = None) -> NoReturn:
     async def run() -> None:
         nonlocal loop
         loop = asyncio.get_running_loop()
+        state_of(app).lifespan = stalls.guarded(
+            lifespan_of(app),
+            max_stall=settings.max_stall,
+            lease=settings.lease,
+            report=report,
+        )
         await worker.run(burst=settings.burst)
 
     gc.freeze()  # imports live for good, and scanning them made each full collection take 25 ms
@@ -165,8 +189,9 @@ def child() -> NoReturn:
     settings = orders.readline()
     if not settings:
         sys.exit(0)
+    report = int(sys.argv.pop()) if len(sys.argv) > 1 else sys.stderr.fileno()
     with reporting(MISCONFIGURED):
-        serve(Settings(**json.loads(settings)), orders)
+        serve(Settings(**json.loads(settings)), orders, report)
 
 
 if __name__ == "__main__":

@@ -6,15 +6,17 @@ import math
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from queue import Empty, SimpleQueue
+from typing import IO
 
-from asyncqueue.cli import process
+from asyncqueue.cli import process, stalls
 from asyncqueue.cli.process import DRAIN, HAND_BACK, MISCONFIGURED, SPENT, Settings
 from asyncqueue.cli.shutdown import OVERTIME, deferring_ctrl_c, on_signals
 from asyncqueue.logs import log
@@ -30,6 +32,8 @@ _BURST_CRASHES = 5
 class _Slot:
     settings: Settings
     child: subprocess.Popen[bytes] | None = None
+    report: IO[bytes] = field(default_factory=lambda: tempfile.TemporaryFile("a+b", 0))  # noqa: SIM115
+    """Where the child writes its stacks if it stalls, or dies of a fault."""
     started_at: float = 0
     crashes: int = 0
     due: float = 0
@@ -42,7 +46,7 @@ class Supervisor:
     def __init__(self, settings: Settings, processes: int, *, reloading: bool) -> None:
         self._settings = settings
         self._reloading = reloading
-        self._slots = [_Slot(settings.for_child(number)) for number in range(processes)]
+        self._slots = [_Slot(settings.for_child(n, processes)) for n in range(processes)]
         self._events: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._stopping = False
         self._code = 0
@@ -78,11 +82,16 @@ class Supervisor:
 
     def _start(self, slot: _Slot) -> None:
         slot.started_at = time.monotonic()
+        # Windows can't pass on a descriptor, so there the stacks go to standard error.
+        passed = [] if sys.platform == "win32" else [slot.report.fileno()]
         try:
             # A fresh interpreter, not a fork: it shares no connection or lock, and reads new code.
             with deferring_ctrl_c():
                 child = slot.child = subprocess.Popen(
-                    [sys.executable, "-m", process.__name__], stdin=subprocess.PIPE, bufsize=0
+                    [sys.executable, "-m", process.__name__, *map(str, passed)],
+                    stdin=subprocess.PIPE,
+                    bufsize=0,
+                    pass_fds=passed,
                 )
         except OSError as error:
             self._crashed(slot, error=str(error))
@@ -98,9 +107,12 @@ class Supervisor:
         assert slot.child is not None and slot.child.stdin is not None
         slot.child.stdin.close()
         dismissed, slot.child = slot.due != math.inf, None
+        stacks = _take(slot.report)
+        if stalled := stalls.is_stall(stacks):
+            log.error("process stopped answering, and was ended", pid=pid, stack=stacks)
         if self._stopping or (code == 0 and self._settings.burst):
             self._slots.remove(slot)
-        elif dismissed or code in (0, SPENT):
+        elif dismissed or stalled or code in (0, SPENT):
             slot.crashes, slot.due = 0, 0
         elif self._reloading and code in (1, MISCONFIGURED):
             log.error("process failed; waiting for a file to change", pid=pid)
@@ -108,7 +120,11 @@ class Supervisor:
             self._code = 1
             self._stop(False)
         else:
-            cause = {"signal": signal.strsignal(-code)} if code < 0 else {"exit_code": code}
+            cause: dict[str, object] = (
+                {"signal": signal.strsignal(-code)} if code < 0 else {"exit_code": code}
+            )
+            if stacks:  # it was running jobs, and the workers will find the one at fault
+                slot.crashes, cause["stack"] = 0, stacks
             self._crashed(slot, pid=pid, **cause)
 
     def _crashed(self, slot: _Slot, **details: object) -> None:
@@ -142,6 +158,13 @@ class Supervisor:
         _tell(slot.child, HAND_BACK if at_once else DRAIN)
         grace = 0 if at_once else self._settings.grace
         slot.due = min(slot.due, time.monotonic() + grace + OVERTIME + 1)
+
+
+def _take(report: IO[bytes]) -> str:
+    report.seek(0)
+    text = report.read().decode(errors="replace")
+    report.truncate(0)
+    return text.strip()
 
 
 def _tell(child: subprocess.Popen[bytes], message: bytes) -> None:

@@ -70,10 +70,15 @@ _SECONDS: dict[str, Any] = {"type": float, "metavar": "SECONDS"}
     help="The queues to serve; by default, all that the app's tasks name.",
 )
 @_option("--concurrency", "-c", default=50, help="Jobs at once in each process.", **_COUNT)
+@_option(
+    "--max-isolated",
+    help="Child processes at once for isolate=True; by default, the cores, shared by --processes.",
+    **_COUNT,
+)
 @_option("--lease", default=15, help="How long a dead worker's jobs stay locked.", **_SECONDS)
 @_option("--grace", default=25, help="How long running jobs get after SIGTERM.", **_SECONDS)
 @_option(
-    "--max-stall", default=300, help="How long a blocked event loop keeps its locks.", **_SECONDS
+    "--max-stall", default=300, help="End a process that stops answering for this long.", **_SECONDS
 )
 @_option("--burst/--no-burst", help="Exit when no job is due.")
 @_option("--max-tasks", help="Exit after N jobs; with --processes, be replaced.", **_COUNT)
@@ -87,6 +92,13 @@ _SECONDS: dict[str, Any] = {"type": float, "metavar": "SECONDS"}
     help="auto is text on a terminal and JSON elsewhere.",
 )
 @_option("--log-jobs/--no-log-jobs", default=True, help="Log each job that completes.")
+@_option(
+    "--log-header",
+    "log_headers",
+    multiple=True,
+    metavar="NAME",
+    help="Put this header of a job in every line about it; repeatable.",
+)
 @_option(
     "--metrics",
     metavar="[HOST:]PORT",
