@@ -63,6 +63,11 @@ class Client:
         vars(self).update(vars(fresh))
         return lambda: vars(self).update(before)
 
+    @property
+    def sessions(self) -> list[Session]:
+        """Those of every event loop, as they are now."""
+        return list(self._sessions.values())
+
     def session(self) -> Session:
         loop = asyncio.get_running_loop()
         sessions = self._sessions

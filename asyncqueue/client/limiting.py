@@ -66,6 +66,10 @@ class Party:
         assert isinstance(party, Party)
         return party
 
+    @property
+    def waiting(self) -> int:
+        return sum(not each.granted.done() for each in list(self._waiters))
+
     async def enter(self, cost: int, timeout: float | None) -> bool:
         """Wait for a share. False if the time ran out."""
         waiter = _Waiter(cost, asyncio.get_running_loop().create_future(), timeout != 0)
