@@ -61,7 +61,7 @@ async def churn(store, name, count, go):
 
 async def freeze_with_the_lock(store):
     async def work(db):
-        await LockedQueue.open(db, "q")
+        await LockedQueue(db, "q").lock()
         print("locked", flush=True)
         # Sent to this thread, which might otherwise run on and commit before the stop reached it.
         signal.raise_signal(signal.SIGSTOP)

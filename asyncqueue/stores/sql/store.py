@@ -3,25 +3,37 @@
 from __future__ import annotations
 
 import asyncio
-import random
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
+from itertools import islice
 from time import monotonic
-from typing import Literal
+from typing import Any, Literal
 
 from asyncqueue.errors import StoreUnavailable
+from asyncqueue.stores.contract.journal import (
+    Append,
+    Appended,
+    Ending,
+    Handover,
+    JournalPage,
+    JournalRead,
+)
 from asyncqueue.stores.contract.records import (
     Added,
+    Amendment,
     Exchange,
     ExchangeResult,
+    GroupState,
     NewJob,
     QueueState,
     ScheduleWrite,
     StoredJob,
     StoredSchedule,
     StoreFormat,
+    TaskTally,
 )
+from asyncqueue.stores.contract.registers import Register, RegisterWrite
 from asyncqueue.stores.contract.store import (
     BATCH,
     FORMAT,
@@ -31,28 +43,50 @@ from asyncqueue.stores.contract.store import (
     Store,
     StoreOptions,
 )
+from asyncqueue.stores.contract.transfer import JobCopy
 from asyncqueue.stores.sql.dialects.base import Connection, Dialect, RowLocked, T, Work, drive
 from asyncqueue.stores.sql.engines.caller import CallerConnection, wrap_connection
 from asyncqueue.stores.sql.schema import migrations
+from asyncqueue.stores.sql.schema.rows import Watch
 from asyncqueue.stores.sql.schema.tables import key_of
 from asyncqueue.stores.sql.signals.polling import Read
 from asyncqueue.stores.sql.signals.subscribers import Subscribers
-from asyncqueue.stores.sql.verbs import exchange, reading, writing
-from asyncqueue.stores.sql.verbs.locked_queue import ADMIT
+from asyncqueue.stores.sql.verbs import (
+    adding,
+    changes,
+    changing,
+    exchange,
+    finding,
+    holding,
+    inspecting,
+    journal,
+    journal_reading,
+    listing,
+    outbox,
+    pruning,
+    registers,
+    schedules,
+    task_history,
+    transaction,
+    transfer,
+)
+from asyncqueue.stores.sql.verbs.transaction import locking, locking_existing
+from asyncqueue.values.backoff import backoff
 from asyncqueue.values.limits import Limits
 from asyncqueue.values.model import Finding, Sample, State
 
 Mode = Literal["read", "write", "urgent", "nowait", "autocommit", "schema"]
 """An `urgent` write waits behind no other verb. A `nowait` one raises `RowLocked` rather than wait
-for a locked row. With `autocommit`, each statement on a server is a transaction of its own, so no lock
-is held between round trips. A change of `schema` may take long."""
+for a locked row. In a `read` or with `autocommit`, each statement on a server is a transaction of
+its own, so no lock is held between round trips. A change of `schema` may take long."""
 
 SHORT_WAIT, LONG_WAIT = 1, 6
 """Seconds for which a verb that meets `RowLocked` is tried again."""
 FAIL_FAST_TIME = 3
 """Longer than callers pause between their tries."""
-
-EXTEND_PAUSES = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.1, 0.2)
+EXTEND_TRIES = 9
+WATCH_TRIES = 3
+TRIM_INTERVAL = 30
 
 
 class MissingSchema(StoreUnavailable):
@@ -68,7 +102,7 @@ class Engine(ABC):
 
     @abstractmethod
     async def signal(self, listeners: Subscribers, read: Read) -> None:
-        """Keep an listeners informed until cancelled."""
+        """Keep the listeners informed until cancelled."""
 
     @abstractmethod
     async def close(self) -> None: ...
@@ -93,6 +127,10 @@ class SqlBackend(Backend):
     async def prepare_caller(self, store: SqlStore) -> Work[None]:
         """What checks a caller's connection, and makes it fit to add jobs with."""
 
+    async def run_aside(self, caller: Connection, work: Work[Any], own: adding.Aside) -> None:
+        """Run work that locks a queue, while the `caller`'s transaction stays open."""
+        await own(work)
+
 
 class SqlStore(Store):
     def __init__(self, backend: SqlBackend) -> None:
@@ -103,8 +141,11 @@ class SqlStore(Store):
         self._ready = False
         self._closed = False
         self._fail_fast_until = 0.0
+        self._trim_at = monotonic() + TRIM_INTERVAL
         self._subscribers: Subscribers | None = None
         self._signalling: asyncio.Task[None] | None = None
+
+    # Running work
 
     async def run(self, work: Work[T], mode: Mode = "write") -> T:
         if not self._ready:
@@ -127,6 +168,42 @@ class SqlStore(Store):
     async def _read(self, work: Work[T]) -> T:
         return await self.run(work, "read")
 
+    async def _outwait(self, attempt: Callable[[bool], Awaitable[T]], patience: float) -> T:
+        """Wait for a held row between transactions, where that ties up no lock or connection.
+
+        It also ends a deadlock between producers at once; PostgreSQL takes a second over each.
+        `attempt` is told whether it has been made before.
+        """
+        deadline, pauses = None, backoff(0.01, 0.25)
+        while True:
+            try:
+                return await attempt(deadline is not None)
+            except RowLocked:
+                if deadline is not None and monotonic() >= deadline:
+                    raise RowLocked.at(self._backend.description) from None
+                deadline = deadline or monotonic() + patience
+            await asyncio.sleep(next(pauses))
+
+    async def _persist(self, work: Work[T | None]) -> T:
+        """Run work that may meet a held row, or return None to be run again."""
+        while (answer := await self._outwait(lambda _: self.run(work), LONG_WAIT)) is None:
+            pass
+        return answer
+
+    async def _admit_inbox(self, queue: str) -> None:
+        """Give every job its place in the order, and its key."""
+        pending = await self._read(lambda db: transaction.has_inbox(db, key_of(queue)))
+        while pending:
+            pending = await self.run(locking(queue, transaction.inbox_pending))
+
+    async def _trim_changes(self) -> None:
+        """Every verb that makes the log of changes grow calls this."""
+        if monotonic() >= self._trim_at:
+            self._trim_at = monotonic() + TRIM_INTERVAL
+            await self.run(changes.trim, "autocommit")
+
+    # Producers
+
     async def add(self, queue: str, jobs: Sequence[NewJob]) -> list[Added]:
         if not jobs:
             return []
@@ -134,44 +211,48 @@ class SqlStore(Store):
         # to a queue go out one batch at a time. So once waiting has been in vain, adds fail at
         # once for a while: their callers try again, each in its own time, and the rest get by.
         fail_fast = monotonic() < self._fail_fast_until
-        # A large batch may also meet its like, which keeps its ids until it has had the queue.
-        patience = 0 if fail_fast else LONG_WAIT if len(jobs) > writing.CROWD else SHORT_WAIT
+        # Another large batch may hold the same ids, and keeps them while it waits for the queue.
+        patience = 0 if fail_fast else LONG_WAIT if len(jobs) > adding.CROWD else SHORT_WAIT
 
-        def attempt(again: bool) -> Awaitable[list[bool]]:
-            return self.run(
-                lambda db: writing.add(db, queue, jobs, fail_fast=fail_fast or again), "nowait"
-            )
+        def attempt(again: bool) -> Awaitable[list[Added]]:
+            work = partial(adding.add, queue=queue, jobs=jobs, again=again or fail_fast)
+            return self.run(work, "nowait")
 
         try:
-            return list(await self._outwait(attempt, patience))
+            return await self._outwait(attempt, patience)
         except RowLocked:
             self._fail_fast_until = monotonic() + FAIL_FAST_TIME
             raise
 
-    async def _outwait(self, attempt: Callable[[bool], Awaitable[T]], patience: float) -> T:
-        """Wait for a held row between transactions, where that ties up no lock or connection.
-
-        It also ends a deadlock between producers at once; PostgreSQL takes a second over each.
-        """
-        deadline, pause = None, 0.005
-        while True:
-            try:
-                return await attempt(deadline is not None)
-            except RowLocked:
-                deadline = deadline or monotonic() + patience
-                if monotonic() >= deadline:
-                    raise RowLocked.at(self._backend.description) from None
-            pause = min(2 * pause, 0.25)
-            await asyncio.sleep(random.uniform(0, pause))
-
     async def add_in(self, tx: object, queue: str, jobs: Sequence[NewJob]) -> list[bool]:
         db = wrap_connection(tx, self._backend.dialect, blocking=False)
-        return await _add_as_caller(db, await self._backend.prepare_caller(self), queue, jobs)
+        validate = await self._backend.prepare_caller(self)
+        return await self._add_as_caller(db, validate, self.run, queue, jobs)
 
     async def prepare_sync(self, tx: object) -> Callable[[str, Sequence[NewJob]], list[bool]]:
         db = wrap_connection(tx, self._backend.dialect, blocking=True)
         validate = await self._backend.prepare_caller(self)
-        return lambda queue, jobs: drive(_add_as_caller(db, validate, queue, jobs))
+        loop = asyncio.get_running_loop()
+
+        async def run(work: Work[Any]) -> None:
+            asyncio.run_coroutine_threadsafe(self.run(work), loop).result()
+
+        return lambda queue, jobs: drive(self._add_as_caller(db, validate, run, queue, jobs))
+
+    async def _add_as_caller(
+        self,
+        db: CallerConnection,
+        validate: Work[None],
+        run: adding.Aside,
+        queue: str,
+        jobs: Sequence[NewJob],
+    ) -> list[bool]:
+        db.notices.clear()
+        await db.open()
+        await validate(db)
+        return await adding.add_in(db, queue, jobs, partial(self._backend.run_aside, db, own=run))
+
+    # Workers
 
     async def exchange(self, queue: str, request: Exchange) -> ExchangeResult:
         return await self.run(lambda db: self._exchange_in(db, queue, request))
@@ -185,19 +266,24 @@ class SqlStore(Store):
         lost: set[tuple[str, str]] = set()
         busy = list(locks)
         # Waiting for a row inside the transaction could deadlock with the exchange that has it.
-        for pause in (0, *EXTEND_PAUSES):
+        for pause in islice(backoff(0.004, 0.2), EXTEND_TRIES):
             if not busy:
                 break
-            if pause:
-                await asyncio.sleep(pause)
-            work = partial(exchange.extend, queue=queue, locks=busy, lease=lease)
+            await asyncio.sleep(pause)
+            work = partial(holding.extend, queue=queue, locks=busy, lease=lease)
             gone, busy = await self.run(work, "urgent")
             lost.update(gone)
         # Nobody can take over a job whose row is locked, so those that are left are still held.
         return [lock for lock in locks if lock in lost]
 
+    async def amend(self, queue: str, amendments: Sequence[Amendment]) -> list[bool]:
+        verb = partial(holding.amend, amendments=amendments)
+        return await self.run(locking_existing(queue, verb, [False] * len(amendments)))
+
     async def progress(self, queue: str, job: str, token: str, data: bytes) -> bool:
-        return await self.run(lambda db: exchange.progress(db, queue, job, token, data))
+        await self._trim_changes()
+        work = partial(holding.progress, key=key_of(queue), name=job, token=token, data=data)
+        return await self.run(work, "autocommit")
 
     def listen(self, queue: str, listener: Listener, *, worker: str = "") -> Callable[[], None]:
         if self._subscribers is None:
@@ -208,6 +294,8 @@ class SqlStore(Store):
             )
         return self._subscribers.add(key_of(queue), listener, worker)
 
+    # Jobs
+
     async def find(
         self,
         queue: str,
@@ -217,11 +305,26 @@ class SqlStore(Store):
         results: bool = False,
         watch: bool = False,
     ) -> list[StoredJob | None]:
-        return (
-            await self._read(lambda db: reading.find(db, queue, ids, bodies or results))
-            if ids
-            else []
-        )
+        if not ids:
+            return []
+        wanted = finding.WHOLE if bodies else finding.RESULT if results else finding.SUMMARY
+        level = (Watch.END if results else Watch.EVERY_CHANGE) if watch else 0
+        work = partial(finding.find, key=key_of(queue), ids=ids, bodies=wanted, watch=level)
+        found = await self._read(work)
+        # More than one round is needed only if a job is absorbed or replaced meanwhile.
+        for _ in range(WATCH_TRIES):
+            if found.unresolved:
+                await self._admit_inbox(queue)
+            elif found.unwatched:
+                await self._trim_changes()
+                await self._watch(queue, found.unwatched, level)
+            else:
+                break
+            found = await self._read(work)
+        return found.jobs
+
+    async def _watch(self, queue: str, ids: Sequence[str], level: int) -> None:
+        await self.run(locking_existing(queue, partial(changing.watch, ids=ids, level=level), None))
 
     async def scan(
         self,
@@ -235,13 +338,9 @@ class SqlStore(Store):
         reverse: bool = False,
     ) -> tuple[list[StoredJob], str | None]:
         if state in ("waiting", "scheduled"):
-            # Jobs in the inbox have no place in the order yet.
-            pending = await self._read(lambda db: reading.has_inbox(db, queue))
-            while pending:
-                pending = await self.run(lambda db: writing.admit(db, queue))
-        return await self._read(
-            lambda db: reading.scan(db, queue, state, task, cursor, limit, reverse)
-        )
+            await self._admit_inbox(queue)
+        scan = listing.Scan(key_of(queue), state, task, group, cursor, limit, reverse)
+        return await self._read(scan.run)
 
     async def change(
         self,
@@ -253,32 +352,89 @@ class SqlStore(Store):
         keep: int | None = None,
         request: str = "",
     ) -> int:
-        work = partial(writing.change, queue=queue, action=action, ids=ids, only=only, keep=keep)
-        while True:
-            count = await self._outwait(lambda _: self.run(work), LONG_WAIT)
-            if count is not None:
-                return count
+        verb = partial(
+            changing.change, action=action, ids=ids, only=only, keep=keep, request=request
+        )
+        return await self._persist(locking_existing(queue, verb, 0))
 
     async def prune(self, queue: str, limit: int = BATCH) -> int:
-        return await self.run(lambda db: writing.prune(db, queue, limit))
+        await self._trim_changes()
+        return await self.run(locking_existing(queue, partial(pruning.prune, limit=limit), 0))
+
+    async def export(self, queue: str, ids: Sequence[str]) -> list[JobCopy | None]:
+        await self._admit_inbox(queue)
+        return await self._read(lambda db: transfer.export(db, key_of(queue), ids))
+
+    async def restore(self, queue: str, copies: Sequence[JobCopy]) -> list[bool]:
+        if not copies:
+            return []
+        await self._admit_inbox(queue)
+        return await self._persist(locking(queue, partial(transfer.restore, copies=copies)))
+
+    async def hand_over(self, queue: str, handovers: Sequence[Handover]) -> list[bool]:
+        verb = partial(transfer.hand_over, handovers=handovers)
+        return await self._persist(locking_existing(queue, verb, [False] * len(handovers)))
+
+    # Journals and the outbox
+
+    async def append(self, queue: str, appends: Sequence[Append]) -> list[Appended]:
+        missing: list[Appended] = ["missing"] * len(appends)
+        verb = partial(journal.append, appends=appends)
+        return await self.run(locking_existing(queue, verb, missing))
+
+    async def read_journal(
+        self, queue: str, reads: Sequence[JournalRead]
+    ) -> tuple[int, list[JournalPage]]:
+        return await self._read(lambda db: journal_reading.read_journal(db, key_of(queue), reads))
+
+    async def follow(self, queue: str, follows: Sequence[tuple[str, bytes]]) -> None:
+        if follows:
+            await self.run(locking(queue, partial(outbox.follow, follows=follows)))
+
+    async def endings(self, queue: str) -> list[Ending]:
+        return await self._read(lambda db: outbox.endings(db, key_of(queue)))
+
+    async def acknowledge(self, queue: str, receipts: Sequence[str]) -> None:
+        if receipts:
+            await self.run(lambda db: outbox.acknowledge(db, key_of(queue), receipts), "autocommit")
+
+    async def followed_queues(self) -> list[str]:
+        return await self._read(outbox.followed_queues)
+
+    # Queues
 
     async def inspect(self, queue: str) -> QueueState:
-        state, arrived = await self._read(lambda db: reading.inspect(db, queue))
-        if arrived > ADMIT:
-            # Callers' transactions are filling a queue that no worker serves.
-            await self.run(lambda db: writing.admit(db, queue))
+        work = partial(inspecting.inspect, key=key_of(queue))
+        state, should_admit = await self._read(work)
+        if should_admit:
+            await self.run(locking(queue, transaction.inbox_pending))
+            state, _ = await self._read(work)
         return state
 
+    async def groups(self, queue: str, limit: int) -> list[GroupState]:
+        await self._admit_inbox(queue)
+        return await self._read(lambda db: inspecting.groups(db, key_of(queue), limit))
+
     async def history(self, queue: str, minutes: int) -> list[Sample]:
-        return await self._read(lambda db: reading.history(db, queue, minutes))
+        return await self._read(lambda db: inspecting.history(db, key_of(queue), minutes))
+
+    async def add_task_tallies(self, queue: str, tallies: Sequence[TaskTally]) -> None:
+        await self.run(lambda db: task_history.add(db, key_of(queue), tallies), "autocommit")
+
+    async def task_history(self, queue: str, task: str, minutes: int) -> list[TaskTally]:
+        return await self._read(lambda db: task_history.read(db, key_of(queue), task, minutes))
+
+    async def tallied_tasks(self, queue: str) -> list[str]:
+        return await self._read(lambda db: task_history.tasks(db, key_of(queue)))
 
     async def set_paused(self, queue: str, paused: bool, duration: int | None = None) -> None:
-        await self.run(lambda db: writing.set_paused(db, queue, paused))
+        verb = partial(changing.set_paused, paused=paused, duration=duration)
+        await self.run(locking(queue, verb))
 
     async def set_limits(
         self, queue: str, layer: Literal["declared", "override"], limits: Limits | None
     ) -> None:
-        await self.run(lambda db: writing.set_limits(db, queue, layer, limits))
+        await self.run(locking(queue, partial(changing.set_limits, layer=layer, limits=limits)))
 
     async def schedules(
         self,
@@ -288,24 +444,37 @@ class SqlStore(Store):
         due: bool = False,
         after: str = "",
     ) -> tuple[int, list[StoredSchedule]]:
-        return await self._read(lambda db: reading.schedules(db, queue, ids, due, after))
+        return await self._read(lambda db: schedules.read(db, key_of(queue), ids, due, after))
 
     async def write_schedules(self, queue: str, writes: Sequence[ScheduleWrite]) -> list[bool]:
         if not writes:
             return []
-        work = partial(writing.write_schedules, queue=queue, writes=writes)
-        return await self._outwait(lambda _: self.run(work), LONG_WAIT)
+        return await self._persist(locking(queue, partial(schedules.write, writes=writes)))
+
+    async def remove(self, queue: str) -> bool:
+        return await self.run(locking(queue, pruning.remove))
 
     async def queues(self) -> list[str]:
-        return await self._read(reading.queues)
+        return await self._read(inspecting.queues)
+
+    # The whole store
+
+    async def swap(self, name: str, group: str, write: RegisterWrite | None) -> Register:
+        await self._trim_changes()
+        work = partial(registers.swap, name=name, group=group, write=write)
+        return await self.run(work, "autocommit" if write else "read")
+
+    async def registers(self) -> list[Register]:
+        return await self._read(registers.current)
 
     async def diagnose(self) -> list[Finding]:
         return await self._read(_diagnose)
 
     async def migrate(self, *, finish: bool = False) -> int:
-        while not await self._outwait(
-            lambda _: self._send(migrations.advance, "schema"), LONG_WAIT
-        ):
+        def advance(again: bool) -> Awaitable[bool]:
+            return self._send(migrations.advance, "schema")
+
+        while not await self._outwait(advance, LONG_WAIT):
             pass
         if finish:
             await self._send(migrations.finish, "schema")
@@ -329,12 +498,3 @@ async def _diagnose(db: Connection) -> list[Finding]:
     [(layout,)] = await db.fetch("SELECT MAX(version) FROM {layout}")
     schema = f"format {layout}, in tables named {db.dialect.name('*')}"
     return [*await db.dialect.diagnose(db), Finding(check="schema", level="ok", message=schema)]
-
-
-async def _add_as_caller(
-    db: CallerConnection, validate: Work[None], queue: str, jobs: Sequence[NewJob]
-) -> list[bool]:
-    db.notices.clear()
-    await db.open()
-    await validate(db)
-    return await writing.add_in(db, queue, jobs)

@@ -14,7 +14,8 @@ from __future__ import annotations
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager
 from hashlib import blake2b
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
@@ -30,7 +31,7 @@ Rows = Sequence[Sequence[Any]]
 Work = Callable[["Connection"], Coroutine[Any, Any, T]]
 """The body of one transaction. It may be run again after a rollback, and awaits only SQL."""
 
-_PLACE = re.compile(r"\{(\w+)(?:@(\w+))?\}")
+_PLACE = re.compile(r"(DELETE FROM )?\{(\w+)(?:@(\w+))?\}")
 _PARAMETER = re.compile(r"(\bIN )?(?<![:\w]):([a-z_]+)")
 
 
@@ -61,6 +62,8 @@ class Dialect(ABC):
     now: ClassVar[str]
     types: ClassVar[Mapping[Type, str]]
     marker: ClassVar[str] = "?"
+    shared: ClassVar[bool] = True
+    """Whether other processes can reach the database."""
     has_table: ClassVar[str]
     """A query that returns a row if the table `:name` exists."""
     has_column: ClassVar[str] = (
@@ -86,6 +89,10 @@ class Dialect(ABC):
         """A table as a statement refers to it."""
         return self.name(word)
 
+    def table_to_delete_from(self, word: str, index: str | None) -> str:
+        """Like `table`, but most databases take no hint in a `DELETE`."""
+        return self.table(word)
+
     def translate(self, sql: str) -> str:
         """Respell the clauses that this database lacks."""
         return sql
@@ -93,9 +100,7 @@ class Dialect(ABC):
     def bind(self, sql: str, params: Mapping[str, Any]) -> Statement:
         parts = self._parsed.get(sql)
         if parts is None:
-            text = _PLACE.sub(
-                lambda m: self.now if m[1] == "now" else self.table(m[1], m[2]), self.translate(sql)
-            )
+            text = _PLACE.sub(self._spell, self.translate(sql))
             parts = self._parsed[sql] = _PARAMETER.split(text)
         text = parts[0]
         args: list[Any] = []
@@ -103,6 +108,12 @@ class Dialect(ABC):
             mark = self.one_of if parts[at] else self.value
             text += mark(params[parts[at + 1]], args) + parts[at + 2]
         return Statement(text, args)
+
+    def _spell(self, place: re.Match[str]) -> str:
+        deleting, word, index = place.groups()
+        if deleting:
+            return deleting + self.table_to_delete_from(word, index)
+        return self.now if word == "now" else self.table(word, index)
 
     def value(self, value: Any, args: list[Any]) -> str:
         """Add a parameter to `args`, and return what stands for it."""
@@ -148,7 +159,7 @@ class Dialect(ABC):
     def delete(self, table: Table, seqs: Sequence[int]) -> Iterator[Statement]:
         args: list[Any] = []
         yield Statement(
-            f"DELETE FROM {self.name(table.name)} WHERE seq {self.one_of(seqs, args)}", args
+            f"DELETE FROM {self.table(table.name)} WHERE seq {self.one_of(seqs, args)}", args
         )
 
     def pick(self, kind: Type, seqs: Sequence[int], values: Sequence[Any], args: list[Any]) -> str:
@@ -296,6 +307,28 @@ class Connection(ABC):
 
     async def execute(self, sql: str, **params: Any) -> int:
         return await self.run(self.dialect.bind(sql, params))
+
+    async def fetch_each(self, sql: str, each: Sequence[Mapping[str, Any]]) -> list[Row]:
+        """The rows of one statement for each set of parameters, in order, and in one round trip."""
+        return await self.query_all([self.dialect.bind(sql, p) for p in each]) if each else []
+
+    async def insert_new(self, table: Table, columns: Sequence[str], rows: Rows) -> int:
+        """Insert the rows whose keys are free, and return how many those were."""
+        statements = self.dialect.insert(table, columns, rows, replace=False) if rows else ()
+        return sum([await self.run(statement) for statement in statements])
+
+    async def now(self) -> int:
+        [(now,)] = await self.fetch("SELECT {now}")
+        return int(now)
+
+    @asynccontextmanager
+    async def impatient(self, key: int, ids: Sequence[str]) -> AsyncIterator[None]:
+        """Within this, inserting these jobs raises `RowLocked` rather than wait for a caller's
+        open transaction, as it must not with a queue locked."""
+        await self.set_nowait(True)
+        await self.dialect.refuse_held(self, key, ids)
+        yield
+        await self.set_nowait(False)
 
     async def set_nowait(self, nowait: bool) -> None:
         """Set whether the rest of the transaction raises `RowLocked` rather than wait for a row."""

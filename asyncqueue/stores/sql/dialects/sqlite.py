@@ -55,6 +55,9 @@ class Sqlite(RowValues):
             f"sqlite_autoindex_{name}_1" if index == "id" else self.name(index)
         )
 
+    def table_to_delete_from(self, word: str, index: str | None) -> str:
+        return self.table(word, index)
+
     def translate(self, sql: str) -> str:
         # A writer has the whole database to itself.
         return re.sub(r" FOR UPDATE( SKIP LOCKED)?", "", sql)

@@ -22,6 +22,7 @@ from asyncqueue.stores.sql.schema import migrations
 from asyncqueue.stores.sql.signals.polling import Read, poll
 from asyncqueue.stores.sql.signals.subscribers import Subscribers
 from asyncqueue.stores.sql.store import Engine, Mode, SqlBackend, SqlStore
+from asyncqueue.stores.sql.verbs.adding import Aside
 
 POLL = 0.05
 LOCK_PATIENCE = 60.0
@@ -58,16 +59,28 @@ class FileBackend(SqlBackend):
                 raise
         # The caller may hold the write lock, so only its own connection can create the tables.
         if not await migrations.is_current(db, required=not self.options.migrate):
-            # A savepoint makes it atomic even where the driver has begun no transaction yet.
-            await db.execute("SAVEPOINT asyncqueue")
-            try:
-                while not await migrations.advance(db):
-                    pass
-            except sqlite3.Error:
-                await db.execute("ROLLBACK TO asyncqueue")
-                raise
-            finally:
-                await db.execute("RELEASE asyncqueue")
+            await _atomically(db, _migrate)
+
+    async def run_aside(self, caller: Connection, work: Work[Any], own: Aside) -> None:
+        # The caller holds the write lock, and with it every queue.
+        await _atomically(caller, work)
+
+
+async def _migrate(db: Connection) -> None:
+    while not await migrations.advance(db):
+        pass
+
+
+async def _atomically(db: Connection, work: Work[Any]) -> None:
+    """A savepoint works even where the caller's driver has begun no transaction yet."""
+    await db.execute("SAVEPOINT asyncqueue")
+    try:
+        await work(db)
+    except Exception:
+        await db.execute("ROLLBACK TO asyncqueue")
+        raise
+    finally:
+        await db.execute("RELEASE asyncqueue")
 
 
 @dataclass(slots=True)

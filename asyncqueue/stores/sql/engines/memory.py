@@ -31,6 +31,7 @@ if hasattr(os, "register_at_fork"):
 
 class _MemoryDialect(Sqlite):
     now = f"({Sqlite.now} + clock_offset())"
+    shared = False
 
 
 class MemoryBackend(SqlBackend):

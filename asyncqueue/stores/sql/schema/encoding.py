@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -45,6 +46,21 @@ def append_error(errors: object, failure: Failure, attempt: int, now: int) -> by
     """Errors are kept one to a line, so a garbled one takes no other with it."""
     line = pack([attempt, now, failure.type, failure.message, failure.traceback])
     return b"\n".join([*blob(errors).splitlines(), line][-MAX_ERRORS:])
+
+
+def pack_errors(errors: Sequence[AttemptError]) -> bytes:
+    return b"\n".join(
+        pack(
+            [
+                each.attempt,
+                round(each.at.timestamp() * 1000),
+                each.type,
+                each.message,
+                each.traceback,
+            ]
+        )
+        for each in errors[-MAX_ERRORS:]
+    )
 
 
 def unpack_errors(errors: object, *, last_only: bool) -> tuple[AttemptError, ...]:

@@ -278,8 +278,8 @@ REGISTERS = Table(
 _SUMS = ("completed", "failed", "retried", "ran", "longest")
 TALLIES = Table(
     "tallies",
-    {"queue_key": "int", "task": "name", "at_minute": "int", **dict.fromkeys(_SUMS, "int")},
-    ("queue_key", "task", "at_minute"),
+    {"queue_key": "int", "at_minute": "int", "task": "name", **dict.fromkeys(_SUMS, "int")},
+    ("queue_key", "at_minute", "task"),
     zeroed=_SUMS,
 )
 

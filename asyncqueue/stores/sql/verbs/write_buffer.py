@@ -11,8 +11,8 @@ from asyncqueue.stores.sql.schema.tables import JOBS, Table
 
 
 class WriteBuffer:
-    """One queue's unsent writes. Those of one flush may run in any order, so apart from `update`,
-    which merges them, no two may touch the same row."""
+    """One queue's unsent writes. Those of one flush may run in any order, so no two may touch the
+    same row, unless they are an `update` or a `delete` of a job."""
 
     def __init__(self, db: Connection, key: int) -> None:
         self._db = db
@@ -27,18 +27,22 @@ class WriteBuffer:
     def delete(self, seqs: Sequence[int]) -> None:
         """Delete jobs."""
         if seqs:
-            self._statements += self._db.dialect.delete(JOBS, seqs)
+            for seq in seqs:
+                self._jobs.pop(seq, None)
+            self.send(*self._db.dialect.delete(JOBS, seqs))
 
     def put(self, table: Table, rows: Sequence[dict[str, Any]]) -> None:
         """Insert or update rows of this queue."""
         if rows:
             values = [(self._key, *row.values()) for row in rows]
-            self._statements += self._db.dialect.insert(
-                table, ["queue_key", *rows[0]], values, replace=True
-            )
+            columns = ["queue_key", *rows[0]]
+            self.send(*self._db.dialect.insert(table, columns, values, replace=True))
 
     def execute(self, sql: str, **params: Any) -> None:
-        self._statements.append(self._db.dialect.bind(sql, {"key": self._key, **params}))
+        self.send(self._db.dialect.bind(sql, {"key": self._key, **params}))
+
+    def send(self, *statements: Statement) -> None:
+        self._statements += statements
 
     async def flush(self) -> None:
         alike: defaultdict[tuple[str, ...], list[tuple[Any, ...]]] = defaultdict(list)
