@@ -24,7 +24,9 @@ def impatient(url, seconds=1):
 
 def request(verb):
     """What a proxy can recognise a verb's request by."""
-    return scripts.script(verb).sha
+    if verb == "exchange":  # it has many scripts, and no other verb has this key
+        return b":receipts\r\n"
+    return scripts.script(verb, scripts.Build("") if verb == "add" else None).sha
 
 
 def key(prefix, name, queue="default"):

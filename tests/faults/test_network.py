@@ -341,7 +341,9 @@ async def test_a_stop_waits_for_a_slow_claim_and_hands_its_jobs_back(redis, prox
 async def test_locks_last_while_payloads_take_over_a_lease_to_arrive(
     redis, proxy, connect, monkeypatch
 ):
-    monkeypatch.setattr("asyncqueue.stores.redis.store.BATCH_BYTES", 1)  # a round trip for each
+    monkeypatch.setattr(
+        "asyncqueue.stores.redis.verbs.work.BATCH_BYTES", 1
+    )  # a round trip for each
     near, far = (state_of(connect(url)).client.session().store for url in (redis.url, proxy.url))
     await add(near, *range(40), payload=b"1" * 5000)
     rival = Claimer(near, "rival")

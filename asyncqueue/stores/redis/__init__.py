@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from asyncqueue.stores.contract.store import Backend, Store, StoreOptions
 from asyncqueue.stores.redis.connection import endpoint
+from asyncqueue.stores.redis.runner import Runner
 from asyncqueue.stores.redis.store import RedisStore
 
 __all__: list[str] = []
@@ -18,7 +19,7 @@ class RedisBackend(Backend):
         self.description = self._endpoint.description
 
     def open(self) -> Store:
-        return RedisStore(self._endpoint, self._options)
+        return RedisStore(Runner(self._endpoint, self._options))
 
 
 load = RedisBackend

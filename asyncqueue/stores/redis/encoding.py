@@ -1,23 +1,22 @@
-"""Jobs, outcomes and limits in the forms that the Lua takes and returns; see lua/lib/."""
+"""Requests in the forms that the Lua takes; see lua/lib/.
+
+Most are fields that each end in NUL, with empty for none. No name or JSON text has a NUL. A part
+that may have one is framed instead: its length goes before it.
+"""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+import struct
+from collections.abc import Iterable
 from typing import Any
 
-from asyncqueue.stores.contract.records import (
-    ClaimedJob,
-    Failure,
-    NewJob,
-    Outcome,
-    StoredJob,
-    StoredSchedule,
-)
-from asyncqueue.stores.contract.registers import Register
-from asyncqueue.values import checks
-from asyncqueue.values.limits import Limit, Limits
-from asyncqueue.values.model import AttemptError, State
+from asyncqueue.stores.contract.journal import Append
+from asyncqueue.stores.contract.records import Exchange, Failure, Key, NewJob, Outcome, Suspension
+from asyncqueue.stores.contract.store import FAR_FUTURE
+from asyncqueue.stores.contract.transfer import JobCopy
+from asyncqueue.values.limits import Limits, window_of
+from asyncqueue.values.model import FINISHED, AttemptError, State
 
 CODES: dict[State, str] = {
     "waiting": "w",
@@ -27,172 +26,180 @@ CODES: dict[State, str] = {
     "failed": "f",
     "cancelled": "c",
 }
-_STATES = {code.encode(): state for state, code in CODES.items()}
-
-_INLINE = 2048
+INLINE = 2048
 """A larger payload is kept apart, so that changing a job's state never copies it. Its record then
 holds `ELSEWHERE` and its size."""
 ELSEWHERE = b"@"
-_TOP_LANE = 101
-_SPLITS = 12
+TOP_LANE = 101
+"""A lane's first byte is this less the priority."""
+FIVE_DOUBLES = struct.Struct(">5d")
+
+_NO_KEY = Key("")
+_EMPTY_FRAME = bytes(4)
 
 
-def pack_jobs(jobs: Sequence[NewJob]) -> list[bytes]:
+def frame(*parts: bytes) -> bytes:
+    return b"".join(len(part).to_bytes(4) + part for part in parts)
+
+
+def has_options(job: NewJob) -> bool:
+    return bool(
+        job.delay
+        or job.key
+        or job.follower
+        or not (job.at is job.expires_in is job.expires_at is None)
+    )
+
+
+def pack_jobs(jobs: Iterable[NewJob]) -> list[bytes]:
+    """Two strings for each job: a header, and its payload if that is kept apart.
+
+    The header is: id, lane, the framed options, task, meta, and the payload or its stand-in.
+    """
     packed: list[bytes] = []
     for job in jobs:
-        large = len(job.payload) > _INLINE
-        header = b"%b\0%c%b\0%d\0%b\0%b\0%b\0%b" % (
+        large = len(job.payload) > INLINE
+        header = b"%b\0%c%b\0%b%b\0%b\0%b" % (
             job.id.encode(),
-            _TOP_LANE - job.priority,
+            TOP_LANE - job.priority,
             job.group.encode(),
-            job.delay,
-            b"" if job.at is None else b"%d" % job.at,
+            frame(_pack_options(job)) if has_options(job) else _EMPTY_FRAME,
             job.task.encode(),
             job.meta,
-            b"%b%d" % (ELSEWHERE, len(job.payload)) if large else job.payload,
+            _stand_in(job.payload) if large else job.payload,
         )
         packed += (header, job.payload if large else b"")
     return packed
 
 
+def is_plain(outcome: Outcome) -> bool:
+    return outcome.verdict == "complete" and not (
+        outcome.error or outcome.refund or outcome.followups
+    )
+
+
 def pack_outcome(outcome: Outcome) -> bytes:
-    verdict = outcome.verdict
-    amount: int | None = outcome.keep
-    if verdict in ("retry", "requeue"):
-        amount = outcome.delay if verdict == "retry" else outcome.offset
-    return (
-        f"{outcome.id}\0{outcome.token}\0{verdict}\0{'' if amount is None else amount}\0"
-        f"{'1' if outcome.refund else ''}\0{outcome.waited}\0{outcome.note}\0"
-        f"{pack_failure(outcome.error) if outcome.error else ''}\0"
-    ).encode() + outcome.result
+    """id, token, verdict, keep, waited, note, the framed details of all but a plain completion,
+    and the result."""
+    keep = "" if outcome.keep is None else outcome.keep
+    head = f"{outcome.id}\0{outcome.token}\0{outcome.verdict}\0{keep}\0{outcome.waited}\0"
+    details = _EMPTY_FRAME if is_plain(outcome) else frame(_pack_details(outcome))
+    return b"%b\0%b%b" % ((head + outcome.note).encode(), details, outcome.result)
 
 
-def pack_failure(failure: Failure) -> str:
+def pack_request(request: Exchange) -> str:
+    """The parts that most exchanges lack."""
+    rest: dict[str, Any] = {}
+    if presence := request.presence:
+        rest["presence"] = {"ttl": presence.ttl, "info": presence.info.decode()}
+    if request.leaving:
+        rest["leaving"] = True
+    if request.fills or request.wanted:
+        fills = [
+            {
+                "task": fill.task,
+                "priority_byte": TOP_LANE - fill.priority,
+                "group": fill.group,
+                "attempts": fill.attempts,
+                "count": fill.count,
+            }
+            for fill in request.fills
+        ]
+        rest["picks"] = {"fills": fills, "wanted": list(request.wanted)}
+    return json.dumps(rest) if rest else ""
+
+
+def pack_failure(failure: Failure | AttemptError) -> str:
     return json.dumps([failure.type, failure.message, failure.traceback], separators=(",", ":"))
 
 
 def pack_limits(limits: Limits) -> str:
     """Six numbers for the Lua, and the rates as they were written."""
     both = (limits.limit, limits.group_limit)
-    numbers = (number for limit in both for number in (limit.concurrency or 0, *limit._window))
+    numbers = (number for limit in both for number in (limit.concurrency or 0, *window_of(limit)))
     return " ".join(map(str, numbers)) + json.dumps([limit.rate for limit in both])
 
 
-def unpack_limits(data: bytes | None) -> Limits | None:
-    if data is None:
-        return None
-    numbers, bracket, rates = data.partition(b"[")
-    limit, group_limit = (
-        Limit(concurrency=int(concurrency) or None, rate=rate)
-        for concurrency, rate in zip(numbers.split()[::3], json.loads(bracket + rates), strict=True)
+def pack_append(append: Append) -> bytes:
+    finished_too = "1" if append.finished_too else None
+    address = _fields(append.job, append.topic, append.id)
+    return address + _fields(append.token, finished_too, append.limit, append.at) + append.data
+
+
+def pack_copy(copy: JobCopy) -> tuple[bytes, ...]:
+    """The six arguments that restore.lua takes for a job."""
+    job, large = copy.job, len(copy.job.payload) > INLINE
+    ready_at = job.ready_at
+    if job.behind_key and ready_at >= FAR_FUTURE:
+        ready_at = job.enqueued_at
+    record = b"%b%c%b%b\0%b" % (
+        _fields(
+            CODES["waiting" if job.state == "active" else job.state],
+            job.attempts,
+            "0" * 12,  # an unfinished job gets its position as it is put in an index
+            ready_at,
+            job.started_at,
+            (job.finished_at or 0) if job.state in FINISHED else None,
+            None,
+            copy.note,
+        ),
+        TOP_LANE - job.priority,
+        _fields(job.group, job.enqueued_at, job.task),
+        job.meta,
+        _stand_in(job.payload) if large else job.payload,
     )
-    return Limits(limit=limit, group_limit=group_limit)
-
-
-def unpack_claimed(id: bytes, record: bytes, now: int) -> ClaimedJob:
-    fields = record.split(b"\0", _SPLITS)
-    try:
-        _, attempt, _, ready_at, _, _, _, note, lane, enqueued_at, task, meta, payload = fields
-        return ClaimedJob(
-            id.decode(),
-            task.decode(),
-            payload,
-            meta,
-            int(attempt),
-            _TOP_LANE - lane[0],
-            lane[1:].decode(),
-            int(enqueued_at),
-            int(ready_at or enqueued_at),
-            note.decode(),
-        )
-    except ValueError:
-        return ClaimedJob(id.decode(), "", b"", b"", 1, 0, "", now, now, "")
-
-
-def unpack_stored(id: str, found: Sequence[Any], *, bodies: bool) -> StoredJob | None:
-    """None if the record is missing or its head is unreadable."""
-    record, errors, progress, payload, result = found
-    try:
-        # A record whose body alone is damaged still tells where its job is.
-        fields = [*(record or b"").split(b"\0", _SPLITS), b"", b"", b""]
-        state, attempts, _, ready_at, started_at, finished_at, holder, _, lane = fields[:9]
-        enqueued_at, task, meta, inline = fields[9:13]
-        enqueued = int(enqueued_at) if enqueued_at.isdigit() else 0
-        return StoredJob(
-            id=id,
-            task=task.decode(errors="replace"),
-            state=_STATES[state],
-            meta=meta,
-            priority=_TOP_LANE - lane[0],
-            group=lane[1:].decode(errors="replace"),
-            attempts=int(attempts),
-            enqueued_at=enqueued,
-            ready_at=int(ready_at or enqueued),
-            started_at=int(started_at) if started_at else None,
-            finished_at=int(finished_at) if finished_at else None,
-            worker=holder.partition(b":")[0].decode() if state == b"a" else None,
-            progress=progress or b"",
-            errors=_unpack_errors(errors or b""),
-            payload=(payload or inline) if bodies else b"",
-            result=result or b"",
-        )
-    except (ValueError, LookupError):
-        return None
-
-
-def unreadable(id: str, state: State) -> StoredJob:
-    """What is shown for a job whose record can't be read."""
-    return StoredJob(
-        id=id,
-        task="",
-        state=state,
-        meta=b"",
-        priority=0,
-        group="",
-        attempts=0,
-        enqueued_at=0,
-        ready_at=0,
-        started_at=None,
-        finished_at=None,
-        worker=None,
-        progress=b"",
-        errors=(),
-        payload=b"",
-        result=b"",
+    errors = "".join(
+        f"{error.attempt} {round(error.at.timestamp() * 1000)} {pack_failure(error)}\n"
+        for error in reversed(job.errors)
     )
+    rest: dict[str, Any] = {
+        "id": job.id,
+        "keep_until": copy.keep_until,
+        "expires_at": job.expires_at,
+        "owns_key": copy.owns_key,
+        "was_behind": job.behind_key,
+        "suspension": copy.suspension and _pack_suspension(copy.suspension).decode(),
+        "followers": b"\0".join(copy.followers).decode(),
+    }
+    if key := copy.key or (Key(job.key) if job.key else None):
+        rest["key"] = [job.task, *_pack_key(key).decode().split("\0")[:-1]]
+    given = json.dumps({name: value for name, value in rest.items() if value is not None})
+    payload = job.payload if large else b""
+    return record, payload, job.result, errors.encode(), job.progress, given.encode()
 
 
-def unpack_schedule(id: bytes, value: bytes) -> StoredSchedule:
-    revision, due_at, data = value.split(b" ", 2)
-    return StoredSchedule(id.decode(), revision.decode(), int(due_at), data)
+def _fields(*values: str | int | None) -> bytes:
+    return "".join("\0" if value is None else f"{value}\0" for value in values).encode()
 
 
-def unpack_register(name: str, group: str, now: int, value: bytes | None) -> Register:
-    if value is None:
-        return Register(name, group, now)
-    revision, written_at, _, data = value.split(b"\0", 3)
-    return Register(name, group, now, revision.decode(), int(written_at), data)
+def _stand_in(payload: bytes) -> bytes:
+    return b"%b%d" % (ELSEWHERE, len(payload))
 
 
-def id_in(state: State, entry: bytes) -> str:
-    """The job's id in an entry of a state's index."""
-    if state in ("waiting", "active"):
-        entry = entry.rpartition(b"\0")[2]
-    return (entry[12:] if state in ("waiting", "scheduled") else entry).decode()
+def _pack_key(key: Key) -> bytes:
+    return _fields(key.name, key.debounce, key.max_wait, key.throttle)
 
 
-def _unpack_errors(lines: bytes) -> tuple[AttemptError, ...]:
-    errors = []
-    for line in reversed(lines.splitlines()):
-        try:
-            attempt, at, failure = line.split(b" ", 2)
-            kind, message, traceback = json.loads(failure)
-            when = checks.to_datetime(int(at))
-            errors.append(
-                AttemptError(
-                    attempt=int(attempt), at=when, type=kind, message=message, traceback=traceback
-                )
-            )
-        except ValueError:
-            continue
-    return tuple(errors)
+def _pack_options(job: NewJob) -> bytes:
+    times = _fields(job.delay, job.at, job.expires_in, job.expires_at)
+    return b"%b%b\0%b" % (times, job.follower, _pack_key(job.key or _NO_KEY))
+
+
+def _pack_suspension(suspension: Suspension) -> bytes:
+    wants = (part for want in suspension.wants.items() for part in want)
+    return suspension.reason + b"\0" + _fields(*wants)
+
+
+def _pack_details(outcome: Outcome) -> bytes:
+    suspension = outcome.suspension
+    until = suspension.until if suspension else 0
+    return _fields(
+        pack_failure(outcome.error) if outcome.error else None,
+        "1" if outcome.refund else None,
+        outcome.delay,
+        outcome.offset,
+        outcome.hold if outcome.verdict == "retry" else None,
+        FAR_FUTURE if until is None else until,
+    ) + frame(
+        _pack_suspension(suspension) if suspension else b"", frame(*pack_jobs(outcome.followups))
+    )

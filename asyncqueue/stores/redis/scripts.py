@@ -1,7 +1,14 @@
 """Builds each verb's script from the files in lua/.
 
-`--#include name` pulls in lua/lib/name.lua, once. A script names its keys as `K.name`, and is
-passed exactly the ones that it names.
+Redis runs a script's whole text on every call, so each function that it defines and each key that
+it is passed costs time, used or not. A script is therefore linked from only what it needs:
+
+- `Lanes.push` is the function of that name in lua/lib/lanes.lua. A script gets the functions that
+  it reaches. A library file's own `local` names are private to it.
+- A name in capitals is a constant, and is replaced by its value. `Contract.X` comes from Python.
+- `K.name` is one of the queue's keys, and a script is passed exactly those that it names.
+- `if USES.name ...` guards the code for a feature of the queue, or for a part of the request. A
+  build without that name drops the whole statement, and with it whatever only it reaches.
 """
 
 from __future__ import annotations
@@ -9,12 +16,36 @@ from __future__ import annotations
 import hashlib
 import re
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache
 from importlib.resources import files
+from typing import NamedTuple
 
-_INCLUDE = re.compile(r"^--#include (\w+)$", re.MULTILINE)
-_COMMENT = re.compile(r"^[ \t]*--.*$", re.MULTILINE)
+from asyncqueue.stores.contract import store as contract
+from asyncqueue.stores.contract.records import Failure
+from asyncqueue.stores.redis.encoding import pack_failure
+
+_COMMENT = re.compile(r"^ *--.*\n", re.MULTILINE)
+_DEFINITION = re.compile(
+    r"^(?:local )?function (?P<function>[\w.]+)(?P<body>\((?s:.*?)^end)$"
+    r"|^(?:local )?(?P<name>[\w.]+) = (?P<value>.*)$",
+    re.MULTILINE,
+)
+_GUARDED = re.compile(
+    r"^( *)if USES\.(?P<name>\w+)(?: and .*)? then(?: .* end|(?:\n(?:\1 .*)?)*\n\1end)$",
+    re.MULTILINE,
+)
+_USES = re.compile(r"\bUSES\.(\w+)")
+_NAME = re.compile(r"(?<![\w.'])(?:[A-Z][a-z]+\.)?[A-Za-z_]\w*")
 _KEY = re.compile(r"\bK\.(\w+)")
+
+
+class Build(NamedTuple):
+    """What a script is tailored to. It refuses to run on a queue that has other `features`."""
+
+    features: str
+    """As the queue has them stored; see lua/enrol.lua."""
+    parts: frozenset[str] = frozenset()
+    """Whatever else `USES` may name."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,46 +55,109 @@ class Script:
     keys: tuple[str, ...]
 
 
+@dataclass(frozen=True, slots=True)
+class _Definition:
+    module: str
+    code: str
+
+
 @cache
-def script(verb: str) -> Script:
+def script(verb: str, build: Build | None = None) -> Script:
+    """A verb's script. Without a `build` it has the code for everything, and runs on any queue."""
     shebang, _, body = _read(f"{verb}.lua").partition("\n")
-    code = _COMMENT.sub("", _expand(f"--#include queue\n{body}", set()))
-    keys = tuple(dict.fromkeys(_KEY.findall(code)))
+    prelude = _read("prelude/clock.lua")
+    if not verb.startswith("store/"):
+        prelude += _read("prelude/queue.lua")
+
+    linker = _Linker(build)
+    prelude, body = linker.link(prelude), linker.link(body)
+    code = prelude + linker.definitions() + body
+    keys = _queue_keys() if "unpack(KEYS)" in code else tuple(dict.fromkeys(_KEY.findall(code)))
     code = _KEY.sub(lambda key: f"KEYS[{keys.index(key[1]) + 1}]", code)
     source = f"{shebang}\n{code}".encode()
     return Script(source, hashlib.sha1(source, usedforsecurity=False).hexdigest().encode(), keys)
 
 
-@lru_cache(maxsize=4096)
-def invocation(verb: str, stem: bytes) -> tuple[bytes | int, ...]:
-    """The command that runs a verb on a queue, up to its arguments."""
-    built = script(verb)
-    names = (_key(stem, name) for name in built.keys)
-    return (b"EVALSHA", built.sha, len(built.keys), *names)
-
-
-def _key(stem: bytes, name: str) -> bytes:
-    # The registry's name is the hash tag of the store's own stem.
-    return stem.partition(b"{")[2][:-2] if name == "queues" else stem + name.encode()
-
-
 @cache
 def key_commands() -> list[str]:
     """Every hash and sorted-set command that the scripts use."""
-    verbs = [f.name[:-4] for f in (files(__package__) / "lua").iterdir() if f.name.endswith(".lua")]
-    code = b"".join(script(verb).source for verb in verbs).decode()
+    code = "".join(_sources("") + _sources("lib") + _sources("store"))
     return sorted(set(re.findall(r"'([HZ][A-Z]{3,}|EXISTS)'", code)))
 
 
-def _expand(code: str, included: set[str]) -> str:
-    def include(match: re.Match[str]) -> str:
-        if match[1] in included:
+class _Linker:
+    def __init__(self, build: Build | None) -> None:
+        self._build = build
+        self._uses = {"tailored", *build.features.split(), *build.parts} if build else None
+        self._linked: dict[str, str] = {}
+
+    def link(self, code: str, module: str = "") -> str:
+        """Resolve the names in some code, and gather the definitions that it needs."""
+        code = _USES.sub(lambda uses: str(self._has(uses[1])).lower(), self._drop_unused(code))
+        return _NAME.sub(lambda name: self._resolve(name[0], module), code)
+
+    def definitions(self) -> str:
+        if not self._linked:
             return ""
-        included.add(match[1])
-        return _expand(_read(f"lib/{match[1]}.lua"), included)
+        assignments = (f"{name} = {code}\n" for name, code in self._linked.items())
+        return f"local {', '.join(self._linked)}\n{''.join(assignments)}"
 
-    return _INCLUDE.sub(include, code)
+    def _has(self, name: str) -> bool:
+        return name != "tailored" if self._uses is None else name in self._uses
+
+    def _drop_unused(self, code: str) -> str:
+        def keep_or_drop(statement: re.Match[str]) -> str:
+            first_line, newline, rest = statement[0].partition("\n")
+            kept = self._has(statement["name"])
+            return first_line + newline + self._drop_unused(rest) if kept else ""
+
+        return _GUARDED.sub(keep_or_drop, code)
+
+    def _resolve(self, name: str, module: str) -> str:
+        owner, dot, member = name.rpartition(".")
+        if owner == "Contract":
+            return _literal(getattr(contract, member))
+        if name == "Build.FEATURES":
+            return _literal(self._build.features if self._build else "")
+        definition = _library(owner.lower())[name] if dot else _library(module).get(name)
+        if definition is None:
+            return name
+        if member.isupper():
+            return f"({self.link(definition.code, definition.module)})"
+        local = f"{definition.module}__{member}"
+        if local not in self._linked:
+            self._linked[local] = ""  # it may call itself, by way of others
+            self._linked[local] = self.link(definition.code, definition.module)
+        return local
 
 
+def _literal(value: int | str | Failure) -> str:
+    if isinstance(value, int):
+        return str(value)
+    return f"[==[{pack_failure(value) if isinstance(value, Failure) else value}]==]"
+
+
+@cache
+def _library(module: str) -> dict[str, _Definition]:
+    found = _DEFINITION.finditer(_read(f"lib/{module}.lua")) if module else ()
+    return {
+        each["function"] or each["name"]: _Definition(
+            module, each["value"] or f"function{each['body']}"
+        )
+        for each in found
+    }
+
+
+def _queue_keys() -> tuple[str, ...]:
+    names = set(_KEY.findall("".join(_sources("") + _sources("lib") + _sources("prelude"))))
+    return tuple(sorted(names - set(_KEY.findall(_read("lib/format.lua")))))
+
+
+def _sources(folder: str) -> list[str]:
+    entries = files(__package__).joinpath("lua", folder).iterdir()
+    return [_read(f"{folder}/{each.name}".lstrip("/")) for each in entries if each.is_file()]
+
+
+@cache
 def _read(name: str) -> str:
-    return (files(__package__) / "lua" / name).read_text(encoding="utf-8")
+    return _COMMENT.sub("", files(__package__).joinpath("lua", name).read_text(encoding="utf-8"))

@@ -62,8 +62,10 @@ class Model:
         return sorted((j for j in self.jobs.values() if j.state == state), key=lambda j: j.entered)
 
     def add(self, new):
-        if new.id in self.jobs:
-            return self.jobs[new.id].meta == new.meta
+        if old := self.jobs.get(new.id):
+            outlived = old.soon and old.state not in UNFINISHED
+            if old.meta == new.meta or not outlived:
+                return old.meta == new.meta
         job = self.jobs[new.id] = Job(new.id, new.meta, new.payload, new.priority, new.group)
         self._delay(job, new.delay if new.at is None else 0, next(self._clock))
         return True

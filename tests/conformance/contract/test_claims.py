@@ -195,9 +195,10 @@ async def test_released_and_expired_jobs_return_to_the_front_in_order(store):
 async def test_a_replay_renews_the_leases_of_its_jobs(store):
     worker = Claimer(store)
     await add(store, "job", "next")
-    first = await worker.exchange(count=1, lease=MINUTE)
+    first = await worker.exchange(count=1, lease=1)
 
     assert (await worker.replay(lease=HOUR)).jobs == first.jobs
+    await let_pass(store, 1)
 
     claim = await Claimer(store, "other").exchange(count=5, lease=HOUR)
     assert [job.id for job in claim.jobs] == ["next"]

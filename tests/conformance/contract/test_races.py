@@ -13,6 +13,12 @@ from tests.conformance.contract.driver import HOUR, QUEUE, Claimer, job, let_pas
 
 IDS = [str(number) for number in range(40)]
 ROUNDS = 60
+KEEPS = {id: 1 if number % 2 else HOUR for number, id in enumerate(IDS)}
+"""Half of the jobs outlive their retention at once, and may then be pruned or replaced."""
+
+
+def ids_kept_for(keep):
+    return [id for id in IDS if KEEPS[id] == keep]
 
 
 async def produce(store, random, tally):
@@ -27,15 +33,17 @@ async def produce(store, random, tally):
             )
             for id in random.sample(IDS, 5)
         ]
-        created = await store.add(QUEUE, jobs)
-        tally["added"] += sum(created)
+        for each, created in zip(jobs, await store.add(QUEUE, jobs), strict=True):
+            tally["added", KEEPS[each.id]] += created
 
 
 async def work(store, random, tally):
     worker, held = Claimer(store, f"w{random.getrandbits(32)}"), []
     for _ in range(ROUNDS):
         verdicts = ["complete", "fail", "retry", "requeue", "release"]
-        outcomes = [worker.outcome(id, random.choice(verdicts), keep=1, offset=2) for id in held]
+        outcomes = [
+            worker.outcome(id, random.choice(verdicts), keep=KEEPS[id], offset=2) for id in held
+        ]
         claim = await worker.exchange(*outcomes, count=3, lease=random.choice([1, HOUR]))
         held = [claimed.id for claimed in claim.jobs]
         if held and random.random() < 0.5:
@@ -47,11 +55,14 @@ async def work(store, random, tally):
 async def meddle(store, random, tally):
     for _ in range(ROUNDS):
         action = random.choice(["cancel", "retry", "delete", "prune"])
+        keep = 1 if action == "prune" else random.choice([1, HOUR])
         if action == "prune":
             changed = await store.prune(QUEUE)
         else:
-            changed = await store.change(QUEUE, action, random.sample(IDS, 4), keep=1)
-        tally[action] += changed
+            changed = await store.change(
+                QUEUE, action, random.sample(ids_kept_for(keep), 4), keep=keep
+            )
+        tally[action, keep] += changed
 
 
 @pytest.mark.slow
@@ -78,7 +89,9 @@ async def test_racing_verbs_leave_each_job_in_one_state_and_none_stuck(store, st
         stored.items()
     )
     assert (await store.inspect(QUEUE)).counts == {state: len(listings[state]) for state in STATES}
-    assert len(stored) == tally["added"] - tally["delete"] - tally["prune"]
+    lasting, brief = (len(stored.keys() & ids_kept_for(keep)) for keep in (HOUR, 1))
+    assert lasting == tally["added", HOUR] - tally["delete", HOUR]
+    assert brief <= tally["added", 1] - tally["delete", 1] - tally["prune", 1]
 
     await let_pass(store, 1)
     last, ran = Claimer(store, "last"), []

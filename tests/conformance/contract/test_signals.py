@@ -105,15 +105,20 @@ async def test_a_watcher_hears_of_each_change_to_a_job(store):
     await add(store, id)
     ear = Ear(store)
     await ear.hears(Signal.RESET)
+    await store.find(QUEUE, [id], bodies=False, watch=True)
     for change in [
         worker.take,
         lambda: store.progress(QUEUE, id, worker.tokens[id], b"{}"),
         lambda: worker.settle([id], "fail"),
-        lambda: store.change(QUEUE, "retry", [id]),
-        lambda: store.change(QUEUE, "delete", [id]),
     ]:
         await change()
         await ear.hears(Signal.CHANGED, job=id)
+
+    await store.change(QUEUE, "retry", [id])
+    await store.find(QUEUE, [id], bodies=False, watch=True)
+    ear.heard.clear()
+    await store.change(QUEUE, "delete", [id])
+    await ear.hears(Signal.CHANGED, job=id)
 
 
 async def test_unsubscribing_silences_one_listener_only(store):
@@ -121,6 +126,7 @@ async def test_unsubscribing_silences_one_listener_only(store):
     gone, kept = Ear(store), Ear(store)
     await gone.hears(Signal.RESET)
     await kept.hears(Signal.RESET)
+    await store.find(QUEUE, ["job"], bodies=False, watch=True)
     gone.stop()
     gone.heard.clear()
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from redis import exceptions
 
 from asyncqueue.errors import (
@@ -14,12 +16,16 @@ from asyncqueue.errors import (
     StoreUnavailable,
 )
 from asyncqueue.stores.contract.store import FORMAT
-from asyncqueue.stores.redis.connection.endpoint import Address, show
+from asyncqueue.stores.redis.connection.endpoint import Address, Endpoint, show
 
 _PASSING = ("BUSY ", "LOADING", "MISCONF", "NOREPLICAS", "MASTERDOWN", "CLUSTERDOWN", "UNBLOCKED")
 _PASSING_KINDS = (exceptions.AskError, exceptions.TryAgainError, exceptions.ClusterDownError)
 _DEMOTED = ("READONLY", "readonly replica", "used with replica instances", "Pipeline with MASTER")
 _DENIED = ("NOPERM", "ACL failure", "The user executing the script")
+
+
+class FeaturesChanged(StoreUnavailable):
+    """A script that was built for a queue's features found others there, and did nothing."""
 
 
 def is_demoted(error: Exception) -> bool:
@@ -35,7 +41,7 @@ def text_of(error: Exception) -> str:
     return " ".join(said.split())[:300] or type(error).__name__
 
 
-def translate(error: Exception, address: Address) -> AsyncQueueError:
+def translate(error: Exception, address: Address, endpoint: Endpoint) -> AsyncQueueError:
     server, text = f"Redis at {show(address)}", text_of(error)
     # A long command from a stranger gets a protocol error rather than NOAUTH.
     if isinstance(error, exceptions.AuthenticationError) or "error: unauthenticated" in text:
@@ -43,10 +49,7 @@ def translate(error: Exception, address: Address) -> AsyncQueueError:
             f"{server} refused the credentials; check the user and password in the URL"
         )
     if "CERTIFICATE_VERIFY_FAILED" in text:
-        return StoreAccessDenied(
-            f"the certificate of {server} isn't trusted, or is for another name; "
-            "add ?ssl_ca_certs=/path/to/ca.pem to the URL"
-        )
+        return _untrusted(server, text, endpoint)
     if isinstance(error, exceptions.ResponseError):
         return _refusal(error, server, text)
     if isinstance(error, exceptions.BusyLoadingError):
@@ -56,10 +59,29 @@ def translate(error: Exception, address: Address) -> AsyncQueueError:
     return StoreUnavailable(f"cannot reach {server} ({reason}); start it, or set ASYNCQUEUE_URL")
 
 
+def _untrusted(server: str, text: str, endpoint: Endpoint) -> StoreAccessDenied:
+    found = re.search(r"certificate verify failed: (.*?)\.?(?: \(_ssl\.c:\d+\)|$)", text)
+    reason = found[1] if found else "certificate verify failed"
+    if "mismatch" in reason:
+        advice = "use a host name that the certificate has"
+    elif "expired" in reason or "not yet valid" in reason:
+        advice = "renew it, or check this machine's clock"
+    elif any(name.startswith("ssl_ca_") and on for name, on in endpoint.dialer.settings.items()):
+        advice = "check that the authority given is the one that signed it"
+    else:
+        advice = "add ?ssl_ca_certs=/path/to/ca.pem to the URL"
+    return StoreAccessDenied(
+        f"the certificate of {server} isn't trusted, or is for another name ({reason}); {advice}"
+    )
+
+
 def _refusal(error: exceptions.ResponseError, server: str, text: str) -> AsyncQueueError:
-    if text.startswith("QUEUEFORMAT"):
+    if text.startswith("QUEUEUSES"):
+        return FeaturesChanged(f"this queue has just changed on {server}")
+    if text.startswith(("QUEUEFORMAT", "STOREFORMAT")):
+        what = "this queue" if text.startswith("QUEUE") else "its queues"
         return IncompatibleStore(
-            f"{server} holds this queue in format {text.split()[1]}, and this release of "
+            f"{server} holds {what} in format {text.split()[1]}, and this release of "
             f"asyncqueue knows format {FORMAT}; upgrade asyncqueue"
         )
     if isinstance(error, exceptions.OutOfMemoryError) or text.startswith("OOM"):

@@ -10,8 +10,11 @@ from contextvars import Context
 from typing import Any, cast
 
 import hiredis
+import redis
 from redis import exceptions
 from redis.asyncio.connection import AbstractConnection, DefaultParser
+
+from asyncqueue.errors import ConfigurationError
 
 Argument = bytes | str | int
 Command = tuple[Argument, ...]
@@ -33,6 +36,17 @@ def spawn(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
     _running.add(task)
     task.add_done_callback(_running.discard)
     return task
+
+
+def _transport_of(connection: AbstractConnection) -> asyncio.WriteTransport:
+    """redis-py has no public way to its transport, so a release may move it."""
+    writer = getattr(connection, "_writer", None)
+    if not isinstance(writer, asyncio.StreamWriter):
+        raise ConfigurationError(
+            f"asyncqueue can't take over a connection of redis-py {redis.__version__}; "
+            "upgrade asyncqueue, or install an earlier redis-py"
+        )
+    return writer.transport
 
 
 class Pipeline(asyncio.Protocol):
@@ -135,7 +149,7 @@ class Pipeline(asyncio.Protocol):
         try:
             await connection.connect()  # type: ignore[no-untyped-call]
             if self.error is None:  # redis-py can swallow a cancellation
-                self._transport = cast(asyncio.StreamWriter, connection._writer).transport
+                self._transport = _transport_of(connection)
                 self._transport.set_protocol(self)
                 self._transport.write(b"".join(self._unsent))
                 self._unsent.clear()

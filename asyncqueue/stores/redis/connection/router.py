@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import random
 from collections.abc import Awaitable, Callable
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from redis import exceptions
 from redis.asyncio.connection import AbstractConnection
@@ -17,6 +17,8 @@ from asyncqueue.stores.redis.connection.errors import is_demoted, translate
 from asyncqueue.stores.redis.connection.pipeline import Command, Pipeline
 from asyncqueue.stores.redis.connection.subscriber import Subscriber
 from asyncqueue.stores.redis.connection.topology import topology_of
+
+T = TypeVar("T")
 
 Purpose = Literal["main", "locks", "replicated"]
 """Locks never wait behind a large payload, and nothing waits behind a WAIT."""
@@ -42,17 +44,15 @@ class Router:
     async def call(self, key: bytes, command: Command) -> Any:
         return await self.use(key, "main", lambda pipeline: pipeline.call(command))
 
-    async def attempt(self, key: bytes, command: Command) -> bool:
-        """`call`, for a command that must not hold up a cluster's other nodes. True if it ran."""
+    async def attempt(self, request: Awaitable[T]) -> T | None:
+        """Await a request that must not hold up a cluster's other nodes. None if it failed."""
         if self._endpoint.mode != "cluster":
-            await self.call(key, command)
-            return True
+            return await request
         try:
             async with asyncio.timeout(_ASIDE_TIME):
-                await self.call(key, command)
+                return await request
         except (StoreUnavailable, TimeoutError):
-            return False
-        return True
+            return None
 
     async def use(
         self, key: bytes, purpose: Purpose, talk: Callable[[Pipeline], Awaitable[Any]]
@@ -75,7 +75,7 @@ class Router:
                 raise
             except Exception as error:
                 self._react(error, address, pipeline)
-                raise translate(error, address) from None
+                raise translate(error, address, self._endpoint) from None
         raise StoreUnavailable("the Redis Cluster's nodes disagree about who holds this queue")
 
     async def close(self) -> None:

@@ -12,6 +12,7 @@ from redis.asyncio.connection import AbstractConnection
 from asyncqueue.logs import log
 from asyncqueue.stores.redis.connection.errors import text_of
 from asyncqueue.stores.redis.connection.pipeline import Command, Pipeline, spawn
+from asyncqueue.values.backoff import backoff
 
 Callback = Callable[[bytes | None], None]
 """Gets each message, and None whenever the subscription has just become live."""
@@ -19,7 +20,8 @@ Callback = Callable[[bytes | None], None]
 _PING_INTERVAL = 2.0
 _DEAF_POLL = 0.25
 _DEAF_POLLS = 120
-_LONGEST_PAUSE = 1.0
+_FIRST_PAUSE = 0.02
+"""Also the least, so that a server that drops each new subscriber isn't dialled in a tight loop."""
 
 
 class Subscriber:
@@ -70,7 +72,7 @@ class Subscriber:
             await asyncio.wait([self._task])
 
     async def _run(self) -> None:
-        pause = 0.0
+        pauses = backoff(_FIRST_PAUSE)
         while self._callbacks and not self._closed:
             try:
                 await self._converse()
@@ -82,9 +84,10 @@ class Subscriber:
                     await self._poll_instead(error)
             except Exception:
                 pass  # commands meet the same trouble, and their callers report it
-            pause = 0.02 if self._live else min(pause * 2 + 0.02, _LONGEST_PAUSE)
+            if self._live:  # the connection had worked, so this trouble is new
+                pauses = backoff(_FIRST_PAUSE)
             self._live.clear()
-            await asyncio.sleep(pause)
+            await asyncio.sleep(next(pauses) or _FIRST_PAUSE)
 
     async def _converse(self) -> None:
         """Keep the subscriptions as wanted, and PING, until the connection fails."""

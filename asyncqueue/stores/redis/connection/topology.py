@@ -55,7 +55,7 @@ class Topology:
             try:
                 return address, [await pipeline.call(command) for command in commands]
             except Exception as error:
-                raise translate(error, address) from None
+                raise translate(error, address, self._endpoint) from None
             finally:
                 await pipeline.close()
 

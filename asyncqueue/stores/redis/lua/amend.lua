@@ -2,19 +2,17 @@
 -- Sets the note and the count of attempts of locked jobs.
 --
 -- In:  id, token, note, attempts, id...
--- Out: for each, 1 if its token holds the lock
-
---#include record
+-- Out: for each, whether its token holds the lock
 
 local applied = {}
 for at = 1, #ARGV, 4 do
   local id, token, note, attempts = unpack(ARGV, at, at + 3)
-  local job = parse(id, redis.call('HGET', K.jobs, id))
-  local held = job and job.state == ACTIVE and job.holder == token
-  if held then
+  local job = Records.load(id)
+  local is_held = job ~= nil and job.state == State.ACTIVE and job.token == token
+  if is_held then
     job.note, job.attempts = note, attempts
-    save({job})
+    Records.save({job})
   end
-  applied[#applied + 1] = held and 1 or 0
+  applied[#applied + 1] = is_held
 end
 return applied

@@ -1,29 +1,50 @@
 #!lua flags=no-writes
 -- Reads a queue's counts, settings and live workers.
 --
--- Out: now, {count by state}, {record of the first job in each lane}, paused, declared limits,
---      overriding limits, {worker, badge...}
+-- Out: now, {count by state}, how many are suspended, and behind their keys, the oldest ready_at
+--      at the front of a lane, and of a lane that may start a job, paused, until when, declared
+--      limits, overriding limits, {worker, badge...}
 
-local MAX_LANES = 100
+local MOST_LANES = 100
 
 local counts = {}
 for i, key in ipairs({K.scheduled, K.waiting, K.active, K.completed, K.failed, K.cancelled}) do
   counts[i] = redis.call('ZCARD', key)
 end
 
-local fronts, from = {}, '-'
-for _ = 1, MAX_LANES do
-  local entry = redis.call('ZRANGEBYLEX', K.waiting, from, '+', 'LIMIT', '0', '1')[1]
-  if not entry then break end
-  local lane, position = struct.unpack('s', entry)
-  fronts[#fronts + 1] = redis.call('HGET', K.jobs, string.sub(entry, position + 12)) or nil
-  from = '[' .. lane .. '\1'
+local stopped_until = Limits.settings().stopped_until
+local is_open = not queue.paused and not stopped_until and Limits.room(Limits.of_queue()) > 0
+local oldest, oldest_claimable, met = false, false, {}
+
+local function look_at(lane)
+  local ready_at = not met[lane] and Lanes.front_ready_at(lane)
+  met[lane] = true
+  if not ready_at then return end
+  oldest = math.min(oldest or ready_at, ready_at)
+  if is_open and Limits.room(Limits.of_group(string.sub(lane, 2))) > 0 then
+    oldest_claimable = math.min(oldest_claimable or ready_at, ready_at)
+  end
+end
+
+-- The first lanes by name may all be blocked, so the first by turn get a look too.
+local lane = ''
+for _ = 1, MOST_LANES do
+  lane = Lanes.after(lane)
+  if not lane then break end
+  look_at(lane)
+end
+if lane then
+  for _, each in ipairs(redis.call('ZRANGE', K.lanes, 0, MOST_LANES - 1)) do look_at(each) end
 end
 
 local workers = {}
 for _, worker in ipairs(redis.call('ZRANGEBYSCORE', K.workers, '(' .. NOW, '+inf')) do
-  workers[#workers + 1] = worker
-  workers[#workers + 1] = redis.call('HGET', K.badges, worker) or '0 '
+  Util.append_pair(workers, worker, redis.call('HGET', K.badges, worker) or '0 ')
 end
 
-return {now, counts, fronts, paused and 1 or 0, declared, override, workers}
+local declared, override = unpack(redis.call('HMGET', K.meta, 'declared', 'override'))
+return {
+  now, counts, redis.call('ZCARD', K.suspended), redis.call('ZCARD', K.behind_key),
+  oldest, oldest_claimable, (queue.paused or stopped_until) and true,
+  not queue.paused and stopped_until, declared, override, workers,
+}

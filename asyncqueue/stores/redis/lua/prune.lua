@@ -1,27 +1,19 @@
 #!lua flags=allow-oom
--- Deletes jobs that outlived their retention, and spent rate windows.
+-- Deletes jobs that outlived their retention, and stale bookkeeping. Cancels jobs that expired.
 --
--- In:  the most to delete
--- Out: how many jobs it deleted
+-- In:  the most jobs to delete
+-- Out: how many jobs it deleted, whether sweep.lua has more to do
 
---#include erase
---#include finished
-
-local limit = ARGV[1]
-
-local ids = redis.call('ZRANGEBYSCORE', K.expiry, '-inf', NOW, 'LIMIT', '0', limit)
-local records, expired = records_of(ids), {}
-for i, id in ipairs(ids) do
-  local job = parse(id, records[i])
-  if not job or FINISHED[job.state] then
-    expired[#expired + 1] = id
+local ids, jobs = Index.due(K.expiry, ARGV[1]), {}
+for i, record in ipairs(Records.read(ids)) do
+  local job = Records.parse(ids[i], record)
+  if not job or State.is_final(job.state) then
+    jobs[#jobs + 1] = job or Records.placeholder(ids[i])
   else -- its record was lost, and the id now belongs to a pending job
-    redis.call('ZREM', K.expiry, id)
+    redis.call('ZREM', K.expiry, ids[i])
   end
 end
-erase(expired)
-
-local groups = redis.call('ZRANGEBYSCORE', K.window_ends, '-inf', NOW, 'LIMIT', '0', '2000')
-bulk('HDEL', K.windows, groups)
-bulk('ZREM', K.window_ends, groups)
-return #expired
+Erase.jobs(jobs)
+Expiry.cancel_due()
+Signals.send()
+return {#jobs, Tidy.sweep()}

@@ -1,16 +1,23 @@
 #!lua flags=no-writes
--- Reads schedules. K.schedules maps an id to "revision due_at data"; K.ticks orders the ids by
--- due time, and K.schedule_ids by name.
+-- Reads schedules, until the reply is large. K.schedules maps an id to "revision due_at data";
+-- K.ticks orders the ids by due time, and K.schedule_ids by name.
 --
--- In:  'ids' and some ids; 'due' and a limit; or 'after', a limit and an id
--- Out: now, {id}, {schedule, or nil}
+-- In:  'ids' and some ids; 'due'; or 'after' and an id
+-- Out: now, {id}, {for each of the first ids, the schedule or nil}
 
 local mode, ids = ARGV[1], nil
 if mode == 'ids' then
   ids = {unpack(ARGV, 2)}
 elseif mode == 'due' then
-  ids = redis.call('ZRANGEBYSCORE', K.ticks, '-inf', NOW, 'LIMIT', '0', ARGV[2])
+  ids = Index.due(K.ticks)
 else
-  ids = redis.call('ZRANGEBYLEX', K.schedule_ids, '(' .. ARGV[3], '+', 'LIMIT', '0', ARGV[2])
+  ids = redis.call('ZRANGEBYLEX', K.schedule_ids, '(' .. ARGV[2], '+', 'LIMIT', '0', Contract.BATCH)
 end
-return {now, ids, ids[1] and redis.call('HMGET', K.schedules, unpack(ids)) or {}}
+
+local schedules, total = {}, 0
+for i, id in ipairs(ids) do
+  schedules[i] = redis.call('HGET', K.schedules, id)
+  total = total + #(schedules[i] or '')
+  if total >= Contract.BATCH_BYTES then break end
+end
+return {now, ids, schedules}

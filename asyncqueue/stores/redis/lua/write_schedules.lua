@@ -2,22 +2,15 @@
 -- Replaces or removes schedules, each with its tick's jobs, where nobody has written since.
 --
 -- In:  for each: id, the revision expected (or empty), the new one (empty removes it), due time,
---      data, how many jobs, and then the jobs; see lib/insert.lua
--- Out: for each, 1 if it is now as asked
+--      data, and its jobs in one string; see lib/insert.lua
+-- Out: for each, whether it is now as asked
 
---#include insert
---#include signals
-
-stamp_format()
-local done, at = {}, 1
-while at <= #ARGV do
+local done = {}
+for at = 1, #ARGV, 6 do
   local id, expected, revision, due_at, data, jobs = unpack(ARGV, at, at + 5)
-  local first_job = at + 6
-  at = first_job + 2 * jobs
-
   local current = string.match(redis.call('HGET', K.schedules, id) or '', '^%w*')
   if current == expected then
-    insert(first_job, at - 1)
+    Insert.jobs(Util.unframe(jobs))
     if revision == '' then
       redis.call('HDEL', K.schedules, id)
       redis.call('ZREM', K.ticks, id)
@@ -26,9 +19,11 @@ while at <= #ARGV do
       redis.call('HSET', K.schedules, id, revision .. ' ' .. due_at .. ' ' .. data)
       redis.call('ZADD', K.ticks, due_at, id)
       redis.call('ZADD', K.schedule_ids, '0', id)
+      Deadline.lower(tonumber(due_at))
     end
   end
-  done[#done + 1] = (current == expected or current == revision) and 1 or 0
+  done[#done + 1] = current == expected or current == revision
 end
-wake_one()
+Signals.work_added()
+Signals.send()
 return done

@@ -1,123 +1,119 @@
--- Taking jobs from the lanes in rotation, within the limits, and locking them.
+-- Taking jobs from the lanes in rotation, within the limits. A claim is a table:
+--
+--   worker       who claims
+--   jobs         what it has taken
+--   allowance    the queue's, if the queue uses limits; see limits.lua
+--   passed_over  the worker's own requeued jobs, to be put back; see requeue.lua
+--   expired      jobs that it took too late, to be cancelled
+--   held_back    the wanted ids that a concurrency limit stopped
+--   is_stopped   whether a pause or a hold on the whole queue kept it from trying
+--   left_jobs    true if it knows that it left some waiting
+--   more         whether another claim might get a job
+--   tell_others  whether another worker should look, even if this one needn't
+--   look_at      when this worker should look again at the latest
 
---#include limits
---#include locks
---#include requeue
+-- A claim stops after this many turns that gave it nothing, such as those of blocked lanes.
+local MOST_EMPTY_TURNS = 200
 
-local PASS_OVER_TIME, PASS_OVER_COUNT, MAX_PARKED = 5000, 32, 200
-
--- Whether this worker should leave the job to another. Notes in `pass` when it next needn't.
-local function passes_over(job, worker, pass)
-  local by, offset, deadline = string.match(job.holder, '^(%w+) (%S+) (%d+)$')
-  if by ~= worker or (deadline ~= '0' and tonumber(deadline) <= now) then return false end
-  if pass.others == nil then
-    local live = redis.call('ZRANGEBYSCORE', K.workers, '(' .. NOW, '+inf', 'LIMIT', '0', '2')
-    pass.others = live[2] ~= nil or (live[1] ~= nil and live[1] ~= worker)
+-- Adds a job that has left its lane to the claim, unless it has expired.
+function Claim.accept(claim, job)
+  if USES.expiry and Expiry.has_passed(job) then
+    table.insert(claim.expired, job)
+    return false
   end
-  if not pass.others then return false end
-  if deadline == '0' then
-    deadline, pass.news = text(now + PASS_OVER_TIME), true
-    job.holder = by .. ' ' .. offset .. ' ' .. deadline
-  end
-  job.offset, pass.deadline = tonumber(offset), math.min(pass.deadline or math.huge, deadline)
-  pass[#pass + 1] = job
+  claim.jobs[#claim.jobs + 1] = job
   return true
 end
 
--- Gives a lane its turn, adding at most `most` jobs to `taken`. Returns how many it added.
-local function take_turn(lane, most, shared, taken, worker, pass)
-  local entries, before = peek(lane, most + 1), #taken
-  local jobs = pop(lane, entries, math.min(most, #entries))
+-- Takes at most `most` jobs from a lane. Returns how many, and whether any are left there.
+local function take_from(lane, most, claim)
+  local entries, before = Index.under(K.waiting, lane, most + 1), #claim.jobs
+  local jobs = Lanes.pop(lane, entries, math.min(most, #entries))
   for i = 1, #jobs do
-    local job = jobs[i]
-    if job.holder == '' or not passes_over(job, worker, pass) then taken[#taken + 1] = job end
+    local job, passed_over = jobs[i], false
+    if USES.requeue and job.pass_over ~= '' then passed_over = Requeue.passes_over(job, claim) end
+    if not passed_over then Claim.accept(claim, job) end
   end
-  if #entries <= most then
-    redis.call('ZREM', K.lanes, lane)
-  elseif shared and #taken > before then
-    redis.call('ZADD', K.lanes, turn_score(lane, reserve(1) + 1), lane)
-  end
-  return #taken - before
+  claim.left_jobs = #entries > most
+  return #claim.jobs - before, claim.left_jobs
 end
 
-local function take(count, group_limit, worker, pass)
-  local taken, parked = {}, 0
-  while #taken < count and parked < MAX_PARKED and #pass < PASS_OVER_COUNT do
-    local lane, rival = unpack(redis.call('ZRANGE', K.lanes, '0', '1'))
-    if not lane then break end
-    -- A lane that has its priority to itself would get every turn, so it takes them at once.
-    local shared = rival and string.byte(rival) == string.byte(lane)
-    local most, group, window = shared and 1 or count - #taken, string.sub(lane, 2), nil
-    if group_limit and group ~= '' then
-      local room
-      room, window = group_limit:allowance(group, redis.call('HGET', K.running, group) or 0)
-      most = math.min(most, room)
-    end
+-- Gives the first lane its turn. Returns how many jobs that took, and whether the lane is still in
+-- the rotation.
+local function take_turn(lane, has_rival, most, claim)
+  local group, allowance = string.sub(lane, 2), nil
+  if USES.limits then
+    allowance = Limits.of_group(group)
+    most = math.min(most, Limits.room(allowance))
     if most <= 0 then
-      park(lane, window and window.room <= 0 and window:reopens_at())
-      parked = parked + 1
-    else
-      local starts = take_turn(lane, most, shared, taken, worker, pass)
-      if starts > 0 and group ~= '' then redis.call('HINCRBY', K.running, group, starts) end
-      if starts > 0 and window then window:spend(starts) end
+      Parking.park(lane, Limits.reopens_at(allowance))
+      return 0, false
     end
   end
-  return taken
+
+  local taken, is_open = take_from(lane, most, claim)
+  if taken > 0 and group ~= '' then redis.call('HINCRBY', K.running, group, taken) end
+  if USES.limits then
+    Limits.spend(allowance, taken)
+    local reopens_at = is_open and Limits.reopens_at(allowance)
+    if reopens_at then
+      Parking.park(lane, reopens_at)
+      return taken, false
+    end
+  end
+  if not is_open then
+    redis.call('ZREM', K.lanes, lane)
+  elseif has_rival and taken > 0 then
+    redis.call('ZADD', K.lanes, Lanes.turn_score(lane, Lanes.reserve(1) + 1), lane)
+  end
+  return taken, is_open
 end
 
--- Returns the jobs' ids; their ids and records; whether another claim might get more; whether
--- another worker should look; and when this one should at the latest.
-local function claim(count, worker, token, lock_end, wanted, held_back)
-  if paused then return {}, {}, false, false, nil end
-  local queue_limit, group_limit
-  if override or declared then queue_limit, group_limit = read_limits(override or declared) end
-  local room, window, pass = math.huge, nil, {}
-  if queue_limit then room, window = queue_limit:allowance('', redis.call('ZCARD', K.active)) end
-  local jobs = {}
-  for _, id in ipairs(wanted) do
-    local job = parse(id, redis.call('HGET', K.jobs, id))
-    if job and job.state == WAITING then
-      local group, group_room, group_window = string.sub(job.lane, 2), math.huge, nil
-      if group_limit and group ~= '' then
-        group_room, group_window =
-          group_limit:allowance(group, redis.call('HGET', K.running, group) or 0)
-      end
-      if room > #jobs and group_room > 0 then
-        if redis.call('ZREM', K.waiting, waiting_entry(job)) == 1 then
-          if not peek(job.lane, 1)[1] then redis.call('ZREM', K.lanes, job.lane) end
-          if group ~= '' then redis.call('HINCRBY', K.running, group, 1) end
-          if group_window then group_window:spend(1) end
-          jobs[#jobs + 1] = job
-        end
-      elseif not (window and window.room <= #jobs or group_window and group_window.room <= 0) then
-        held_back[#held_back + 1] = id
-      end
-    end
+-- Takes up to `count` jobs. Returns how many, and whether any lane is left in the rotation.
+local function rotate(count, claim)
+  local total, empty_turns, is_open = 0, 0, false
+  while total < count and empty_turns < MOST_EMPTY_TURNS
+    and #claim.passed_over < Contract.PASS_OVER_COUNT and #claim.expired < Contract.BATCH
+  do
+    local lane, next_lane = unpack(redis.call('ZRANGE', K.lanes, '0', '1'))
+    if not lane then return total, false end
+    -- A lane that has its priority to itself would get every turn, so it takes them at once.
+    local has_rival = next_lane and string.byte(next_lane) == string.byte(lane)
+    local taken
+    taken, is_open = take_turn(lane, has_rival, has_rival and 1 or count - total, claim)
+    total, is_open = total + taken, is_open or next_lane ~= nil
+    if taken == 0 then empty_turns = empty_turns + 1 end
   end
-  for _, job in ipairs(take(math.min(count, room - #jobs), group_limit, worker, pass)) do
-    jobs[#jobs + 1] = job
-  end
+  return total, is_open or redis.call('EXISTS', K.lanes) == 1
+end
 
-  local ids, locks = {}, {}
-  for i = 1, #jobs do
-    local job = jobs[i]
-    job.attempts = job.attempts == '0' and '1' or text(job.attempts + 1)
-    job.state, job.holder, job.started_at = ACTIVE, token, NOW
-    ids[i], locks[2 * i - 1], locks[2 * i] = job.id, lock_end, lock_entry(job)
+-- Returns a claim. `picks` has the fills and the wanted ids.
+function Claim.take(worker, count, picks)
+  local claim = {
+    worker = worker, jobs = {}, passed_over = {}, expired = {}, more = false, look_at = math.huge,
+    is_stopped = queue.paused,
+  }
+  if USES.limits and Limits.settings().stopped_until then
+    claim.is_stopped, claim.look_at = true, Limits.settings().stopped_until
   end
-  local records = save(jobs)
-  bulk('ZADD', K.active, locks)
-  if window and jobs[1] then window:spend(#jobs) end
+  if claim.is_stopped then return claim end
 
-  local open = redis.call('EXISTS', K.lanes) == 1
-  local more = open and room > #jobs and (#pass < PASS_OVER_COUNT or jobs[1] ~= nil)
-  local look_at = pass.deadline
-  if open and window and window.room <= 0 then
-    look_at = math.min(look_at or math.huge, window:reopens_at())
+  local room = math.huge
+  if USES.limits then claim.allowance = Limits.of_queue() end
+  if USES.picks then Picks.take(picks, claim) end
+  if USES.limits then room = Limits.room(claim.allowance) end
+  local taken, is_open = rotate(math.min(count, room), claim)
+  claim.more = is_open and room > taken
+    and (taken > 0 or #claim.passed_over < Contract.PASS_OVER_COUNT)
+
+  if USES.limits then
+    Limits.spend(claim.allowance, taken)
+    local reopens_at = is_open and Limits.reopens_at(claim.allowance)
+    claim.look_at = math.min(claim.look_at, reopens_at or math.huge)
   end
-  for _, job in ipairs(pass) do
-    put_behind(job, job.offset)
+  if USES.requeue then
+    for _, each in ipairs(claim.passed_over) do Requeue.put_behind(each.job, each.offset) end
   end
-  -- Passing over the same job again is no news, or two workers could wake each other for ever.
-  return ids, records, more, more or pass.news, look_at
+  if USES.expiry then Expiry.cancel(claim.expired) end
+  return claim
 end

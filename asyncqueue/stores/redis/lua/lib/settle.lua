@@ -1,94 +1,97 @@
--- Recording outcomes. Each is one argument, of fields that end in NUL, and then the result:
---
---   id token verdict amount refund waited note error | result
---
--- The amount is the retention, the delay or the offset, by verdict.
+-- Recording how attempts ended. See encoding.py for an outcome's fields.
 
---#include finished
---#include locks
---#include requeue
+-- Deals with any outcome but a plain completion. It adds the job to one of `sorted`'s lists.
+local function sort_outcome(sorted, job, verdict, waited, details)
+  local failure, refund, delay, offset, hold, due_at, suspension, followups =
+    struct.unpack('>ssssssI4c0I4c0', details)
+  if failure ~= '' then Errors.add(job, failure) end
+  if refund ~= '' then job.attempts = Util.text(job.attempts - 1) end
+  if followups ~= '' then table.insert(sorted.followups, followups) end
+  if USES.limits and hold ~= '' then Limits.hold(hold, string.sub(job.lane, 2), now + delay) end
 
-local MAX_ERRORS, HISTORY_MINUTES = 20, 1440
-
--- K.errors holds one line for each, newest first: attempt, time and JSON.
-local function add_error(job, failure)
-  local lines = job.attempts .. ' ' .. NOW .. ' ' .. failure .. '\n'
-    .. (redis.call('HGET', K.errors, job.id) or '')
-  local stop = 0
-  for _ = 1, MAX_ERRORS do
-    stop = string.find(lines, '\n', stop + 1, true) or stop
-  end
-  redis.call('HSET', K.errors, job.id, string.sub(lines, 1, stop))
-end
-
--- K.history is a ring with one field for each minute of the day.
-local function add_history(completed, failed, retried, waited)
-  if completed + failed + retried == 0 then return end
-  local minute = math.floor(now / 60000)
-  local slot = text(minute % HISTORY_MINUTES)
-  local old = redis.call('HGET', K.history, slot)
-  if old then
-    local its_minute, a, b, c, d = struct.unpack('>ddddd', old)
-    if its_minute == minute then
-      completed, failed, retried, waited = completed + a, failed + b, retried + c, waited + d
+  local list
+  if verdict == 'complete' or verdict == 'fail' then
+    sorted.waited = sorted.waited + waited
+    list = verdict == 'complete' and sorted.completed or sorted.failed
+  elseif verdict == 'release' then
+    list = sorted.released
+  else
+    job.ready_at = verdict == 'retry' and Util.text(now + delay) or NOW
+    job.offset = verdict == 'requeue' and tonumber(offset)
+    if USES.suspension and verdict == 'suspend' then
+      Suspension.begin(job, suspension, tonumber(due_at))
+    end
+    list = job.ready_at == NOW and sorted.again or sorted.later
+    if verdict ~= 'suspend' and refund == '' then
+      sorted.retried, sorted.waited = sorted.retried + 1, sorted.waited + waited
+      if USES.keys and Keys.supersedes_retry(job, job.keep) then list = sorted.superseded end
     end
   end
-  local sample = struct.pack('>ddddd', minute, completed, failed, retried, waited)
-  redis.call('HSET', K.history, slot, sample)
+  list[#list + 1] = job
 end
 
--- Returns the ids of the outcomes that it applied, and of those that it rejected.
-local function settle(first, worker)
-  local ids = {}
-  for at = first, #ARGV do
-    ids[at - first + 1] = struct.unpack('s', ARGV[at])
+local function place_the_rest(sorted, worker)
+  Finished.add(sorted.failed, State.FAILED)
+  if USES.keys then
+    for _, job in ipairs(sorted.superseded) do
+      Finished.cancel({job}, Contract.SUPERSEDED, job.keep)
+    end
   end
-  local records = records_of(ids)
+  Scheduled.add(sorted.later)
+  for _, job in ipairs(sorted.again) do
+    if USES.requeue and job.offset then Requeue.by(worker, job, job.offset) end
+    if not job.offset then Lanes.push({job}) end
+  end
+  Lanes.push(sorted.released, true)
+  if USES.followups then
+    for _, followups in ipairs(sorted.followups) do Insert.jobs(Util.unframe(followups)) end
+  end
+end
 
-  local held, settled, rejected, results = {}, {}, {}, {}
-  local completed, failed, later, again, released = {}, {}, {}, {}, {}
-  local retried, total_wait = 0, 0
+-- Applies the outcomes in `list` from `first` on. Returns the ids of those that it rejected.
+function Settle.outcomes(list, first, worker)
+  local ids, rejected = {}, {}
+  if not list[first] then return rejected end
+  for at = first, #list do
+    ids[at - first + 1] = struct.unpack('s', list[at])
+  end
+  local records = Records.read(ids)
+
+  local held, results, completed = {}, {}, {}
+  local sorted = {completed = completed, failed = {}, retried = 0, waited = 0}
+  if USES.verdicts then
+    sorted.later, sorted.again, sorted.released = {}, {}, {}
+    sorted.superseded, sorted.followups = {}, {}
+  end
   for i = 1, #ids do
-    local outcome = ARGV[first + i - 1]
-    local id, token, verdict, amount, refund, waited, note, failure, result =
-      struct.unpack('ssssssss', outcome)
-    local job = parse(id, records[i])
-    if not job or job.state ~= ACTIVE or job.holder ~= token then
+    local outcome = list[first + i - 1]
+    local id, token, verdict, keep, waited, note, details, result_at =
+      struct.unpack('>ssssssI4c0', outcome)
+    local job = Records.parse(id, records[i])
+    if not job or job.state ~= State.ACTIVE or job.token ~= token then
       rejected[#rejected + 1] = id
     else
-      held[#held + 1], settled[#settled + 1], job.note = job, id, note
-      if failure ~= '' then add_error(job, failure) end
-      if refund ~= '' then job.attempts = text(job.attempts - 1) end
-      if verdict == 'complete' or verdict == 'fail' then
-        job.keep, total_wait = amount, total_wait + waited
-        local list = verdict == 'complete' and completed or failed
-        list[#list + 1] = job
-        if result <= #outcome then
-          results[#results + 1] = id
-          results[#results + 1] = string.sub(outcome, result)
+      held[#held + 1], job.note, job.keep = job, note, keep
+      if verdict == 'complete' then
+        job.result = string.sub(outcome, result_at)
+        if job.result ~= '' then
+          local size = #results
+          results[size + 1], results[size + 2] = id, job.result
         end
-      elseif verdict == 'release' then
-        released[#released + 1] = job
-      else
-        if refund == '' then retried, total_wait = retried + 1, total_wait + waited end
-        job.offset = verdict == 'requeue' and tonumber(amount)
-        job.ready_at = job.offset and NOW or text(now + amount)
-        table.insert(job.ready_at == NOW and again or later, job)
+      end
+      if details == '' then
+        completed[#completed + 1], sorted.waited = job, sorted.waited + waited
+      end
+      if USES.verdicts and details ~= '' then
+        sort_outcome(sorted, job, verdict, waited, details)
       end
     end
   end
 
-  unlock(held)
-  bulk('HSET', K.results, results)
-  finish(completed, COMPLETED)
-  finish(failed, FAILED)
-  schedule(later)
-  for _, job in ipairs(again) do
-    -- While a requeued job waits, its holder is who should pass over it, how, and until when.
-    if job.offset then job.holder = worker .. ' ' .. job.offset .. ' 0' end
-    put_behind(job, job.offset or 0)
-  end
-  line_up(released, true)
-  add_history(#completed, #failed, retried, total_wait)
-  return settled, rejected
+  Locks.release(held)
+  Util.bulk('HSET', K.results, results)
+  Finished.add(completed, State.COMPLETED)
+  if USES.verdicts then place_the_rest(sorted, worker) end
+  History.add(#completed, #sorted.failed, sorted.retried, sorted.waited)
+  return rejected
 end

@@ -1,36 +1,70 @@
 -- Messages to workers and watchers. Each worker has its own "added" channel, and K.idle lists those
 -- that found nothing to do, so a new job costs one claim however many workers there are.
+--
+-- A script notes what is news as it goes, and sends it once, at its end.
 
-local CHANNELS = string.sub(K.meta, 1, -#'meta' - 1)
-local muted = false
+local MOST_TRIES = 32
+local EITHER_WATCH = '[' .. Mark.WATCHED .. Mark.AWAITED .. ']'
+
+local news = {ids = {}, work = false, refused = false}
 
 -- A user without channel rights is refused here, after the script's writes, which must stand.
-local function publish(channel, message)
-  local heard = redis.pcall('PUBLISH', CHANNELS .. channel, message)
+-- Returns false if nobody was listening.
+function Signals.publish(channel, message)
+  local heard = redis.pcall('PUBLISH', string.sub(K.meta, 1, -#'meta' - 1) .. channel, message)
   if type(heard) == 'number' then return heard > 0 end
-  muted = true
+  news.refused = true
   redis.call('HSET', K.meta, 'muted_at', NOW)
   return true
 end
 
-local function tell(worker, signal)
-  return publish('added:' .. worker, signal)
+function Signals.refused()
+  return news.refused
 end
 
-local function announce(ids)
-  if ids[1] then publish('changed', table.concat(ids, '\0')) end
+-- Notes the jobs that somebody watches. The waiters of format 1 leave no mark, so on a shared
+-- queue that is every job.
+function Signals.changed(jobs, ended)
+  local ids = news.ids
+  for i = 1, #jobs do
+    local job = jobs[i]
+    if queue.shared then
+      if not job.is_new then ids[#ids + 1] = job.id end
+    elseif job.marks ~= '' then
+      if string.find(job.marks, Mark.WATCHED) or (ended and string.find(job.marks, Mark.AWAITED))
+      then
+        ids[#ids + 1] = job.id
+      end
+      if ended then job.marks = string.gsub(job.marks, EITHER_WATCH, '') end
+    end
+  end
+end
+
+function Signals.work_added()
+  news.work = true
 end
 
 -- Wakes one idle worker, which wakes the next if it leaves work behind. A second stands by, in
 -- case the first is frozen. A channel that nobody hears may be a dead worker's (or, on a cluster,
 -- be heard on another node), so the next is tried.
-local function wake_one()
-  for _ = 1, 32 do
+function Signals.wake_one()
+  for _ = 1, MOST_TRIES do
     local worker = redis.call('ZPOPMAX', K.idle)[1]
     if not worker then return end
     -- Redis writes to the last subscriber first, and the standby is in no hurry.
     local standby = redis.call('ZRANGE', K.idle, '-1', '-1')[1]
-    if standby then tell(standby, 'standby') end
-    if tell(worker, 'added') then return end
+    if standby then Signals.publish('added:' .. standby, 'standby') end
+    if Signals.publish('added:' .. worker, 'added') then return end
   end
+end
+
+function Signals.tell_watchers()
+  if news.ids[1] then Signals.publish('changed', table.concat(news.ids, '\0')) end
+end
+
+-- Returns whether there was new work.
+function Signals.send()
+  Signals.tell_watchers()
+  if news.work then Signals.wake_one() end
+  return news.work
 end

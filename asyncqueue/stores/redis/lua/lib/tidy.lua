@@ -1,60 +1,44 @@
--- What time has made due, a batch at a time. It runs before each claim, so nobody needs to lead.
+-- What time has made due, a batch at a time. It runs before a claim, so nobody needs to lead.
 
---#include settle
-
-local TIDY_BATCH = '500'
-
-local function due(key)
-  return redis.call('ZRANGEBYSCORE', key, '-inf', NOW, 'LIMIT', '0', TIDY_BATCH)
+function Tidy.run()
+  if USES.expiry then Expiry.cancel_due() end
+  Locks.take_over_expired()
+  Scheduled.promote_due()
+  if USES.limits then
+    Parking.reopen_due()
+    local settings = Limits.settings()
+    if settings.rescan and not Parking.rescan(settings.rescan) then settings.rescan = false end
+  end
 end
 
-local function take_over_expired_locks(lock_expired)
-  local entries = due(K.active)
-  if not entries[1] then return {} end
-  local ids, lanes = {}, {}
-  for i, entry in ipairs(entries) do
-    local _, lane, _, id_start = struct.unpack('sss', entry)
-    ids[i], lanes[i] = string.sub(entry, id_start), lane
-    free_slot(lane)
+-- Works out the deadline afresh. Returns when to look next, and whether a schedule is due.
+function Tidy.plan()
+  local look_at = math.min(Index.earliest(K.scheduled), Index.earliest(K.active))
+  if USES.expiry then look_at = math.min(look_at, Index.earliest(K.expiring)) end
+  if USES.limits then
+    look_at = Limits.settings().rescan and now or math.min(look_at, Index.earliest(K.throttled))
   end
-  bulk('ZREM', K.active, entries)
-  local jobs = load_indexed(ids, lanes, ACTIVE)
-  for _, job in ipairs(jobs) do
-    job.holder, job.ready_at, job.order = '', NOW, tonumber(job.position, 16) or 0
-    add_error(job, lock_expired)
-  end
-  table.sort(jobs, function(a, b) return a.order < b.order end)
-  line_up(jobs, true)
-  return ids
+  local tick = Index.earliest(K.ticks)
+  Deadline.reset(math.min(look_at, tick))
+  return tick > now and math.min(look_at, tick) or look_at, tick <= now
 end
 
-local function promote_due_jobs()
-  local entries = due(K.scheduled)
-  if not entries[1] then return {} end
-  local ids, positions = {}, {}
-  for i, entry in ipairs(entries) do
-    positions[i], ids[i] = string.sub(entry, 1, 12), string.sub(entry, 13)
+-- Whether prune.lua has anything to delete.
+function Tidy.is_prunable()
+  local first = math.min(Index.earliest(K.expiry), Index.earliest(K.memo_ends))
+  if USES.limits then
+    first = math.min(first, Index.earliest(K.window_ends), Index.earliest(K.holds))
   end
-  bulk('ZREM', K.scheduled, entries)
-  line_up(load_indexed(ids, {}, SCHEDULED, positions))
-  return ids
+  return first <= now or redis.call('EXISTS', K.discarded) == 1
 end
 
-local function reopen_groups()
-  for _, group in ipairs(due(K.throttled)) do
-    redis.call('ZREM', K.throttled, group)
-    unpark(group)
-  end
-  if not rescan then return end
-  -- The limits changed, so every parked group gets another look.
-  local page = redis.call('HSCAN', K.parked, rescan, 'COUNT', '200')
-  for i = 1, #page[2], 2 do
-    unpark(page[2][i])
-  end
-  rescan = page[1] ~= '0' and page[1]
-  if rescan then
-    redis.call('HSET', K.meta, 'rescan', rescan)
-  else
-    redis.call('HDEL', K.meta, 'rescan')
-  end
+-- Deletes a batch each of spent windows, past holds, old memos and discarded journal entries.
+-- Returns whether there may be more.
+function Tidy.sweep()
+  local windows, holds = Index.due(K.window_ends), Index.due(K.holds)
+  Util.bulk('HDEL', K.windows, windows)
+  Util.bulk('ZREM', K.window_ends, windows)
+  Util.bulk('ZREM', K.holds, holds)
+  local most = math.max(#windows, #holds, Memos.prune())
+  return Journal.sweep() or most == Contract.BATCH
 end

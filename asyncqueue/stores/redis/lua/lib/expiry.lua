@@ -1,0 +1,37 @@
+-- K.expiring has the ids of the jobs that expire unless they start, scored by when.
+
+function Expiry.add(job, expires_at)
+  Mark.add(job, Mark.EXPIRING)
+  redis.call('ZADD', K.expiring, Util.text(expires_at), job.id)
+  Deadline.lower(expires_at)
+end
+
+-- The jobs have started or ended. The caller saves them.
+function Expiry.forget(jobs)
+  local ids = {}
+  for i = 1, #jobs do
+    if Mark.drop(jobs[i], Mark.EXPIRING) then ids[#ids + 1] = jobs[i].id end
+  end
+  Util.bulk('ZREM', K.expiring, ids)
+end
+
+function Expiry.has_passed(job)
+  return job.marks ~= '' and Mark.has(job, Mark.EXPIRING)
+    and (tonumber(redis.call('ZSCORE', K.expiring, job.id)) or math.huge) <= now
+end
+
+-- Cancels expired jobs that are in no index.
+function Expiry.cancel(jobs)
+  Finished.cancel(jobs, Contract.EXPIRED, Contract.EXPIRED_KEEP)
+end
+
+function Expiry.cancel_due()
+  local ids, jobs = Index.due(K.expiring), {}
+  for i, record in ipairs(Records.read(ids)) do
+    local job = Records.parse(ids[i], record)
+    if job and Mark.drop(job, Mark.EXPIRING) then jobs[#jobs + 1] = job end
+  end
+  Util.bulk('ZREM', K.expiring, ids)
+  Backlog.remove(jobs)
+  Expiry.cancel(jobs)
+end

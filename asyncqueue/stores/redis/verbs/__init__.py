@@ -1,0 +1,1 @@
+"""The contract's verbs, by subject. Most run one script, named after the verb in lua/."""
