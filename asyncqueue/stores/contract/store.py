@@ -175,9 +175,9 @@ class Store(ABC):
     ) -> list[tuple[str, str]]:
         """Renew each (id, token) lock, and return the lost ones. Other verbs never starve it."""
 
+    @abstractmethod
     async def amend(self, queue: str, amendments: Sequence[Amendment]) -> list[bool]:
         """Apply each amendment whose token holds its job's lock, and say which did."""
-        raise NotImplementedError
 
     @abstractmethod
     async def progress(self, queue: str, job: str, token: str, data: bytes) -> bool:
@@ -325,86 +325,87 @@ class Store(ABC):
         step is safe to interrupt and to repeat.
         """
 
+    @abstractmethod
     async def format(self) -> StoreFormat:
         """Read the format, changing nothing. An empty store reports what first use will make it."""
-        raise NotImplementedError
 
+    @abstractmethod
     async def groups(self, queue: str, limit: int) -> list[GroupState]:
         """The groups with waiting jobs or a hold, those with the most waiting first.
 
         With over `BATCH` groups a store may look at only some.
         """
-        raise NotImplementedError
 
+    @abstractmethod
     async def remove(self, queue: str) -> bool:
         """Forget a queue, unless it has a job, a schedule, a live worker or anything to deliver."""
-        raise NotImplementedError
 
+    @abstractmethod
     async def add_task_tallies(self, queue: str, tallies: Sequence[TaskTally]) -> None:
         """Add to the tasks' history, and drop what is over `HISTORY_MINUTES` old.
 
         This alone is not safe to send again.
         """
-        raise NotImplementedError
 
+    @abstractmethod
     async def task_history(self, queue: str, task: str, minutes: int) -> list[TaskTally]:
         """A task's minutes with attempts, among the last `minutes`, oldest first."""
-        raise NotImplementedError
 
+    @abstractmethod
     async def tallied_tasks(self, queue: str) -> list[str]:
         """The names of the tasks that have a history, sorted; at most `BATCH`."""
-        raise NotImplementedError
 
+    @abstractmethod
     async def append(self, queue: str, appends: Sequence[Append]) -> list[Appended]:
         """Append to journals, in order. A suspended job that now has what it wants goes to the back
         of its lane, and a worker is signalled. Watchers of a suspended job get `CHANGED`."""
-        raise NotImplementedError
 
+    @abstractmethod
     async def read_journal(
         self, queue: str, reads: Sequence[JournalRead]
     ) -> tuple[int, list[JournalPage]]:
         """The store's time, and a page for each read. A missing job's topics are empty."""
-        raise NotImplementedError
 
+    @abstractmethod
     async def follow(self, queue: str, follows: Sequence[tuple[str, bytes]]) -> None:
         """Give each job a follower, unless it has that one. If the job is finished or missing, an
         `Ending` for that follower goes to the outbox at once, as often as this is asked."""
-        raise NotImplementedError
 
+    @abstractmethod
     async def endings(self, queue: str) -> list[Ending]:
         """The oldest in the outbox: up to `BATCH`, or until they pass `BATCH_BYTES`.
 
         An ending that a verb other than an exchange puts there signals a worker.
         """
-        raise NotImplementedError
 
+    @abstractmethod
     async def acknowledge(self, queue: str, receipts: Sequence[str]) -> None:
         """Remove endings from the outbox."""
-        raise NotImplementedError
 
+    @abstractmethod
     async def followed_queues(self) -> list[str]:
         """The queues in which a job has a follower or the outbox has an ending; perhaps more."""
-        raise NotImplementedError
 
+    @abstractmethod
     async def swap(self, name: str, group: str, write: RegisterWrite | None) -> Register:
         """Apply the write if its expectation holds, and return the register as it then is.
 
         It holds no lock while it waits for the client. The group may be empty.
         """
-        raise NotImplementedError
 
+    @abstractmethod
     async def registers(self) -> list[Register]:
         """Up to `BATCH` registers that have not lapsed."""
-        raise NotImplementedError
 
+    @abstractmethod
     async def hand_over(self, queue: str, handovers: Sequence[Handover]) -> list[bool]:
         """Apply each handover whose job is as it says, and is not active; say which were."""
-        raise NotImplementedError
 
+    @abstractmethod
     async def export(self, queue: str, ids: Sequence[str]) -> list[JobCopy | None]:
         """Read jobs whole. Replies are capped as for `find`."""
-        raise NotImplementedError
 
+    @abstractmethod
     async def restore(self, queue: str, copies: Sequence[JobCopy]) -> list[bool]:
         """Add the copies whose ids are new, as they were, and signal a worker.
 
@@ -412,7 +413,6 @@ class Store(ABC):
         each whether it is there now: newly, or as a job with the same task, `meta` and time of
         enqueue.
         """
-        raise NotImplementedError
 
     @abstractmethod
     async def close(self) -> None:
