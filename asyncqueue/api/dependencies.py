@@ -9,10 +9,13 @@ from concurrent.futures import Executor
 from contextlib import (
     AbstractAsyncContextManager,
     AbstractContextManager,
+    AsyncContextDecorator,
     AsyncExitStack,
+    ContextDecorator,
     ExitStack,
     asynccontextmanager,
     contextmanager,
+    nullcontext,
     suppress,
 )
 from dataclasses import dataclass, field
@@ -23,6 +26,7 @@ from typing import Any, TypeVar, get_origin, overload
 from pydantic.fields import FieldInfo
 
 from asyncqueue.api.bridges import SideThread, enter_in_thread, enter_on_loop
+from asyncqueue.api.context import CURRENT
 from asyncqueue.client import blocking
 from asyncqueue.errors import ConfigurationError
 from asyncqueue.values import checks, signatures
@@ -33,6 +37,8 @@ Function = Callable[..., Any]
 Overrides = Mapping[Function, Function]
 
 _MANAGERS = (AbstractContextManager, AbstractAsyncContextManager)
+# Context managers that are nothing else, such as contextlib's and Django's `atomic()`.
+_DECORATORS = (ContextDecorator, AsyncContextDecorator)
 _REMEMBERED = 4096
 
 
@@ -59,7 +65,8 @@ def Depends(source: Any, /) -> Any:
     dependencies of its own. It is made once for each attempt, sees the handler's exception, and is
     closed before the outcome is stored.
     """
-    single_use = hasattr(source, "gen")  # what calling a @contextmanager function returns
+    # What a @contextmanager function returns can be entered only once.
+    single_use = isinstance(source, _DECORATORS) and hasattr(source, "gen")
     if single_use or not (callable(source) or isinstance(source, _MANAGERS)):
         raise ConfigurationError(
             f"Depends() takes a function, got {checks.brief(source)}; "
@@ -102,10 +109,16 @@ class _Provider:
             return entered, False
         return value, is_manager
 
+    @asynccontextmanager
+    async def open_async(self, made: Mapping[_Provider, Any]) -> AsyncIterator[Any]:
+        value, is_manager = self.start(made)
+        async with value if is_manager else nullcontext(value) as entered:
+            yield entered
+
     def _is_a_wrapper(self, value: Any) -> bool:
         """A client that a function returns is a context manager too, and may be shared by other
         jobs. So a returned object is entered only if it isn't itself what was asked for."""
-        if hasattr(value, "gen") and type(value).__module__ == "contextlib":
+        if isinstance(value, _DECORATORS):
             return True
         with suppress(TypeError):  # Any, a protocol, or a generic type
             return not isinstance(value, self.wanted)
@@ -148,13 +161,19 @@ class Injector:
         made: dict[_Provider, Any] = {}
         with ExitStack() as stack:
             for provider in _in_order(missing, made):
-                value, is_manager = provider.open_plain(made, stack)
+                if provider.is_async:
+                    value, is_manager = provider.open_async(made), True
+                else:
+                    value, is_manager = provider.open_plain(made, stack)
                 if is_manager:
                     value = enter_on_loop(stack, loop or blocking.background_loop(), value)
                 made[provider] = value
             result = self._bound(args, kwargs, missing, made)()
             if inspect.iscoroutine(result):
-                return enter_on_loop(stack, loop or blocking.background_loop(), _awaited(result))
+                result = enter_on_loop(stack, loop or blocking.background_loop(), _awaited(result))
+            if (job := CURRENT.get(None)) and job.interruption:
+                # A thread can't be cancelled, but its attempt has been, so nothing may commit.
+                stack.__exit__(asyncio.CancelledError, asyncio.CancelledError(), None)
             return result
 
     async def call_async(
@@ -223,7 +242,7 @@ class Injector:
         return providers
 
     def _provider(self, source: Any, wanted: Any, path: tuple[Any, ...]) -> _Provider:
-        if not callable(source):
+        if not callable(source) or isinstance(source, _DECORATORS):
             is_async = isinstance(source, AbstractAsyncContextManager)
             return _Provider(lambda: source, is_async, True, wanted)
         named = signatures.named(source)

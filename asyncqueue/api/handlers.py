@@ -16,6 +16,7 @@ from functools import partial
 from typing import Any
 
 from asyncqueue.api.bridges import SideThread
+from asyncqueue.api.context import JobContext, Middleware
 from asyncqueue.api.dependencies import Function, Overrides, injector_for
 from asyncqueue.values import signatures
 
@@ -55,6 +56,23 @@ def prepare(function: Function, overrides: Overrides) -> Function:
         return _as_async_request(lambda _: result) if inspect.iscoroutine(result) else result
 
     return call_async if signatures.is_async(function) else call_plain
+
+
+def prepare_middleware(middleware: Middleware) -> Middleware:
+    """Middleware may use Django's async ORM too, so it gets connections of its own."""
+    if not _django_is_set_up():
+        return middleware
+
+    async def run(job: JobContext, call_next: Callable[[], Awaitable[Any]]) -> Any:
+        async def close_first(thread: Executor) -> Any:
+            # Otherwise the middleware of a few jobs could hold a pool that their handlers wait for.
+            if isinstance(thread, SideThread) and thread.started:
+                await asyncio.wrap_future(thread.submit(_close_idle_connections))
+            return await call_next()
+
+        return await _as_async_request(lambda thread: middleware(job, partial(close_first, thread)))
+
+    return run
 
 
 def in_django_transaction() -> bool:
@@ -137,6 +155,11 @@ def _in_transaction() -> bool:
     from django.db import connections
 
     return any(each.in_atomic_block for each in connections.all(initialized_only=True))
+
+
+def _close_idle_connections() -> None:
+    if not _in_transaction():
+        _close_connections()
 
 
 def _close_connections() -> None:

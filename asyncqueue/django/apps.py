@@ -1,0 +1,50 @@
+"""What happens when Django starts: each app's `tasks.py` is imported."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from django.apps import AppConfig
+from django.core import checks
+from django.core.exceptions import ImproperlyConfigured
+from django.db import connections
+from django.utils.module_loading import autodiscover_modules
+
+from asyncqueue.django import project
+
+
+class AsyncQueueConfig(AppConfig):
+    name = "asyncqueue.django"
+    label = "asyncqueue"
+    verbose_name = "asyncqueue"
+
+    def ready(self) -> None:
+        project.import_hooks()
+        autodiscover_modules("tasks")
+        if alias := next(iter(project.backends()), None):
+            from asyncqueue.django.framework import task_backends
+
+            task_backends[alias].register_discovered()
+        checks.register(check_store)
+
+
+def check_store(**_: Any) -> list[checks.CheckMessage]:
+    alias = project.store_database()
+    if alias is None:
+        return []
+    try:
+        project.configured_url()
+    except ImproperlyConfigured as error:
+        return [checks.Error(str(error), id="asyncqueue.E001")]
+    database = connections[alias]
+    mode = database.settings_dict["OPTIONS"].get("transaction_mode") or "DEFERRED"
+    if database.vendor != "sqlite" or mode.upper() != "DEFERRED":
+        return []
+    return [
+        checks.Warning(
+            "Workers write to this SQLite file too, so an atomic() block that reads before it "
+            "writes can fail with 'database is locked'.",
+            hint=f"Set DATABASES[{alias!r}]['OPTIONS'] = {{'transaction_mode': 'IMMEDIATE'}}.",
+            id="asyncqueue.W001",
+        )
+    ]

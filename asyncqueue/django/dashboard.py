@@ -1,0 +1,95 @@
+"""The dashboard as a Django view, behind the admin's login."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from django.contrib import admin
+from django.db import connections, transaction
+from django.http import HttpRequest, HttpResponse
+from django.urls import re_path
+from django.views.decorators.csrf import csrf_exempt
+
+from asyncqueue.client import blocking
+from asyncqueue.dashboard import create_dashboard
+from asyncqueue.django.project import project_app
+
+__all__ = ["dashboard_urls"]
+
+
+def dashboard_urls(
+    *,
+    site: Any = admin.site,
+    can_view: Callable[[HttpRequest], bool] = lambda request: True,
+    can_change: Callable[[HttpRequest], bool] = lambda request: request.user.is_superuser,
+) -> tuple[list[Any], str, str]:
+    """For `path("admin/jobs/", dashboard_urls())`, which goes before the admin's own path.
+
+    Whoever may log in to `site` may look, and superusers may make changes. The two functions take
+    the request, and narrow or widen that among those who may log in.
+    """
+
+    def view(request: HttpRequest, page: str = "") -> HttpResponse:
+        if not can_view(request):
+            return HttpResponse("You may not use this dashboard.", "text/plain", status=403)
+        dashboard = _dashboard(read_only=not can_change(request))
+        # On the process's one background loop, since under WSGI each request would otherwise get
+        # a loop of its own, and with it new connections to the store.
+        return blocking.run(_ask(dashboard, _scope(request, page), request.body))
+
+    # The dashboard's forms carry no token: it checks each change's origin itself.
+    guarded = site.admin_view(csrf_exempt(view), cacheable=True)
+    guarded.login_required = False  # LoginRequiredMiddleware would send people to another login
+    for alias in connections:
+        # On SQLite the request's transaction would hold the lock that the store needs.
+        guarded = transaction.non_atomic_requests(alias)(guarded)
+    patterns = [re_path(r"^$", guarded, name="overview"), re_path(r"^(?P<page>.+)$", guarded)]
+    return patterns, "asyncqueue", "asyncqueue"
+
+
+@cache
+def _dashboard(*, read_only: bool) -> Any:
+    async def logged_in(request: object) -> bool:
+        return True
+
+    return create_dashboard(project_app(), auth=logged_in, read_only=read_only)
+
+
+def _scope(request: HttpRequest, page: str) -> dict[str, Any]:
+    """The dashboard's links are relative, so it needn't know where it is mounted."""
+    return {
+        "type": "http",
+        "asgi": {"version": "3.0", "spec_version": "2.4"},
+        "http_version": "1.1",
+        "method": request.method,
+        "scheme": request.scheme,
+        "path": f"/{page}",
+        "root_path": "",
+        "query_string": request.GET.urlencode().encode(),
+        "headers": [
+            (name.lower().encode("latin-1"), str(value).encode("latin-1"))
+            for name, value in request.headers.items()
+        ],
+        "client": (request.META.get("REMOTE_ADDR", ""), 0),
+    }
+
+
+async def _ask(dashboard: Any, scope: dict[str, Any], body: bytes) -> HttpResponse:
+    response = HttpResponse()
+    del response["Content-Type"]
+    inbox: asyncio.Queue[dict[str, Any]] = asyncio.Queue()
+    inbox.put_nowait({"type": "http.request", "body": body})
+
+    async def send(message: dict[str, Any]) -> None:
+        if message["type"] == "http.response.start":
+            response.status_code = message["status"]
+            for name, value in message["headers"]:
+                response[name.decode("latin-1")] = value.decode("latin-1")
+        else:
+            response.write(message.get("body", b""))
+
+    await dashboard(scope, inbox.get, send)
+    return response

@@ -1,0 +1,97 @@
+import os
+import time
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from django.db import transaction
+from shop.models import Order
+from shop.tasks import task
+
+from asyncqueue import Depends, Retry, current_job
+from asyncqueue.django import app
+
+ran = []
+
+
+class OutOfStock(Exception):
+    pass
+
+
+@asynccontextmanager
+async def lifespan():
+    yield "from the lifespan"
+
+
+async def middleware(job, call_next):
+    await Order.objects.acount()
+    result = await call_next()
+    await Order.objects.acount()
+    return result
+
+
+@task
+def echo(*args, **kwargs):
+    ran.append(args)
+    return args, kwargs
+
+
+@task(takes_context=True, queue_name="mail")
+async def flaky(context):
+    if context.attempt == 1:
+        raise OutOfStock("first time")
+    return [context.attempt, context.task_result.id, current_job().state]
+
+
+@task
+def broken():
+    raise ValueError("no")
+
+
+@task
+def unstorable():
+    ran.append("unstorable")
+    return {1, 2}
+
+
+@task(backend="dummy")
+def elsewhere():
+    return "here after all"
+
+
+@task
+def gated():
+    Path("started").touch()
+    while not Path("go").exists():
+        time.sleep(0.02)
+    return Order.objects.count()
+
+
+@app.task(isolate=True)
+def isolated() -> tuple[int, int]:
+    return os.getpid(), Order.objects.count()
+
+
+@app.task
+def count() -> int:
+    return Order.objects.count()
+
+
+@app.task
+async def acount() -> int:
+    return await Order.objects.acount()
+
+
+@app.task(retry=Retry(attempts=2, base=0))
+async def cut_off() -> int:
+    """The server ends the connection in the first attempt."""
+    if current_job().attempt == 1:
+        query = "SELECT 1 AS id FROM pg_terminate_backend(pg_backend_pid())"
+        [row async for row in Order.objects.raw(query)]
+    return await Order.objects.acount()
+
+
+@app.task(retry=Retry(attempts=1))
+async def order_atomically(fail: bool, _=Depends(transaction.atomic)) -> None:
+    await Order.objects.acreate(email="atomic@example.com", total=1)
+    if fail:
+        raise OutOfStock

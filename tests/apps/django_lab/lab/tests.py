@@ -1,0 +1,93 @@
+"""Run by `manage.py test`."""
+
+import io
+import json
+
+from django.contrib.auth.models import User
+from django.core.management import CommandError, call_command
+from django.db import connection
+from django.test import Client, TestCase, TransactionTestCase
+from shop.models import Order
+
+from asyncqueue.django import app
+from asyncqueue.testing import Harness
+from lab import tasks
+
+
+class SeesRows:
+    def setUp(self):
+        self.jobs = self.enterContext(Harness(app))
+        Order.objects.create(email="a@example.com", total=1)
+
+    def test_from_a_plain_test(self):
+        jobs = [task.enqueue_sync() for task in (tasks.count, tasks.acount) * 3]
+        self.jobs.drain_sync()
+        assert [job.result_sync(0) for job in jobs] == [1] * 6
+        assert Order.objects.count() == 1  # the test's connection is still open
+
+    async def test_from_an_async_test(self):
+        jobs = [await task.enqueue() for task in (tasks.count, tasks.acount)]
+        result = await tasks.flaky.aenqueue()
+        await self.jobs.drain()
+        assert [await job.result(0) for job in jobs] == [1, 1]
+        await result.arefresh()
+        assert result.status == "SUCCESSFUL"
+
+
+class InATransaction(SeesRows, TestCase):
+    pass
+
+
+class WithCommits(SeesRows, TransactionTestCase):
+    pass
+
+
+class WithoutAHarness(TestCase):
+    def test_jobs_stay_in_memory(self):
+        result = tasks.echo.enqueue()
+        tasks.count.options(tx=connection).enqueue_sync()
+        result.refresh()
+        assert result.status == "READY"
+        assert not [name for name in connection.introspection.table_names() if "asyncq" in name]
+
+    def test_call_command(self):
+        result, output = tasks.echo.enqueue(), io.StringIO()
+        call_command("asyncqueue", "show", result.id, "--json", stdout=output)
+        assert json.loads(output.getvalue())["task"] == "lab.tasks.echo"
+        with self.assertRaises(CommandError):
+            call_command("asyncqueue", "nosuch")
+
+
+class Dashboard(TestCase):
+    def setUp(self):
+        self.enterContext(Harness(app))
+        self.job = tasks.count.enqueue_sync()
+
+    def client_of(self, **rights):
+        client = Client(enforce_csrf_checks=True)
+        client.force_login(User.objects.create(username=str(rights), **rights))
+        return client
+
+    def pause(self, client, site):
+        headers = {"sec-fetch-site": site}
+        form = "application/x-www-form-urlencoded"
+        return client.post("/admin/jobs/pause", "queue=default", form, headers=headers).status_code
+
+    def test_whoever_is_not_staff_is_sent_to_the_login(self):
+        for client in (Client(), self.client_of(is_staff=False)):
+            for page in ("", f"job?id={self.job.id}", "static/base.css"):
+                response = client.get(f"/admin/jobs/{page}")
+                assert response.status_code == 302 and response.url.startswith("/admin/login/")
+            assert self.pause(client, "same-origin") == 302
+
+    def test_staff_may_look_and_superusers_may_change_from_its_own_pages(self):
+        staff, root = (
+            self.client_of(is_staff=True),
+            self.client_of(is_staff=True, is_superuser=True),
+        )
+        self.assertContains(staff.get("/admin/jobs/jobs?queue=default&state=waiting"), self.job.id)
+        assert staff.get("/admin/jobs/static/base.css")["content-type"].startswith("text/css")
+        assert staff.get("/admin/jobs/nosuch").status_code == 404
+        assert self.pause(staff, "same-origin") == 403
+        assert self.pause(root, "cross-site") == 403
+        assert self.pause(root, "same-origin") == 303
