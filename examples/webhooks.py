@@ -20,7 +20,17 @@ from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel, Field, HttpUrl
 
-from asyncqueue import App, Fail, JobNotFound, Retry, Snooze, StoreError, Worker, current_job
+from asyncqueue import (
+    App,
+    Depends,
+    Fail,
+    JobNotFound,
+    Retry,
+    Snooze,
+    StoreError,
+    Worker,
+    current_job,
+)
 
 
 class Hook(BaseModel):
@@ -42,11 +52,17 @@ async def http_client() -> AsyncIterator[httpx.AsyncClient]:
 app = App(prefix="webhooks", lifespan=http_client)
 
 
+async def get_client() -> httpx.AsyncClient:
+    """The lifespan's one client, so that all the jobs share its connections."""
+    client: httpx.AsyncClient = current_job().state
+    return client
+
+
 @app.task(name="deliver", queue="hooks", timeout=30, retry=Retry(attempts=8, base=1, cap=600))
-async def deliver(hook: Hook) -> Receipt:
-    job = current_job()
+async def deliver(hook: Hook, http: httpx.AsyncClient = Depends(get_client)) -> Receipt:
     # A job may run more than once, so the receiver gets a key by which to tell.
-    reply = await job.state.post(str(hook.url), json=hook.body, headers={"Idempotency-Key": job.id})
+    headers = {"Idempotency-Key": current_job().id}
+    reply = await http.post(str(hook.url), json=hook.body, headers=headers)
     if reply.status_code == 429:
         pause = reply.headers.get("Retry-After", "")
         raise Snooze(min(max(int(pause), 1), 3600) if pause.isdecimal() else 30)
