@@ -36,7 +36,7 @@ def project(request, store_kind, shop):
     }
     if store_kind == "postgres":
         pool = {"min_size": 4, "max_size": 4, "timeout": 20}
-        database["OPTIONS"] = {"pool": pool, "sslmode": "disable", "assume_role": server.user}
+        database["OPTIONS"] = {"pool": pool, "sslmode": "disable"}
     return {**LAB, "LAB_DATABASE": json.dumps(database)}
 
 
@@ -133,7 +133,9 @@ settings.configure(INSTALLED_APPS=["asyncqueue.django"], DATABASES={
     "default": entry("sqlite3", NAME="/srv/a b?#%.db"),
     "uri": entry("sqlite3", NAME="file:/srv/a%20b.db?mode=rwc"),
     "marks": entry("postgresql", NAME="a/b", USER="u@x", PASSWORD="p/?#@:%", HOST="::1", PORT=1),
-    "socket": entry("postgresql", NAME="db", HOST="/run/pg", PORT="2"),
+    "socket": entry("postgresql", NAME="db", HOST="/run/pg", PORT="2", OPTIONS={
+        "assume_role": "app",
+    }),
     "hosts": entry("postgresql", NAME="db", HOST="a,b", PORT="3", OPTIONS={
         "sslmode": "verify-full", "pool": True, "options": "-c search_path=x",
     }),
@@ -164,7 +166,7 @@ def test_the_stores_url_follows_the_databases_setting(run):
         "sqlite:////srv/a%20b%3F%23%25.db",
         "sqlite:////srv/a%20b.db",
         "postgresql://u%40x:p%2F%3F%23%40%3A%25@[::1]:1/a%2Fb",
-        "postgresql:///db?host=%2Frun%2Fpg&port=2",
+        "postgresql:///db?role=app&host=%2Frun%2Fpg&port=2",
         "postgresql://a:3,b:3/db?sslmode=verify-full&options=-c+search_path%3Dx",
         "mysql://u@h/db?ssl_ca=%2Fca.pem&ssl_mode=VERIFY_CA",
         "DATABASES['file'] takes its login from an option file",
