@@ -17,7 +17,7 @@ from typing import Any
 
 from asyncqueue.api.bridges import SideThread
 from asyncqueue.api.context import JobContext, Middleware
-from asyncqueue.api.dependencies import Function, Overrides, injector_for
+from asyncqueue.api.dependencies import Function, Injector, Overrides, injector_for
 from asyncqueue.values import signatures
 
 
@@ -31,6 +31,10 @@ def prepare(function: Function, overrides: Overrides) -> Function:
     django = _django_is_set_up()
     if injector is None and not django:
         return function
+    return _wrap(function, injector, django=django)
+
+
+def _wrap(function: Function, injector: Injector | None, *, django: bool) -> Function:
     loop = None
     with suppress(RuntimeError):
         loop = asyncio.get_running_loop()

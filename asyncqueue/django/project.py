@@ -99,8 +99,19 @@ def backends() -> dict[str, dict[str, Any]]:
     return {
         alias: entry
         for alias, entry in getattr(settings, "TASKS", {}).items()
-        if entry.get("BACKEND", "").startswith("asyncqueue.django.")
+        if _is_ours(entry.get("BACKEND", ""))
     }
+
+
+def _is_ours(path: str) -> bool:
+    if path.startswith("asyncqueue."):
+        return True
+    try:
+        return any(
+            base.__module__.startswith("asyncqueue.") for base in import_string(path).__mro__
+        )
+    except ImportError:  # Django reports it, when that backend is used
+        return False
 
 
 @cache

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import site
 import sys
 from contextlib import redirect_stdout
 from typing import Any
@@ -25,13 +26,12 @@ class Command(BaseCommand):
         parser.add_argument("--settings")
         parser.add_argument("--pythonpath")
         _, words = parser.parse_known_args(argv[2:])
-        try:
-            if words[:1] == ["worker"]:
+        if words[:1] == ["worker"]:
+            try:
                 self.check()
-            _run(words)
-        except CommandError as error:
-            self.stderr.write(str(error), lambda text: text)
-            sys.exit(error.returncode)
+            except CommandError as error:
+                sys.exit(str(error))
+        _run(words)
 
     def handle(self, *args: str, words: list[str], **options: Any) -> None:
         """For `call_command("asyncqueue", "status", "--json")`."""
@@ -46,10 +46,24 @@ class Command(BaseCommand):
 
 def _run(words: list[str]) -> None:
     # In the environment, so that the processes that a worker starts find the project too.
-    os.environ["ASYNCQUEUE_APP"] = "asyncqueue.django.entry:app"
-    os.environ["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
-    argv, sys.argv = sys.argv, [sys.argv[0], *words]
+    variables = {
+        "ASYNCQUEUE_APP": "asyncqueue.django.entry:app",
+        "PYTHONPATH": os.pathsep.join(_project_paths()),
+    }
+    argv, environment = sys.argv, dict(os.environ)
+    sys.argv = [argv[0], *words]
+    os.environ.update(variables)
     try:
         cli.main()
     finally:
         sys.argv = argv
+        for name in (*variables, "ASYNCQUEUE_URL"):
+            os.environ.pop(name, None)
+        os.environ.update(environment)
+
+
+def _project_paths() -> list[str]:
+    """Without Python's own folders, which would break another Python that a handler runs."""
+    pythons = (os.path.dirname(os.__file__), *site.getsitepackages(), site.getusersitepackages())
+    folders = filter(os.path.isdir, map(os.path.abspath, sys.path))
+    return [folder for folder in folders if not folder.startswith(pythons)]

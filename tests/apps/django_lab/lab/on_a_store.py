@@ -52,6 +52,7 @@ class Results(Case):
         assert abs(result.finished_at - timezone.now()) < timedelta(minutes=5)
         again = asyncio.run(tasks.echo.aget_result(result.id))
         assert (again.task.priority, again.task.queue_name, again.attempts) == (7, "mail", 1)
+        assert again.task.run_after is None
         assert (again.args, again.kwargs) == (result.args, result.kwargs)
 
     def test_higher_priorities_run_first_and_deferred_tasks_wait(self):

@@ -5,7 +5,7 @@ import json
 
 from django.contrib.auth.models import User
 from django.core.management import CommandError, call_command
-from django.db import connection
+from django.db import connection, transaction
 from django.test import Client, TestCase, TransactionTestCase
 from shop.models import Order
 
@@ -40,6 +40,16 @@ class InATransaction(SeesRows, TestCase):
 
 class WithCommits(SeesRows, TransactionTestCase):
     pass
+
+
+class WithTransactions(TestCase):
+    def test_a_job_that_is_rolled_back_is_never_enqueued(self):
+        with Harness(app, transactions=True) as jobs, self.captureOnCommitCallbacks(execute=True):
+            kept = tasks.echo.enqueue()
+            with transaction.atomic():
+                tasks.echo.enqueue()
+                transaction.set_rollback(True)
+        assert [job.id for job in jobs.enqueued()] == [kept.id]
 
 
 class WithoutAHarness(TestCase):
