@@ -20,8 +20,10 @@ class Durable(Protocol):
     async def enqueue(self, specs: Sequence[JobSpec]) -> list[Job[Any]]:
         """Add the jobs once, however often the workflow replays."""
 
-    async def result(self, job: Job[Any], timeout: float | None) -> bytes:
-        """Wait for a job's encoded result, holding nothing meanwhile."""
+    async def result(
+        self, queue: str, id: str, decode: Callable[[bytes], Any], timeout: float | None
+    ) -> Any:
+        """Wait for a job, holding nothing meanwhile."""
 
     def busy(self) -> AbstractContextManager[None]:
         """See the function `busy`."""
@@ -29,6 +31,9 @@ class Durable(Protocol):
 
 DURABLE: ContextVar[Durable | None] = ContextVar("asyncqueue_workflow", default=None)
 """Set while a workflow's own code runs, and unset again inside its steps."""
+STEP_OVERRIDES: dict[Callable[..., Any], Callable[..., Any]] = {}
+"""The dependencies that test harnesses replace, for a step that is called outside any workflow and
+so belongs to no app."""
 
 
 @dataclass(kw_only=True, slots=True)

@@ -7,23 +7,38 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import AbstractContextManager, aclosing, nullcontext, suppress
 from typing import Any, Generic, TypeVar, cast
 
+from asyncqueue.api import outbox
 from asyncqueue.api.context import CURRENT
 from asyncqueue.api.durable import DURABLE
+from asyncqueue.api.history import prepare_retry, read_history
 from asyncqueue.client import Client, blocking
 from asyncqueue.client.session import Read
 from asyncqueue.errors import (
+    AsyncQueueError,
+    ConfigurationError,
     JobCancelled,
     JobFailed,
     JobNotFound,
     ResultTimeout,
+    StoreError,
     StoreUnavailable,
 )
+from asyncqueue.replay.messages import Reason
 from asyncqueue.stores.contract.records import StoredJob
 from asyncqueue.stores.contract.store import EXPIRED, SUPERSEDED, Action
 from asyncqueue.values import checks, meta
 from asyncqueue.values.checks import Duration
 from asyncqueue.values.codec import decode_data
-from asyncqueue.values.model import FINISHED, JobInfo, JobRef, Progress, State, WaitingFor
+from asyncqueue.values.model import (
+    FINISHED,
+    AttemptError,
+    JobInfo,
+    JobRef,
+    Progress,
+    State,
+    StepInfo,
+    WaitingFor,
+)
 
 R_co = TypeVar("R_co", covariant=True)
 
@@ -63,28 +78,30 @@ class Job(Generic[R_co]):
         """
         limit = checks.optional_seconds("timeout", timeout)
         if workflow := DURABLE.get():
-            return cast(R_co, await workflow.result(self, limit))
+            return cast(R_co, await workflow.result(self.queue, self.id, self._decode, limit))
         job = await self._read(_RESULT) if limit == 0 else None
         if job is None:
             with suppress(TimeoutError), _lending(self.queue, self.id):
                 async with asyncio.timeout(limit):
                     job = await self._finish(at_once=limit is not None and limit < _SHORT_WAIT)
-        name = f"job {self.id!r} in queue {self.queue!r}"
         if job is None or job.state not in FINISHED:
-            raise ResultTimeout(f"{name} did not finish in {limit:g} s")
-        if job.state == "cancelled":
-            why = job.errors[-1] if job.errors else None
-            by_store = why is not None and why.type in (EXPIRED.type, SUPERSEDED.type)
-            raise JobCancelled(f"{name} was cancelled" + (f" ({why})" if by_store else ""))
-        if job.state == "failed":
-            error = job.errors[-1] if job.errors else None
-            raise JobFailed(f"{name} failed: {error}", error)
+            raise too_slow(self.queue, self.id, limit or 0)
+        if job.state != "completed":
+            raise no_result(self.queue, self.id, job.state, job.errors[-1] if job.errors else None)
         result: R_co = self._decode(job.result)
         return result
 
     def result_sync(self, timeout: Duration | None = None) -> R_co:
         """`result`, for synchronous code."""
+        if DURABLE.get():
+            raise ConfigurationError("in a workflow, use `await job.result()`, not result_sync()")
         return blocking.run(self.result(timeout))
+
+    async def steps(self) -> list[StepInfo]:
+        """A workflow's history, oldest first; empty for any other job. Raises `JobNotFound`."""
+        await self._read(_SUMMARY)
+        history, _ = await read_history(self._client, self.queue, self.id)
+        return history.steps()
 
     async def watch(self) -> AsyncGenerator[JobInfo]:
         """Yield the job now and whenever it changes, until it has finished.
@@ -102,10 +119,15 @@ class Job(Generic[R_co]):
         job = await self._read(_SUMMARY)
         return await self._change("cancel", keep=meta.retention(meta.load(job.meta)))
 
-    async def retry(self) -> bool:
-        """Run a failed or cancelled job afresh, or a scheduled one now. False for any other."""
-        await self._read(_SUMMARY)
-        return await self._change("retry")
+    async def retry(self, *, from_step: int | None = None) -> bool:
+        """Run a failed or cancelled job afresh, or a scheduled one now. False for any other.
+
+        A workflow resumes at its failure. If steps ran after that, such as a refund, this returns
+        False unless it is given `from_step`, which forgets that step and all later ones.
+        """
+        job = await self._read(_SUMMARY)
+        allowed = await prepare_retry(self._client, self.queue, job, from_step)
+        return allowed and await self._change("retry")
 
     async def delete(self) -> bool:
         """Remove the job in any state, cancelling its handler. False if there was no such job."""
@@ -121,9 +143,7 @@ class Job(Generic[R_co]):
             lambda session: session.read(self.queue, self.id, how)
         )
         if job is None:
-            raise JobNotFound(
-                f"no job {self.id!r} in queue {self.queue!r}; it may have been deleted or pruned"
-            )
+            raise no_result(self.queue, self.id, "deleted")
         self.id = job.id  # that of the job which absorbed this one, if one did
         return job
 
@@ -167,9 +187,34 @@ async def change(
 ) -> int:
     """`Store.change`, as if sent once however often its reply is lost."""
     request = meta.new_id()
-    return await client.ask(
+    changed = await client.ask(
         lambda store: store.change(queue, action, ids, only=only, keep=keep, request=request)
     )
+    if changed and action != "retry":
+        with suppress(StoreError):  # the change is made, and a worker delivers whatever is left
+            await outbox.deliver(client, queue)
+    return changed
+
+
+def client_of(job: Job[Any]) -> Client:
+    return job._client
+
+
+def no_result(
+    queue: str, id: str, state: str, error: AttemptError | None = None
+) -> AsyncQueueError:
+    """What waiting for a job raises when the job has failed, been cancelled or gone."""
+    name = f"job {id!r} in queue {queue!r}"
+    if state == "failed":
+        return JobFailed(f"{name} failed: {error}", error)
+    if state == "cancelled":
+        by_store = error is not None and error.type in (EXPIRED.type, SUPERSEDED.type)
+        return JobCancelled(f"{name} was cancelled" + (f" ({error})" if by_store else ""))
+    return JobNotFound(f"no {name}; it may have been deleted or pruned")
+
+
+def too_slow(queue: str, id: str, timeout: float) -> ResultTimeout:
+    return ResultTimeout(f"job {id!r} in queue {queue!r} did not finish in {timeout:g} s")
 
 
 def _lending(queue: str, id: str) -> AbstractContextManager[object]:
@@ -179,7 +224,8 @@ def _lending(queue: str, id: str) -> AbstractContextManager[object]:
 
 
 def describe(queue: str, job: StoredJob) -> JobInfo:
-    progress, arguments = decode_data(job.progress), decode_data(job.payload)
+    arguments = decode_data(job.payload)
+    reason: Reason | None = decode_data(job.waiting_for)
     facts = meta.load(job.meta)
     parent = facts.get("parent")
     return JobInfo(
@@ -195,13 +241,29 @@ def describe(queue: str, job: StoredJob) -> JobInfo:
         started_at=checks.optional_datetime(job.started_at),
         finished_at=checks.optional_datetime(job.finished_at),
         worker=job.worker,
-        progress=progress and Progress(fraction=progress["fraction"], message=progress["message"]),
+        progress=_progress(job, reason),
         errors=job.errors,
         arguments=arguments if isinstance(arguments, dict) else None,
         result=decode_data(job.result),
         headers=facts.get("headers", {}),
         key=job.key,
         expires_at=checks.optional_datetime(job.expires_at),
-        waiting_for=WaitingFor(kind="key", name=job.key or "") if job.behind_key else None,
+        waiting_for=_waiting_for(job, reason),
         parent=parent and JobRef(queue=parent[0], id=parent[1]),
     )
+
+
+def _progress(job: StoredJob, reason: Reason | None) -> Progress | None:
+    if reason and (join := reason.get("join")):
+        total = join["total"]
+        ended = min(total, join["earlier"] + job.topics.get(join["topic"], 0))
+        return Progress(fraction=ended / total, message=f"{ended:,} of {total:,} children ended")
+    report = decode_data(job.progress)
+    return Progress(fraction=report["fraction"], message=report["message"]) if report else None
+
+
+def _waiting_for(job: StoredJob, reason: Reason | None) -> WaitingFor | None:
+    if reason:
+        until = checks.optional_datetime(reason["until"])
+        return WaitingFor(kind=reason["kind"], name=reason["name"], until=until)
+    return WaitingFor(kind="key", name=job.key or "") if job.behind_key else None

@@ -7,12 +7,12 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from asyncqueue import App, JobContext, Snooze
+from asyncqueue import App, JobContext, Snooze, current_job
 from asyncqueue.api.app import state_of
 from asyncqueue.api.call import JobSpec
+from asyncqueue.api.context import running_job
 from asyncqueue.errors import missing_extra
 from asyncqueue.worker import outcomes
-from asyncqueue.worker.attempt import Attempt
 
 try:
     from opentelemetry import context, propagate, trace
@@ -23,15 +23,15 @@ except ImportError:
 
 def enable(app: App, provider: TracerProvider | None) -> None:
     tracer = trace.get_tracer("asyncqueue", tracer_provider=provider)
-    for middleware in state_of(app).middleware:
+    state = state_of(app)
+    for middleware in state.middleware:
         if isinstance(middleware, _Tracing):
             middleware.tracer = tracer
             return
     tracing = _Tracing(tracer)
-    state_of(app).producer.hooks.append(tracing.send)
-    state_of(app).middleware.insert(
-        0, tracing
-    )  # outermost, so that the user's own is inside the span
+    state.producer.hooks.append(tracing.send)
+    state.middleware.insert(0, tracing)  # outermost, so that the user's own is inside the span
+    state.workflows.step_middleware = tracing.step
 
 
 class _Tracing:
@@ -65,20 +65,26 @@ class _Tracing:
             "asyncqueue.attempt": job.attempt,
         }
         # From an empty context: whatever span was current when the worker started is no parent.
-        sender = propagate.extract(job._headers, context.Context())
+        sender = propagate.extract(job.headers, context.Context())
         origin = trace.get_current_span(sender).get_span_context()
         links = [Link(origin)] if origin.is_valid else []
         token = context.attach(sender)
         try:
             with self._span("process", SpanKind.CONSUMER, attributes, links) as span:
-                try:
-                    return await call_next()
-                except BaseException as error:
-                    if failure := _failure(job, error):
-                        _record(span, failure)
-                    raise
+                return await _watch(span, job, call_next)
         finally:
             context.detach(token)
+
+    async def step(self, name: str, call_next: Callable[[], Awaitable[Any]]) -> Any:
+        """A span for each attempt at a workflow's step. A replay makes none."""
+        job = current_job()
+        with self.tracer.start_as_current_span(
+            f"step {name}",
+            attributes={"asyncqueue.step": name, "asyncqueue.attempt": job.attempt},
+            record_exception=False,
+            set_status_on_exception=False,
+        ) as span:
+            return await _watch(span, job, call_next)
 
     @contextmanager
     def _span(
@@ -106,18 +112,28 @@ def _shared(values: set[Any]) -> Any:
     return values.pop() if len(values) == 1 else None
 
 
+async def _watch(span: Span, job: JobContext, call_next: Callable[[], Awaitable[Any]]) -> Any:
+    try:
+        return await call_next()
+    except BaseException as error:
+        if failure := _failure(job, error):
+            _record(span, failure)
+        raise
+
+
 def _failure(job: JobContext, error: BaseException) -> BaseException | None:
     """A snooze is no failure, nor is being stopped from outside, except by the job's timeout."""
     error = outcomes.unwrapped(error)
-    if isinstance(error, asyncio.CancelledError) and isinstance(job, Attempt) and job._interruption:
+    interruption = running_job(job).interruption
+    if isinstance(error, asyncio.CancelledError) and interruption:
         late = TimeoutError("the attempt exceeded its timeout").with_traceback(error.__traceback__)
-        return late if job._interruption == "timeout" else None
+        return late if interruption == "timeout" else None
     return None if isinstance(error, Snooze) else error
 
 
 def _record(span: Span, error: BaseException) -> None:
     # Not `record_exception`: an error's text may be huge, or raise when it is read.
-    failure, kind = outcomes.describe(error), type(error)
+    failure, kind = vars(error).get("logged_failure") or outcomes.describe(error), type(error)
     name = f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
     span.set_attribute("error.type", name)
     span.set_status(StatusCode.ERROR, failure.message)

@@ -1,0 +1,45 @@
+"""What a running workflow needs from the worker."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from asyncqueue.api.definition import TaskDefinition
+from asyncqueue.api.state import AppState
+from asyncqueue.stores.contract.records import ClaimedJob, Outcome, Suspension
+
+
+class Host(Protocol):
+    app: AppState
+    task: TaskDefinition
+    queue: str
+    claimed: ClaimedJob
+    token: str
+    now: int
+    """The store's time at the claim."""
+    timeout: float | None
+
+    async def try_step(
+        self, step: TaskDefinition, attempt: int, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Outcome:
+        """Make one attempt at a step, and judge it as a job's would be. Raises only if it is
+        cancelled."""
+
+    def on_interrupt(self, callback: Callable[[], None]) -> None:
+        """Call back just before the attempt is cancelled, for whatever reason."""
+
+    def suspend(self, suspension: Suspension) -> None:
+        """Cancel the attempt, and then suspend the job."""
+
+    def lose_lock(self) -> None:
+        """Cancel the attempt, and settle nothing."""
+
+    def progressed(self) -> None:
+        """Something new has been recorded."""
+
+    def make_final(self, error: BaseException) -> None:
+        """This error fails the job, whatever attempts are left."""
+
+    def final_error(self, error: BaseException) -> str | None:
+        """The type that is stored for this error if it fails the job; None if a retry follows."""

@@ -1,0 +1,175 @@
+"""Adding a workflow's children to their queues, once each, whatever is interrupted."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from pydantic_core import to_json
+
+from asyncqueue.api import outbox
+from asyncqueue.api.call import JobSpec
+from asyncqueue.client.batching import batches
+from asyncqueue.replay import messages
+from asyncqueue.replay.identity import digest
+from asyncqueue.replay.messages import Cancel, Tell
+from asyncqueue.stores.contract.records import Added, NewJob, StoredJob
+from asyncqueue.values import meta
+from asyncqueue.workflows.errors import LockLost
+from asyncqueue.workflows.journal import Journal, persist
+
+
+@dataclass(slots=True)
+class Child:
+    """Its ending becomes the entry `index` of `topic`, in its parent's journal."""
+
+    number: int
+    topic: str
+    index: int
+    queue: str
+    job: NewJob
+
+
+class Launcher:
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._store = journal.store
+        self._host = journal.host
+        self._following: set[bytes] = set()
+
+    def id_of(self, spec: JobSpec, number: int) -> str:
+        return spec.options.id or messages.child_id(self._journal.run_id, number)
+
+    def child(
+        self, spec: JobSpec, number: int, topic: str, index: int, headers: Mapping[str, str]
+    ) -> Child:
+        facts: meta.Meta = {"parent": (self._host.queue, self._host.claimed.id)}
+        if headers:
+            facts["headers"] = dict(headers)
+        id = self.id_of(spec, number)
+        if spec.options.id is not None:
+            facts["nonce"] = messages.child_id(self._journal.run_id, number)
+            spec = replace(spec, options=replace(spec.options, id=None))
+        job = spec.new_job(facts)
+        job.id, job.follower = id, self.follower(topic, index)
+        return Child(number, topic, index, spec.options.queue, job)
+
+    def follower(self, topic: str, index: int) -> bytes:
+        queue, job = self._host.queue, self._host.claimed.id
+        tell: Tell = {"do": "tell", "queue": queue, "job": job, "topic": topic, "index": index}
+        return to_json(tell)
+
+    async def launch(
+        self, children: Sequence[Child], *, unsure: bool, again: bool = False
+    ) -> list[Added]:
+        """With `unsure`, an earlier try may have added some. With `again`, some have run before."""
+        followers = list(self._cancel_followers(children))
+        await self._follow_self([each for each in followers if each not in self._following])
+        self._following.update(followers)
+
+        async def send() -> list[Added]:
+            nonlocal unsure
+            look_first, unsure = unsure, True  # a request whose reply is lost may have worked
+            return await self._send(children, unsure=look_first, again=again)
+
+        answers = await persist(send)
+        try:
+            entries = [(digest(each.decode()), each) for each in followers]
+            await self._journal.write(messages.DESCENDANTS, entries)
+        except LockLost:
+            # If the workflow was cancelled, its children may have been looked for before these
+            # arrived. Following a job that has ended makes it owe its ending again.
+            await self._follow_self(followers)
+            await self.deliver(self._host.queue)
+            raise
+        return answers
+
+    async def follow(self, queue: str, follows: Sequence[tuple[str, bytes]]) -> None:
+        for batch in batches(follows, lambda follow: len(follow[1])):
+            await self._follow_batch(queue, batch)
+
+    async def deliver(self, queue: str) -> None:
+        await persist(lambda: outbox.deliver(self._host.app.client, queue))
+
+    async def _send(self, children: Sequence[Child], *, unsure: bool, again: bool) -> list[Added]:
+        answers: dict[int, Added] = {}
+        present = await self._find(children) if unsure or again else {}
+        # A child that isn't in its queue may have run and been pruned. Its ending is then in that
+        # queue's outbox or in the journal, so they are read in the order that an ending travels.
+        ended = await self._ended(children) if unsure else {}
+        for queue, batch in _by_queue(children):
+            new, known = [], []
+            for child in batch:
+                if job := present.get(child.number):
+                    answers[child.number] = self._owns(job) if job.id == child.job.id else job.id
+                    if (child.topic, child.index) not in ended:
+                        known.append((job, child))
+                elif id := ended.get((child.topic, child.index)):
+                    answers[child.number] = id == child.job.id or id
+                else:
+                    new.append(child)
+            if new:
+                added = await self._store.add(queue, [child.job for child in new])
+                answers.update(zip((child.number for child in new), added, strict=True))
+            if again:
+                await self._retry(queue, [job for job, _ in known])
+            await self.follow(queue, [(job.id, child.job.follower) for job, child in known])
+            if known or any(answers[child.number] is not True for child in new):
+                await self.deliver(queue)  # a job that had already ended owes its ending now
+        return [answers[child.number] for child in children]
+
+    async def _find(self, children: Sequence[Child]) -> dict[int, StoredJob]:
+        present: dict[int, StoredJob] = {}
+        for queue, batch in _by_queue(children):
+            jobs = await self._store.find(queue, [child.job.id for child in batch], bodies=False)
+            present |= {child.number: job for child, job in zip(batch, jobs, strict=True) if job}
+        return present
+
+    async def _ended(self, children: Sequence[Child]) -> dict[tuple[str, int], str]:
+        for queue in {child.queue for child in children}:
+            await self.deliver(queue)
+        topics = list({child.topic for child in children})
+        _, pages = await self._journal.read(topics)
+        return {
+            (topic, int(entry.id)): messages.unpack(entry.data)[0]["job"]
+            for topic, entries in zip(topics, pages, strict=True)
+            for entry in entries
+        }
+
+    async def _retry(self, queue: str, jobs: Sequence[StoredJob]) -> None:
+        for state in ("failed", "cancelled"):
+            if ids := [job.id for job in jobs if job.state == state and self._owns(job)]:
+                await self._store.change(queue, "retry", ids, only=state)
+
+    def _owns(self, job: StoredJob) -> bool:
+        return messages.is_child_of(self._journal.run_id, job.id, meta.load(job.meta))
+
+    def _cancel_followers(self, children: Sequence[Child]) -> Iterator[bytes]:
+        run = self._journal.run_id
+        blocks: set[tuple[str, int]] = set()
+        chosen = []
+        for child in children:
+            if child.job.id == messages.child_id(run, child.number):
+                blocks.add((child.queue, messages.block_of(child.number)))
+            else:
+                chosen.append(child)
+        for queue, block in blocks:
+            yield to_json(Cancel(do="cancel", run=run, queue=queue, block=block))
+        for queue, batch in _by_queue(chosen):
+            yield to_json(Cancel(do="cancel", run=run, queue=queue, ids=[c.job.id for c in batch]))
+
+    async def _follow_self(self, followers: Sequence[bytes]) -> None:
+        await self.follow(self._host.queue, [(self._host.claimed.id, each) for each in followers])
+
+    async def _follow_batch(self, queue: str, follows: Sequence[tuple[str, bytes]]) -> None:
+        await persist(lambda: self._store.follow(queue, follows))
+
+
+def _by_queue(children: Sequence[Child]) -> Iterator[tuple[str, list[Child]]]:
+    queues: dict[str, list[Child]] = defaultdict(list)
+    for child in children:
+        queues[child.queue].append(child)
+    for queue, members in queues.items():
+        for batch in batches(members, lambda child: len(child.job.payload)):
+            yield queue, batch
