@@ -17,7 +17,7 @@ from asyncqueue.values import checks
 from asyncqueue.values.backoff import backoff
 from asyncqueue.worker import job_logs, outcomes
 from asyncqueue.worker.attempt import Attempt, AttemptContext
-from asyncqueue.worker.batch_size import BatchSizer
+from asyncqueue.worker.claim_size import ClaimSizer
 from asyncqueue.worker.context import WorkerContext
 from asyncqueue.worker.maintenance import Maintenance
 
@@ -55,7 +55,7 @@ class QueueConsumer:
             on_end=self._attempt_ended,
         )
         self._poll = min(_SAFETY_POLL, max(context.leases.lease, 0.5))
-        self._sizer = BatchSizer(context.settings.concurrency)
+        self._sizer = ClaimSizer(context.settings.concurrency)
         self._loop = asyncio.get_running_loop()
         self._wake = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
@@ -212,7 +212,7 @@ class QueueConsumer:
         presence = None
         if (now := monotonic()) - self._present_at >= self._poll / 2 or not self.joined:
             presence, self._present_at = self.maintenance.presence, now
-        count = min(self._grant, self._sizer.next_batch(), self._allocator.allowance)
+        count = min(self._grant, self._sizer.next_claim(), self._allocator.allowance)
         return Exchange(
             self._context.worker,
             self._sequence,

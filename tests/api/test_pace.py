@@ -5,7 +5,7 @@ from itertools import count
 import pytest
 
 from asyncqueue import App, Worker
-from asyncqueue.worker import batch_size
+from asyncqueue.worker import claim_size
 from asyncqueue.worker.consumer import QueueConsumer
 
 
@@ -15,8 +15,8 @@ from asyncqueue.worker.consumer import QueueConsumer
 async def test_only_a_busy_worker_with_many_slots_claims_in_halves(
     monkeypatch, concurrency, busy_share, batch
 ):
-    monkeypatch.setattr(batch_size, "monotonic", count().__next__)
-    monkeypatch.setattr(batch_size, "thread_time", count(step=busy_share).__next__)
+    monkeypatch.setattr(claim_size, "monotonic", count().__next__)
+    monkeypatch.setattr(claim_size, "thread_time", count(step=busy_share).__next__)
     claims, start = [], QueueConsumer._start
 
     def counting(fetcher, claim, request):

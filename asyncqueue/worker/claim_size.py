@@ -13,7 +13,7 @@ _WINDOW = 0.02
 """Seconds. A single cycle misleads: the first one after a split runs no handler."""
 
 
-class BatchSizer:
+class ClaimSizer:
     """When handlers return at once, a batch that fills every slot makes the worker and the store
     take turns. With two halves, one runs while the other is at the store.
 
@@ -27,7 +27,7 @@ class BatchSizer:
         self._half = concurrency // 2
         self._wall, self._cpu = monotonic(), thread_time()
 
-    def next_batch(self) -> int:
+    def next_claim(self) -> int:
         """The most jobs that the next claim should take."""
         if self._half >= _SMALLEST_HALF and (wall := monotonic()) - self._wall > _WINDOW:
             cpu = thread_time()
