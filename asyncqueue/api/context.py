@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from pydantic_core import to_json
 
+from asyncqueue.api import durable
 from asyncqueue.errors import ConfigurationError, NoCurrentJob
 from asyncqueue.stores.contract.records import ClaimedJob
 from asyncqueue.values import checks
@@ -192,10 +193,11 @@ class JobContext:
         Returns whether it was recorded: not if the store is away, or the job's lock is lost.
         """
         report = _encode_progress(fraction, message)
-        if asyncio.get_running_loop() is self._job.loop:
+        if asyncio.get_running_loop() is not self._job.loop:
+            # A plain handler may run a loop of its own, which can't use the worker's connections.
+            return await asyncio.to_thread(self._report_from_thread, report)
+        with durable.busy():  # a workflow is not suspended in mid-report
             return await self._job.report(report)
-        # A plain handler may run a loop of its own, which can't use the worker's connections.
-        return await asyncio.to_thread(self._report_from_thread, report)
 
     def progress_sync(self, fraction: float, message: str = "") -> bool:
         """`progress`, for a plain `def` handler or another thread."""

@@ -13,7 +13,7 @@ from asyncqueue.api.job import Job, describe
 from asyncqueue.api.selection import UNFINISHED, Selection, Selector
 from asyncqueue.api.transfer import Transferred
 from asyncqueue.client import Client
-from asyncqueue.client.presence import WorkerMetadata
+from asyncqueue.client.presence import describe_workers
 from asyncqueue.errors import ConfigurationError
 from asyncqueue.stores.contract.records import QueueState
 from asyncqueue.stores.contract.store import BATCH, HISTORY_MINUTES
@@ -101,7 +101,7 @@ class Queue:
             limit=limits.limit,
             group_limit=limits.group_limit,
             limits_overridden=state.override is not None,
-            workers=tuple(WorkerMetadata.of(worker).describe(worker) for worker in state.workers),
+            workers=await describe_workers(self._client, state.workers),
             paused_until=checks.optional_datetime(state.paused_until),
             suspended=state.suspended,
             behind_key=state.behind_key,

@@ -58,11 +58,12 @@ class WorkerMetadata(BaseModel, frozen=True, defer_build=True):
             concurrency=self.concurrency,
             started_at=checks.to_datetime(self.started_at),
             seen_at=checks.to_datetime(worker.seen_at),
+            stuck_waits=self.stuck_waits,
         )
 
 
 async def describe_workers(
-    client: Client, queue: str, workers: Sequence[StoredWorker]
+    client: Client, workers: Sequence[StoredWorker]
 ) -> tuple[WorkerInfo, ...]:
     """A queue's live workers, each with all the queues that it serves."""
     found = [WorkerMetadata.of(worker) for worker in workers]

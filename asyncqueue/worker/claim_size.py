@@ -1,4 +1,4 @@
-"""Whether a queue's jobs travel as one batch or as two."""
+"""Whether a queue fills its slots with one claim or with two."""
 
 from __future__ import annotations
 
@@ -7,14 +7,14 @@ from time import monotonic, thread_time
 from asyncqueue.stores.contract.store import BATCH
 
 _SMALLEST_HALF = 25
-"""In a smaller batch, the extra round trip costs more than the overlap saves."""
+"""For fewer jobs, the extra round trip costs more than the overlap saves."""
 _BUSY_SHARE = 1 / 3
 _WINDOW = 0.02
 """Seconds. A single cycle misleads: the first one after a split runs no handler."""
 
 
 class ClaimSizer:
-    """When handlers return at once, a batch that fills every slot makes the worker and the store
+    """When handlers return at once, a claim that fills every slot makes the worker and the store
     take turns. With two halves, one runs while the other is at the store.
 
     That doubles the round trips, so it pays only while the worker's own work is much of the cycle.

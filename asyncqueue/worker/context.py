@@ -11,11 +11,13 @@ from typing import Any
 from asyncqueue.api.app import App
 from asyncqueue.client import Client
 from asyncqueue.client.presence import WorkerMetadata
-from asyncqueue.errors import StoreError
+from asyncqueue.errors import IncompatibleStore, StoreError
 from asyncqueue.logs import log
 from asyncqueue.stores.contract.store import Store
 from asyncqueue.worker.executors import Executors
 from asyncqueue.worker.leases import Leases
+from asyncqueue.worker.loans import Loans
+from asyncqueue.worker.polling import PollPolicy
 from asyncqueue.worker.settings import Settings
 from asyncqueue.worker.slots import SlotAllocator
 
@@ -55,5 +57,16 @@ class WorkerContext:
     allocator: SlotAllocator
     leases: Leases
     executors: Executors
+    loans: Loans
+    polling: PollPolicy
+    batch_queues: frozenset[str]
+    """The queues that the app's batch tasks name."""
     outage: Outage
     look_everywhere: Callable[[], None]
+
+    async def is_upgraded(self) -> bool:
+        try:
+            await self.client.require_upgrade("this")
+        except IncompatibleStore:
+            return False
+        return True

@@ -18,6 +18,7 @@ from asyncqueue.errors import ConfigurationError
 from asyncqueue.logs import log
 from asyncqueue.stores.contract.records import ExchangeResult, ScheduleWrite, StoredSchedule
 from asyncqueue.stores.contract.store import BATCH
+from asyncqueue.values.cron import last_tick_before, tick_after
 from asyncqueue.values.meta import new_id
 from asyncqueue.values.model import FINISHED
 from asyncqueue.worker.context import WorkerContext
@@ -33,13 +34,13 @@ def due_ticks(plan: Plan, now: int, up_since: int, most: int) -> tuple[list[int]
     cron, cursor = plan.cron(), plan.cursor
     if cursor < max(up_since, now - _MISSED_AFTER):
         if plan.catch_up == "once":
-            cursor = cron._last_before(now + 1, cursor)
+            cursor = last_tick_before(cron, now + 1, cursor)
         elif plan.catch_up == "none":
-            cursor = cron._after(max(up_since, now - _ON_TIME) - 1)
+            cursor = tick_after(cron, max(up_since, now - _ON_TIME) - 1)
     ticks: list[int] = []
     while cursor <= now and len(ticks) < most:
         ticks.append(cursor)
-        cursor = cron._after(cursor)
+        cursor = tick_after(cron, cursor)
     return ticks, cursor
 
 
@@ -67,10 +68,10 @@ class CronScheduler:
         self._review = False
         self._saw_others = False
 
-    def joined(self, claim: ExchangeResult) -> None:
+    def joined(self, result: ExchangeResult) -> None:
         if self._up_since is None:
             # A tick just before this worker came wasn't missed if another was there to fire it.
-            self._up_since = claim.now - (_ON_TIME if claim.peers > 1 else 0)
+            self._up_since = result.now - (_ON_TIME if result.peers > 1 else 0)
         self._declare = self._review = True
 
     def peer_left(self) -> None:
@@ -141,7 +142,9 @@ class CronScheduler:
             if not plan.overlap:
                 ticks = [] if plan.last_job in unfinished else ticks[:1]
             made = [plan.job(tick) for tick in ticks]
-            moved = {"cursor": cursor, "last_job": made[-1].id if made else plan.last_job}
+            moved: dict[str, object] = {"cursor": cursor}
+            if made:
+                moved |= {"last_job": made[-1].id, "last_tick": ticks[-1]}
             writes.append(plan.model_copy(update=moved).write(schedule.id, schedule.revision, made))
         for batch in batches(writes, lambda write: sum(len(job.payload) for job in write.jobs)):
             await self._schedules.write(batch)

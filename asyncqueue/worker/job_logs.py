@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextvars import Context
+from contextvars import Context, copy_context
 from typing import TYPE_CHECKING, Any
 
 from structlog.contextvars import bind_contextvars
@@ -15,11 +15,9 @@ if TYPE_CHECKING:
     from asyncqueue.worker.attempt import Attempt
 
 # structlog's own context variables. Setting them directly takes a fifth of bind_contextvars' time.
-_ID, _TASK, _QUEUE, _ATTEMPT = (
-    token.var
-    for token in Context().run(bind_contextvars, job_id=0, task=0, queue=0, attempt=0).values()
-)
+_ID, _ATTEMPT = (t.var for t in Context().run(bind_contextvars, job_id=0, attempt=0).values())
 
+_CRASHED_LAST = "LockExpired: no attempts are left, and the last one never finished"
 _EVENTS = {
     "completed": "job completed",
     "snoozed": "job snoozed",
@@ -29,14 +27,28 @@ _EVENTS = {
 }
 
 
+class LogContexts(dict[str, Context]):
+    """For each task of one queue, the context variables that its attempts start from.
+
+    Copying a context is cheaper than setting a variable, so these hold what most attempts share.
+    """
+
+    def __init__(self, queue: str) -> None:
+        self._queue = queue
+
+    def __missing__(self, task: str) -> Context:
+        context = self[task] = copy_context()
+        context.run(bind_contextvars, task=task, queue=self._queue, attempt=1)
+        return context
+
+
 def bind(attempt: Attempt) -> None:
-    """Name the job in every line that is logged in the current context."""
-    job, context = attempt.claimed, attempt.context
+    """Name the job in every line that is logged in a copy of its task's context."""
+    job = attempt.claimed
     _ID.set(job.id)
-    _TASK.set(job.task)
-    _QUEUE.set(context.queue)
-    _ATTEMPT.set(job.attempt)
-    if context.settings.log_headers:
+    if job.attempt != 1:
+        _ATTEMPT.set(job.attempt)
+    if attempt.context.settings.log_headers:
         bind_contextvars(**_headers(attempt))
 
 
@@ -53,12 +65,14 @@ def ended(attempt: Attempt, outcome: Outcome, cause: BaseException | None) -> No
     line["duration"] = round(attempt.took, 4)
     if outcome.verdict == "retry":
         line["delay"] = outcome.delay / 1000
-    if error := outcome.error:
+    if attempt.ruling and outcome.refund:
+        line["reason"] = "it was in a crash, and waits until other such jobs have run"
+    if error := outcome.error and outcomes.loggable(outcome.error, cause):
         line["error"] = f"{error.type}: {error.message}"
         if error.traceback:
             line["exception"] = error.traceback.rstrip()
     if outcome.verdict == "fail":
-        line.setdefault("error", "no attempts are left, and the last one never finished")
+        line.setdefault("error", _CRASHED_LAST if attempt.ruling else "no attempts are left")
         log.failure("job failed", cause, **line)
     elif error:
         log.warning(_EVENTS[outcomes.name_of(outcome)], **line)

@@ -12,7 +12,6 @@ from asyncqueue.errors import StoreError
 from asyncqueue.stores.contract.store import Store
 from asyncqueue.values import checks
 from asyncqueue.values.backoff import backoff
-from asyncqueue.worker import job_logs
 from asyncqueue.worker.attempt import Attempt
 
 
@@ -60,10 +59,7 @@ class Leases:
         except StoreError:
             return False
         for attempt in lost:
-            # One that has ended may have just been settled; its exchange will tell.
-            if attempt.runner is not None and attempt.interruption != "lost":
-                job_logs.lost(attempt)
-                attempt.interrupt("lost")
+            attempt.lose_lock()
         return True
 
     async def extend(self, store: Store, queue: str) -> list[Attempt]:

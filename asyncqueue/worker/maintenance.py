@@ -1,10 +1,12 @@
-"""A queue's housekeeping. Every worker does it, when a claim says that there is some."""
+"""A queue's housekeeping. Every worker does it, when an exchange says that there is some."""
 
 from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
+from math import inf
+from time import monotonic
 
 from asyncqueue.api.app import state_of
 from asyncqueue.api.queue import Queue
@@ -12,12 +14,11 @@ from asyncqueue.client.presence import WorkerMetadata
 from asyncqueue.errors import StoreError
 from asyncqueue.logs import log
 from asyncqueue.stores.contract.records import ExchangeResult, Presence
+from asyncqueue.values import checks
+from asyncqueue.values.backoff import backoff
 from asyncqueue.worker.context import WorkerContext
 from asyncqueue.worker.cron import CronScheduler
 from asyncqueue.worker.workflows import deliver_outbox
-
-_PRESENCE_TTL = 15_000
-_RETRY_PAUSE = 1.0
 
 
 class BackgroundTask:
@@ -38,19 +39,19 @@ class BackgroundTask:
         self._asked.set()
 
     async def run(self) -> None:
-        failing = False
+        pauses = None
         while True:
             await self._asked.wait()
             self._asked.clear()
             self._working = True
             try:
                 await self._work()
-                failing = False
+                pauses = None
             except StoreError as error:
-                if not failing:
+                if pauses is None:
                     log.warning(f"cannot {self._name} for now", error=str(error))
-                failing = True
-                await asyncio.sleep(_RETRY_PAUSE)
+                    pauses = backoff()
+                await asyncio.sleep(next(pauses))
                 self.ask()
             self._working = False
             self._done()
@@ -81,33 +82,51 @@ class Maintenance:
         )
         self.background_tasks = (self._ticking, self._pruning, self._reviewing, self._delivering)
         mine = {"limited": self._limits is not None, "crons": self._scheduler.digest}
-        metadata = context.metadata.model_copy(update=mine)
-        self.presence = Presence(metadata.model_dump_json().encode(), _PRESENCE_TTL)
+        self._metadata = context.metadata.for_queue(queue).model_copy(update=mine)
+        self._presence = self._describe()
+        self._next_beat = -inf
 
     @property
     def busy(self) -> bool:
         return any(background.busy for background in self.background_tasks)
 
-    async def join(self, claim: ExchangeResult) -> None:
+    def heartbeat(self) -> Presence | None:
+        """The presence for the next exchange to carry, if one is due."""
+        if (now := monotonic()) < self._next_beat:
+            return None
+        self._next_beat = now + self._context.polling.heartbeat
+        if (stuck := self._context.loans.stuck_waits(self._queue)) != self._metadata.stuck_waits:
+            self._metadata = self._metadata.model_copy(update={"stuck_waits": stuck})
+            self._presence = self._describe()
+        return self._presence
+
+    def beat_soon(self) -> None:
+        self._next_beat = -inf
+
+    def _describe(self) -> Presence:
+        ttl = checks.millis(self._context.polling.presence_ttl)
+        return Presence(self._metadata.model_dump_json().encode(), ttl)
+
+    async def join(self, result: ExchangeResult) -> None:
         """The store didn't know this worker: it is new, was cut off, or the store lost its data."""
         await self._declare_limits()
-        self._scheduler.joined(claim)
+        self._scheduler.joined(result)
         self._ticking.ask()
 
-    def notice(self, claim: ExchangeResult) -> None:
-        if claim.schedules_due:
+    def notice(self, result: ExchangeResult) -> None:
+        if result.schedules_due:
             self._ticking.ask()
-        if claim.outbox:
+        if result.outbox:
             self._delivering.ask()
-        if claim.prunable:
+        if result.prunable:
             self._pruning.ask()
-        if claim.peers:
-            if claim.peers < self._peers:  # what a departed worker's code declared may be stale
+        if result.peers:
+            if result.peers < self._peers:  # what a departed worker's code declared may be stale
                 self._scheduler.peer_left()
                 self._ticking.ask()
                 if self._stale_limits or self._limits is not None:
                     self._reviewing.ask()
-            self._peers = claim.peers
+            self._peers = result.peers
 
     async def _tick(self) -> None:
         await self._scheduler.run()

@@ -32,7 +32,7 @@ def describe(error: BaseException, *, trace: bool = True) -> Failure:
     try:
         frames = error.__traceback__
         while frames and _is_ours(frames):
-            frames = frames.tb_next  # the worker's own frames tell the reader nothing
+            frames = frames.tb_next  # the library's own frames tell the reader nothing
         text = "".join(traceback.format_exception(type(error), error, frames)) if trace else ""
     except BaseException:
         text = ""
@@ -44,12 +44,18 @@ def describe(error: BaseException, *, trace: bool = True) -> Failure:
 
 
 def _is_ours(frames: TracebackType) -> bool:
-    return str(frames.tb_frame.f_globals.get("__package__")).startswith(__package__)
+    return str(frames.tb_frame.f_globals.get("__package__")).startswith("asyncqueue.")
 
 
 def _mark(error: BaseException, name: str) -> object:
     """What the library has attached to an error. A user's `__getattr__` is never consulted."""
     return inspect.getattr_static(error, name, None)
+
+
+def loggable(failure: Failure, cause: BaseException | None) -> Failure:
+    """An error whose stored text shows a step's arguments has another text for the log."""
+    logged = None if cause is None else _mark(unwrapped(cause), "logged_failure")
+    return logged if isinstance(logged, Failure) else failure
 
 
 def is_final(error: BaseException) -> bool:
@@ -76,12 +82,17 @@ def released(job: ClaimedJob, token: str) -> Outcome:
     return Outcome(job.id, token, "release", refund=True, note=job.note)
 
 
+def deferred(job: ClaimedJob, token: str, seconds: float) -> Outcome:
+    """The job must wait until other suspects in a crash have run."""
+    return Outcome(job.id, token, "retry", delay=checks.millis(seconds), refund=True)
+
+
 def suspended(job: ClaimedJob, token: str, suspension: Suspension) -> Outcome:
     return Outcome(job.id, token, "suspend", refund=True, suspension=suspension)
 
 
 def exhausted(job: ClaimedJob, token: str, task: TaskDefinition) -> Outcome:
-    """The last attempt never settled. Its error, that the lock expired, is already stored."""
+    """The job has used more attempts than its task now allows. Its last error is already stored."""
     outcome = dead(job, token, task, None)
     outcome.refund = True
     return outcome
@@ -94,8 +105,11 @@ def unwrapped(error: BaseException) -> BaseException:
     return error
 
 
-def raised(job: ClaimedJob, token: str, task: TaskDefinition, error: BaseException) -> Outcome:
-    """The handler raised `error`."""
+def raised(
+    job: ClaimedJob, token: str, task: TaskDefinition, error: BaseException, *, shared: bool = False
+) -> Outcome:
+    """The handler raised `error`. One that is `shared` by a batch's items may be any item's fault,
+    so it rules out no retry."""
     steer = unwrapped(error)
     if isinstance(steer, Snooze):
         try:
@@ -103,20 +117,26 @@ def raised(job: ClaimedJob, token: str, task: TaskDefinition, error: BaseExcepti
         except Exception as problem:  # a subclass may not even have a delay
             steer = error = problem
         else:
-            return Outcome(job.id, token, "retry", delay=delay, refund=True)
+            return Outcome(job.id, token, "retry", delay=delay, refund=True, hold=steer.scope)
     failure, policy = describe(steer if (final := is_final(steer)) else error), task.retry
-    if final or not any(policy.allows(job.attempt, e) for e in (error, steer)):
+    if shared:
+        retry = job.attempt < policy.attempts
+    else:
+        retry = not final and any(policy.allows(job.attempt, each) for each in (error, steer))
+    if not retry:
         return dead(job, token, task, failure)
+    keep = meta.retention(meta.load(job.meta), task.keep)  # in case a newer job supersedes this one
     if isinstance(policy, Requeue):
-        return Outcome(job.id, token, "requeue", offset=policy.offset, error=failure)
+        return Outcome(job.id, token, "requeue", keep=keep, offset=policy.offset, error=failure)
     delay = checks.millis(policy.wait(job.attempt, steer))
-    return Outcome(job.id, token, "retry", delay=delay, error=failure)
+    return Outcome(job.id, token, "retry", keep=keep, delay=delay, error=failure)
 
 
 def unknown(job: ClaimedJob, token: str, now: int) -> Outcome:
     """This worker lacks the task. A newer one may have it, so the job waits, for up to an hour."""
     stamp = job.note.removeprefix(_UNKNOWN_SINCE)
-    since = int(stamp) if stamp.isdecimal() else now
+    is_new = not stamp.isdecimal()
+    since = now if is_new else int(stamp)
     if now - since >= _UNKNOWN_TASK_PATIENCE:
         message = f"for an hour, no worker that claimed this job had a task named {job.task!r}"
         outcome = dead(job, token, None, Failure("UnknownTask", message))
@@ -127,7 +147,7 @@ def unknown(job: ClaimedJob, token: str, now: int) -> Outcome:
             token,
             "retry",
             delay=min(max((now - since) // 10, 1_000), 30_000),
-            error=None if job.note else Failure("UnknownTask", message),
+            error=Failure("UnknownTask", message) if is_new else None,
             note=f"{_UNKNOWN_SINCE}{since}",
         )
     outcome.refund = True

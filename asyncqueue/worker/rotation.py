@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import random
-from collections.abc import Container, Mapping
+from collections.abc import Collection, Mapping
 
 
 class Rotation:
@@ -22,20 +22,25 @@ class Rotation:
             for turn in range(weight // unit)
         ]
         self._cycle = [queue for _, _, queue in sorted(turns)]
+        self._places: dict[str, list[int]] = {queue: [] for queue in weights}
+        for place, queue in enumerate(self._cycle):
+            self._places[queue].append(place)
         self._next = self._confirmed = random.randrange(len(self._cycle))
 
-    def deal(self, slots: int, ready: Container[str]) -> dict[str, int]:
-        """Share slots among the ready queues, one turn at a time."""
-        size = len(self._cycle)
-        places = (place % size for place in range(self._next, self._next + size))
-        turns = [place for place in places if self._cycle[place] in ready]
+    def deal(self, slots: int, ready: Collection[str]) -> dict[str, int]:
+        """Share slots among the ready queues, one turn at a time. Other queues cost nothing."""
+        size, start = len(self._cycle), self._next
+        if not ready or slots <= 0:
+            return {}
+        if size == 1:
+            return {self._cycle[0]: slots}
+        ahead = sorted((place - start) % size for queue in ready for place in self._places[queue])
+        rounds, extra = divmod(slots, len(ahead))
         shares: dict[str, int] = {}
-        if turns and slots > 0:
-            rounds, extra = divmod(slots, len(turns))
-            for index, place in enumerate(turns[:slots]):
-                queue = self._cycle[place]
-                shares[queue] = shares.get(queue, 0) + rounds + (index < extra)
-            self._next = (turns[extra - 1] + 1) % size
+        for index, distance in enumerate(ahead[:slots]):
+            queue = self._cycle[(start + distance) % size]
+            shares[queue] = shares.get(queue, 0) + rounds + (index < extra)
+        self._next = (start + ahead[extra - 1] + 1) % size
         return shares
 
     def confirm(self) -> None:

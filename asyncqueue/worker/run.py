@@ -6,12 +6,13 @@ import asyncio
 import os
 import socket
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import (
     AsyncExitStack,
     asynccontextmanager,
     suppress,
 )
+from contextvars import copy_context
 from typing import Any
 
 import anyio
@@ -22,14 +23,21 @@ from asyncqueue.errors import StoreError
 from asyncqueue.logs import log
 from asyncqueue.stores.contract.store import Store
 from asyncqueue.values import meta
+from asyncqueue.worker.attempt import Attempt
+from asyncqueue.worker.batch import Item
 from asyncqueue.worker.consumer import QueueConsumer
 from asyncqueue.worker.context import Outage, WorkerContext
 from asyncqueue.worker.executors import Executors
 from asyncqueue.worker.leases import Leases
 from asyncqueue.worker.lifespan import lifespan_of
+from asyncqueue.worker.loans import Loans
+from asyncqueue.worker.polling import PollPolicy
+from asyncqueue.worker.protocol import ExchangeProtocol
 from asyncqueue.worker.settings import Settings
 from asyncqueue.worker.slots import SlotAllocator
+from asyncqueue.worker.tallies import FLUSH_PERIOD
 from asyncqueue.worker.watchdog import Watchdog
+from asyncqueue.worker.workflows import sweep_outboxes
 
 _LANDING_TIME = 0.5
 """Seconds for a round trip in flight to end before the fibers are cancelled."""
@@ -52,9 +60,11 @@ class WorkerRun:
         self._settings = settings
         self._burst = burst
         self._consumers: list[QueueConsumer] = []
-        self._allocator = SlotAllocator(weights, settings, self._take_stock)
+        self._protocols: list[ExchangeProtocol[Attempt]] = []
+        self._allocator = SlotAllocator(weights, settings)
         self._executors = Executors(state_of(app), settings, list(weights))
-        self._changed = asyncio.Event()
+        self._leases: Leases | None = None
+        self._log_context = copy_context()
         self._deadline: float | None = None
         self._grace: asyncio.Timeout | None = None
         # Not create_task: an eager task factory would begin the run before `task` is set.
@@ -63,16 +73,35 @@ class WorkerRun:
     @property
     def healthy(self) -> bool:
         serving = bool(self._consumers) and self._deadline is None and not self.task.done()
-        return serving and all(f.joined and f.problem is None for f in self._consumers)
+        return serving and all(each.joined and each.problem is None for each in self._protocols)
+
+    @property
+    def running(self) -> int:
+        """How many handlers are running."""
+        filling = sum(consumer.launcher.batches.slots for consumer in self._consumers)
+        return self._allocator.running - filling
+
+    @property
+    def filling(self) -> int:
+        """How many claimed jobs are waiting for their batches to fill."""
+        return sum(consumer.launcher.batches.items for consumer in self._consumers)
 
     def stop(self, grace: float) -> None:
         """Claim no more, and hand back what still runs after `grace`. The sooner stop wins."""
         deadline = self.task.get_loop().time() + grace
         if self.task.done() or (self._deadline is not None and self._deadline <= deadline):
             return
-        log.info("worker stopping", worker=self.id, running=self._allocator.running, grace=grace)
+        # A signal handler runs in the context of whichever job it interrupts.
+        self._log_context.copy().run(
+            log.info,
+            "worker stopping",
+            worker=self.id,
+            running=self._allocator.running,
+            grace=grace,
+        )
         self._deadline = deadline
         self._allocator.close()
+        self.task.get_loop().call_soon(self._hand_back_unstarted, context=self._log_context.copy())
         self._allocator.allocate_soon()
         if self._grace is not None and not self._grace.expired():
             self._grace.reschedule(deadline)
@@ -80,8 +109,8 @@ class WorkerRun:
     async def idle(self) -> None:
         """Look at every queue, and wait until whatever can run now has run."""
         self._look_everywhere()
-        await self._until(
-            lambda: not self._allocator.running and all(f.idle for f in self._consumers)
+        await self._allocator.until(
+            lambda: not self.running and all(consumer.idle for consumer in self._consumers)
         )
 
     async def _run(self) -> None:
@@ -98,10 +127,10 @@ class WorkerRun:
             await session.release()
 
     async def _serve(self, store: Store, state: Any) -> None:
-        leases = Leases(store, self._weights, self._settings.lease)
+        leases = self._leases = Leases(store, self._weights, self._settings.lease)
         context = self._assemble(store, leases, state)
         self._consumers = [QueueConsumer(context, queue) for queue in self._weights]
-        self._allocator.consumers = {consumer.queue: consumer for consumer in self._consumers}
+        self._protocols = [consumer.protocol for consumer in self._consumers]
         backend = self._client.backend
         log.info(
             "worker started",
@@ -118,69 +147,90 @@ class WorkerRun:
             for consumer in self._consumers:
                 stack.callback(store.listen(consumer.queue, consumer.hear, worker=self.id))
             try:
-                await self._supervise(store, leases)
+                await self._supervise(context)
             except BaseExceptionGroup as group:
                 raise group.exceptions[0] from None
         log.info("worker stopped", worker=self.id)
 
-    async def _supervise(self, store: Store, leases: Leases) -> None:
+    async def _supervise(self, context: WorkerContext) -> None:
+        leases = context.leases
         async with anyio.create_task_group() as fibers:
             fibers.start_soon(leases.run)
-            fibers.start_soon(self._warn_of_risks, store)
+            fibers.start_soon(self._announce_start, context.store)
+            fibers.start_soon(self._flush_tallies)
+            fibers.start_soon(sweep_outboxes, context, list(self._weights))
             for consumer in self._consumers:
                 fibers.start_soon(consumer.run)
                 for background in consumer.maintenance.background_tasks:
                     fibers.start_soon(background.run)
             self._allocator.allocate_soon()
             async with self._within_grace():
-                await self._until(lambda: not leases and self._has_finished())
+                await self._allocator.until(lambda: self._has_finished() and not leases)
             await self._interrupt_handlers(leases)
             with suppress(TimeoutError):  # anyio's deadline never fires on a task woken each turn
                 async with asyncio.timeout(_LANDING_TIME):
-                    await self._until(lambda: not any(f.in_flight for f in self._consumers))
+                    await self._allocator.until(
+                        lambda: not any(each.in_flight for each in self._protocols)
+                    )
             fibers.cancel_scope.cancel()
 
     def _has_finished(self) -> bool:
         if not self._allocator.allowance:
-            return not any(consumer.has_unsettled_claims for consumer in self._consumers)
-        return self._burst and all(consumer.drained for consumer in self._consumers)
+            return not any(protocol.has_unsettled_claims for protocol in self._protocols)
+        if not self._burst or self._allocator.running:
+            return False
+        return all(consumer.drained for consumer in self._consumers)
+
+    def _hand_back_unstarted(self) -> None:
+        """Jobs that wait for a batch to fill, or for a child process, can start elsewhere now."""
+        for consumer in self._consumers:
+            consumer.launcher.hand_back_items()
+        for attempt in self._leases.attempts() if self._leases else ():
+            runner = attempt.batch if isinstance(attempt, Item) else attempt
+            if runner and runner.waits_for_child:
+                runner.interrupt("shutdown")
 
     async def _interrupt_handlers(self, leases: Leases) -> None:
         self._allocator.close()
+        self._hand_back_unstarted()
         # In the order of their claims, so that they return to the front in that order.
         for attempt in leases.attempts():
             attempt.interrupt("shutdown")
-        await self._until(lambda: not self._allocator.running)
+        await self._allocator.until(lambda: not self._allocator.running)
+        for consumer in self._consumers:
+            consumer.settler.stop_waiting_for_threads()
 
     async def _leave(self, leases: Leases) -> None:
         """Runs however the fibers ended, even if by a crash or a cancellation."""
         await self._interrupt_handlers(leases)
         with suppress(TimeoutError):
             async with asyncio.timeout(_LEAVING_TIME):
-                await asyncio.gather(*(f.leave() for f in self._consumers), return_exceptions=True)
+                await asyncio.gather(
+                    *(each.leave() for each in self._consumers), return_exceptions=True
+                )
         if leases:
             log.warning(
                 "stopping without the store; these jobs run again when their locks expire",
                 jobs=len(leases.attempts()),
             )
 
-    async def _warn_of_risks(self, store: Store) -> None:
-        await self._until(lambda: self.healthy)
+    async def _announce_start(self, store: Store) -> None:
+        """Tell `start()` that the worker is up, and then warn of risks in the store's set-up."""
+        await self._allocator.until(
+            lambda: all(each.joined or each.problem for each in self._protocols)
+        )
+        self.started.set_result(None)
+        await self._allocator.until(lambda: self.healthy)
         with suppress(StoreError):
             for finding in await store.diagnose():
                 if finding.level != "ok":
                     log.warning(finding.message, check=finding.check)
 
-    def _take_stock(self) -> None:
-        self._changed.set()
-        self._changed.clear()
-        starting = self._consumers and not self.started.done()
-        if starting and all(consumer.joined or consumer.problem for consumer in self._consumers):
-            self.started.set_result(None)
-
-    async def _until(self, condition: Callable[[], bool]) -> None:
-        while not condition():
-            await self._changed.wait()
+    async def _flush_tallies(self) -> None:
+        while True:
+            await asyncio.sleep(FLUSH_PERIOD)
+            for consumer in self._consumers:
+                await consumer.settler.tallies.flush()
 
     @asynccontextmanager
     async def _within_grace(self) -> AsyncIterator[None]:
@@ -204,9 +254,11 @@ class WorkerRun:
             host=socket.gethostname(),
             pid=os.getpid(),
             queues=tuple(self._weights),
+            queue_count=len(self._weights),
             concurrency=self._settings.concurrency,
             started_at=int(time.time() * 1000),
         )
+        tasks = state_of(self._app).tasks.values()
         return WorkerContext(
             worker=self.id,
             app=self._app,
@@ -220,6 +272,9 @@ class WorkerRun:
             allocator=self._allocator,
             leases=leases,
             executors=self._executors,
+            loans=Loans(self._allocator, leases.lease),
+            polling=PollPolicy(leases.lease, len(self._weights), burst=self._burst),
+            batch_queues=frozenset(task.queue for task in tasks if task.batch),
             outage=Outage(),
             look_everywhere=self._look_everywhere,
         )

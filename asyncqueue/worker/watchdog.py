@@ -84,7 +84,9 @@ class Watchdog:
         """Step in whenever the refresh fiber is late, whatever the reason."""
         now = monotonic()
         late = now - max(self._leases.refreshed_at, self._covered_at) > self._leases.lease / 2
-        if late and (self._leases or any(consumer.claiming for consumer in self._consumers)):
+        if late and (
+            self._leases or any(consumer.protocol.claiming for consumer in self._consumers)
+        ):
             with suppress(Exception):
                 if asyncio.run(self._extend_all()):
                     self._covered_at = now
@@ -95,7 +97,7 @@ class Watchdog:
         calls = [
             store.exchange(consumer.queue, replace(request, count=0, replay=True))
             for consumer in self._consumers
-            if (request := consumer.claiming)
+            if (request := consumer.protocol.claiming)
         ]
         extends = [self._leases.extend(store, queue) for queue in self._leases.held]
         try:

@@ -1,37 +1,51 @@
-"""How many jobs one claim takes."""
+"""When a worker runs jobs while its next claim is at the store."""
 
-from itertools import count
-
-import pytest
+import asyncio
+import time
 
 from asyncqueue import App, Worker
-from asyncqueue.worker import claim_size
-from asyncqueue.worker.consumer import QueueConsumer
+from asyncqueue.api.app import state_of
+
+JOBS = 1000
 
 
-@pytest.mark.parametrize(
-    ("concurrency", "busy_share", "batch"), [(100, 0.5, 50), (100, 0.2, 100), (40, 0.5, 40)]
-)
-async def test_only_a_busy_worker_with_many_slots_claims_in_halves(
-    monkeypatch, concurrency, busy_share, batch
-):
-    monkeypatch.setattr(claim_size, "monotonic", count().__next__)
-    monkeypatch.setattr(claim_size, "thread_time", count(step=busy_share).__next__)
-    claims, start = [], QueueConsumer._start
-
-    def counting(fetcher, claim, request):
-        claims.append(len(claim.jobs))
-        start(fetcher, claim, request)
-
-    monkeypatch.setattr(QueueConsumer, "_start", counting)
-    app, ran = App("memory://"), []
+async def drain(monkeypatch, *, concurrency, latency, work):
+    """Drain a backlog. Returns the round trips, and how many jobs ran while one was under way."""
+    app, trips, ran, away = App("memory://"), [], [], []
 
     @app.task
     async def note(number: int) -> None:
-        ran.append(number)
+        until = time.thread_time() + work
+        while time.thread_time() < until:
+            pass
+        ran.append((number, bool(away)))
 
-    await app.enqueue_many(note.call(number) for number in range(1000))
+    await app.enqueue_many(note.call(number) for number in range(JOBS))
+    store = state_of(app).client.session().store
+    exchange = store.exchange
+
+    async def distant(queue, request):
+        away.append(request)
+        await latency()
+        trips.append(await exchange(queue, away.pop()))
+        return trips[-1]
+
+    monkeypatch.setattr(store, "exchange", distant)
     await Worker(app, concurrency=concurrency, log_jobs=False).run(burst=True)
 
-    assert max(claims) == batch
-    assert ran == list(range(1000))
+    assert [number for number, _ in ran] == list(range(JOBS))
+    return sum(bool(trip.jobs) for trip in trips), sum(overlapped for _, overlapped in ran)
+
+
+async def test_a_busy_worker_runs_jobs_while_it_waits_for_the_store(monkeypatch):
+    # On a loaded machine the process gets only a part of the time, and would never look busy.
+    monkeypatch.setattr("asyncqueue.worker.claim_size.monotonic", time.thread_time)
+    _, overlapped = await drain(
+        monkeypatch, concurrency=100, latency=lambda: asyncio.sleep(0.001), work=0.0002
+    )
+    assert overlapped > JOBS / 2
+
+
+async def test_a_worker_that_mostly_waits_fills_all_its_slots_in_each_round_trip(monkeypatch):
+    trips, _ = await drain(monkeypatch, concurrency=200, latency=lambda: asyncio.sleep(0.2), work=0)
+    assert trips == JOBS / 200

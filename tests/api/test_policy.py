@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from asyncqueue import ConfigurationError, Cron, Limit, Retry
 from asyncqueue.values import checks
+from asyncqueue.values.cron import last_tick_before, tick_after
 from asyncqueue.worker.rotation import Rotation
 
 seeded = settings(derandomize=True, deadline=None, max_examples=100)
@@ -72,11 +73,13 @@ def test_a_users_own_delay_is_capped_only_on_request():
 )
 def test_the_last_missed_tick_is_the_one_that_stepping_would_reach(expression, offset, gap):
     cron = Cron(expression, tz="America/New_York")
-    first = last = cron._after(checks.instant("start", datetime(2026, 1, 1, tzinfo=UTC)) + offset)
-    while (following := cron._after(last)) < first + gap:
+    first = last = tick_after(
+        cron, checks.instant("start", datetime(2026, 1, 1, tzinfo=UTC)) + offset
+    )
+    while (following := tick_after(cron, last)) < first + gap:
         assert following > last
         last = following
-    assert cron._last_before(first + gap, first) == last
+    assert last_tick_before(cron, first + gap, first) == last
 
 
 def test_the_next_tick_may_be_a_microsecond_away():

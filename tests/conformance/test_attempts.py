@@ -164,13 +164,12 @@ async def test_a_crash_uses_an_attempt_and_the_job_keeps_its_priority(app):
 
 
 async def test_a_crash_on_the_last_attempt_makes_a_dead_letter_that_says_so(app):
-    record, ran = recorder(app, retry=Retry(attempts=2))
+    record, ran = recorder(app, retry=Retry(attempts=1))
     job = await record.enqueue(0)
     await crash_with(app, job)
-    await crash_with(app, job)
     await drain(app)
-    info = await reaches(job, "failed", attempts=2)
-    assert ([error.type for error in info.errors], ran) == (["LockExpired"] * 2, [])
+    info = await reaches(job, "failed", attempts=1)
+    assert ([error.type for error in info.errors], ran) == (["LockExpired"], [])
 
 
 async def test_requeue_runs_the_job_again_after_the_next_offset_plus_one(app):

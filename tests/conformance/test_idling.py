@@ -1,4 +1,4 @@
-"""A worker that can do nothing sleeps. Round trips are counted, so load can't fail these."""
+"""A worker that can do nothing sleeps. Load can delay its silence, but not prevent it."""
 
 import asyncio
 
@@ -8,6 +8,10 @@ from asyncqueue import Limit, Requeue, Worker
 from asyncqueue.api.app import state_of
 from tests.conformance.contract.driver import LIVE, Claimer
 from tests.conformance.helpers import HOUR, Gate, drain, reaches, recorder
+from tests.support import eventually
+
+QUIET = 0.3
+"""Seconds; longer than any of the worker's short pauses."""
 
 
 async def delayed(app, gate):
@@ -40,7 +44,8 @@ OBSTACLES = {
 }
 
 
-async def exchanges_at_rest(app, monkeypatch):
+async def falls_silent(app, monkeypatch):
+    """Wait for a stretch without a single exchange, which a worker that polls never has."""
     store, requests = state_of(app).client.session().store, []
     exchange = store.exchange
 
@@ -48,9 +53,13 @@ async def exchanges_at_rest(app, monkeypatch):
         requests.append(request)
         return await exchange(queue, request)
 
+    async def stays_quiet():
+        requests.clear()
+        await asyncio.sleep(QUIET)
+        return not requests
+
     monkeypatch.setattr(store, "exchange", counted)
-    await asyncio.sleep(0.3)
-    return len(requests)
+    await eventually(stays_quiet, timeout=20 * QUIET)
 
 
 @pytest.mark.parametrize("obstacle", OBSTACLES)
@@ -59,7 +68,7 @@ async def test_workers_sleep_while_jobs_are_held_back(app, monkeypatch, obstacle
     running = await OBSTACLES[obstacle](app, gate)
     async with Worker(app, grace=0), Worker(app, grace=0):
         await gate.holds(running)
-        assert await exchanges_at_rest(app, monkeypatch) <= 10
+        await falls_silent(app, monkeypatch)
         assert len(gate.started) == running
 
 
@@ -73,7 +82,7 @@ async def test_a_worker_sleeps_while_it_leaves_its_own_job_to_a_peer(app, monkey
             presence=LIVE
         )
         await reaches(await flaky.enqueue(), "waiting", attempts=1)
-        assert await exchanges_at_rest(app, monkeypatch) <= 10
+        await falls_silent(app, monkeypatch)
 
 
 @pytest.mark.slow

@@ -36,7 +36,7 @@ async def test_a_job_that_kills_every_worker_ends_as_a_dead_letter(app, ledger, 
     survivor = spawn_worker(TARGET)
 
     info = await reaches(job, "failed", attempts=2)
-    assert [error.type for error in info.errors] == ["LockExpired"] * 2
+    assert [error.type for error in info.errors] == ["LockExpired"] * 2 + ["WorkerCrashed"]
     assert ledger.count("start") == 2
     assert survivor.alive
 
