@@ -21,7 +21,11 @@ METRICS = {"one": "Enqueue singly", "bulk": "Enqueue in bulk", "drain": "Drain a
 
 @dataclass(frozen=True)
 class _Code(Ours):
-    variables: dict = field(default_factory=dict)
+    environment: dict = field(default_factory=dict)
+
+    @property
+    def variables(self):
+        return self.environment
 
 
 def _row(store, what):
@@ -78,7 +82,7 @@ def targets(run):
             f"{title} on {store}, over the last release",
             run.ratio(_row(store, NOW), metric, _row(store, RELEASED)),
             "at least",
-            0.95,  # the same, within what two runs of one program differ by
+            0.95,  # no slower, with an allowance for noise
         )
         for store in JOBS
         for metric, title in METRICS.items()
