@@ -50,6 +50,20 @@ async def in_thread(
     return await value if inspect.iscoroutine(value) else value
 
 
+class _JobThread(threading.Thread):
+    """`Thread.start` waits until the new thread runs, which blocks the event loop for two context
+    switches and costs more than the rest of a short job. This one doesn't wait."""
+
+    def __init__(self, work: Callable[[], None]) -> None:
+        super().__init__(target=work, name="asyncqueue-job", daemon=True)
+        self._started = _Unawaited()
+
+
+class _Unawaited(threading.Event):
+    def wait(self, timeout: float | None = None) -> bool:
+        return True
+
+
 class _ThreadCall:
     """An error's traceback refers to the frames that it passed through. If one of them referred
     to the error in turn, the handler's variables would live on until a garbage collection."""
@@ -60,12 +74,7 @@ class _ThreadCall:
         self._errors: list[BaseException] = []
         self.ended: asyncio.Future[None] = self._loop.create_future()
         self.finished = False
-        threading.Thread(
-            target=copy_context().run,
-            args=(self._work, function),
-            name="asyncqueue-job",
-            daemon=True,
-        ).start()
+        _JobThread(partial(copy_context().run, self._work, function)).start()
 
     def take(self) -> Any:
         if self._errors:
