@@ -1,55 +1,81 @@
 """The command line of `scripts/chaos`."""
 
 import asyncio
+import multiprocessing
 import os
 import shutil
 import statistics
 import sys
 import tempfile
-import time
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import click
 
-from scripts.chaos_kit import audit, recovery
-from scripts.chaos_kit.plan import KINDS, Settings
-from scripts.chaos_kit.storm import DEFAULT_LEASE, Storm
+from scripts.chaos_kit import recovery
+from scripts.chaos_kit.plan import KINDS, STORES, Settings
+from scripts.chaos_kit.trial import PROBLEMS, run_trial
 from tests.support import Ledger
 
 POSITIVE = click.FloatRange(0, min_open=True)
+_CASES_SHOWN = 3
+
+
+def read_stores(_context, _option, words):
+    """Each store's name, with its own number of jobs or None."""
+    stores = {}
+    for word in words:
+        name, _, jobs = word.partition(":")
+        if name not in STORES or (jobs and not (jobs.isdecimal() and int(jobs))):
+            raise click.BadParameter(
+                f"give one of {', '.join(STORES)}, perhaps with its jobs as in redis:50000; "
+                f"got {word!r}"
+            )
+        stores[name] = int(jobs) if jobs else None
+    return stores
 
 
 @click.command(context_settings={"show_default": True, "help_option_names": ["-h", "--help"]})
-@click.option("--seed", default=1, help="Decides the jobs and the faults.")
-@click.option("--jobs", default=100_000, type=click.IntRange(1))
-@click.option("--faults", default=250, type=click.IntRange(1))
-@click.option("--interval", default=1.2, type=POSITIVE, help="Mean seconds between faults.")
 @click.option(
-    "--lease", default=DEFAULT_LEASE, type=click.FloatRange(1), help="The workers' lease."
+    "--store",
+    "stores",
+    multiple=True,
+    default=["redis"],
+    callback=read_stores,
+    metavar="NAME[:JOBS]",
+    help=f"One of {', '.join(STORES)}. Repeat it to storm several side by side.",
 )
+@click.option("--seed", default=1, type=click.IntRange(0), help="Decides the jobs and the faults.")
+@click.option("--jobs", default=100_000, type=click.IntRange(1), help="On each store.")
+@click.option("--faults", default=250, type=click.IntRange(1), help="On each store.")
+@click.option("--poison", default=4, type=click.IntRange(0), help="Jobs that crash or hang.")
+@click.option("--interval", default=1.2, type=POSITIVE, help="Mean seconds between faults.")
+@click.option("--lease", default=15.0, type=click.FloatRange(1), help="The workers' lease.")
 @click.option("--only", multiple=True, type=click.Choice(KINDS), help="Use only these faults.")
-@click.option("--break-token-check", is_flag=True, help="Run a broken copy, to see the audit fail.")
+@click.option(
+    "--break-token-check", is_flag=True, help="Run broken workers, for the audit to catch."
+)
 @click.option("--recovery", "timing", is_flag=True, help="Measure two recovery times instead.")
 @click.option("--verbose", is_flag=True, help="Print each fault.")
-def main(break_token_check, timing, verbose, **settings):
-    """Run jobs through a storm of faults, on a Redis of its own, and audit every one."""
+def main(stores, jobs, timing, verbose, **options):
+    """Run jobs through a storm of faults, on servers of its own, and audit every one."""
+    trials = [Settings(store=name, jobs=own or jobs, **options) for name, own in stores.items()]
+    for settings in trials:
+        if not settings.kinds:
+            raise click.UsageError(f"none of those faults can strike {settings.store}")
     for name in [name for name in os.environ if name.startswith("ASYNCQUEUE_")]:
         if not name.startswith("ASYNCQUEUE_TEST_"):
             del os.environ[name]  # the workers would take their settings from these
     folder = Path(tempfile.mkdtemp(prefix="asyncqueue-chaos-"))
-    ledger = Ledger(folder / "ledger.jsonl")
-    if timing:
-        passed = time_recoveries(ledger)
-    else:
-        passed = weather(Settings(**settings), folder, ledger, break_token_check, verbose)
-    if not passed:
-        sys.exit(f"FAILED; the ledger and the logs are in {folder}")
+    if not (time_recoveries(folder) if timing else weather(trials, folder, verbose)):
+        sys.exit(f"FAILED; the records and the logs are in {folder}")
     shutil.rmtree(folder)
     print("passed")
 
 
-def time_recoveries(ledger):
-    passed = True
+def time_recoveries(folder):
+    passed, ledger = True, Ledger(folder / "ledger.jsonl")
     for scenario, limit in [(recovery.after_kill, 17), (recovery.after_silence, 15)]:
         times = asyncio.run(recovery.measure(scenario, ledger))
         print(scenario.__doc__)
@@ -61,41 +87,37 @@ def time_recoveries(ledger):
     return passed
 
 
-def weather(settings, folder, ledger, break_token_check, verbose):
-    def report(fault):
-        if verbose:
-            print(f"{fault.at:7.1f} s  {fault.kind}: {fault.target}, {fault.length:.1f} s")
+def weather(trials, folder, verbose):
+    print(f"seed {trials[0].seed}: about {trials[0].duration:.0f} s of faults", flush=True)
+    with ProcessPoolExecutor(len(trials), multiprocessing.get_context("spawn")) as pool:
+        running = {t.store: pool.submit(run_trial, t, folder / t.store, verbose) for t in trials}
+    reports = {}
+    for store, trial in running.items():
+        if error := trial.exception():
+            print(f"{store}: the run broke down: {error!r}{error.__cause__ or ''}")
+        else:
+            reports[store] = trial.result()
+    print_reports(reports)
+    problems = [cases for report in reports.values() for cases in report.problems.values()]
+    return len(reports) == len(trials) and not any(problems)
 
-    print(f"seed {settings.seed}: about {settings.duration:.0f} s of faults", flush=True)
-    began = time.monotonic()
-    with Storm(settings, folder, ledger) as storm:
-        try:
-            storm.gather(break_token_check=break_token_check)
-            storm.rage(report)
-            storm.await_producers()
-            asyncio.run(audit.await_calm(storm.redis.url, patience=30 + 3 * settings.lease))
-            storm.stop_workers()
-        finally:
-            storm.save_logs()
-        books = audit.Audit(ledger, settings.lease)
-        verdict = books.verdict(asyncio.run(audit.read_jobs(storm.redis.url, books.ids)))
-        problems = {**verdict.problems, "processes that died by themselves": storm.casualties()}
 
-    kinds = ", ".join(f"{count} {kind}" for kind, count in storm.struck.most_common())
-    print(f"{storm.struck.total()} faults in {time.monotonic() - began:.0f} s: {kinds}")
-    for count, label in [
-        (verdict.acknowledged, "jobs acknowledged"),
-        (verdict.runs, "runs"),
-        (verdict.planned_repeats, "planned retries"),
-        (verdict.fault_repeats, "repeats explained by a fault"),
-        (verdict.out_of_attempts, "dead letters because faults used up their attempts"),
-        *((len(cases), problem) for problem, cases in problems.items()),
-    ]:
-        print(f"{count:9,} {label}")
-    for problem, cases in problems.items():
-        for case in cases[:3]:
-            print(f"{problem}: {case}")
-    return verdict.acknowledged == settings.jobs and not any(problems.values())
+def print_reports(reports):
+    columns = {}
+    for store, report in reports.items():
+        kinds = ", ".join(f"{count} {kind}" for kind, count in report.struck.most_common())
+        print(f"{store}, in {report.seconds:.0f} s: {kinds}")
+        found = {problem: len(cases) for problem, cases in report.problems.items()}
+        columns[store] = Counter({"faults": report.struck.total(), **report.counts, **found})
+    labels = dict.fromkeys(label for column in columns.values() for label in column)
+    print("".join(f"{heading:>10}" for heading in [*columns, "all"]))
+    for label in sorted(labels, key=PROBLEMS.__contains__):
+        counts = [column[label] for column in columns.values()]
+        print("".join(f"{count:10,}" for count in [*counts, sum(counts)]), label)
+    for store, report in reports.items():
+        for problem, cases in report.problems.items():
+            for case in cases[:_CASES_SHOWN]:
+                print(f"{store}: {problem}: {case}")
 
 
 main(prog_name="scripts/chaos")

@@ -1,139 +1,163 @@
-"""Holds the ledger, which the processes kept outside the store, against the store and itself."""
+"""Holds what the processes wrote down against the store, and against itself, job by job."""
 
-import asyncio
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from itertools import pairwise
+from typing import NamedTuple
 
-from asyncqueue import App, JobNotFound
-from scripts.chaos_kit.workload import QUEUES, queue_of, work
+from asyncqueue.stores.contract.store import LOCK_EXPIRED
+from asyncqueue.values.model import CRASHED
+from scripts.chaos_kit import records, workload
+from scripts.chaos_kit.plan import STORE
 
-FINAL = ("completed", "failed")
-LOST, STUCK, TWICE, UNEXPLAINED, WRONG = PROBLEMS = (
-    "lost",
-    "stuck",
-    "run or settled after an accepted outcome",
-    "repeated with no fault to explain it",
-    "stored differently from the ledger",
-)
+LOST = "lost"
+STUCK = "stuck"
+TWICE = "run or settled after an accepted outcome"
+UNEXPLAINED = "repeated with no fault to explain it"
+WRONG = "stored differently from the records"
+BYSTANDER = "dead letters that a neighbour caused"
+OVERCHARGED = "jobs that one neighbour cost more than one attempt"
+UNBLAMED = "poison jobs that were not named as the cause"
+PROBLEMS = (LOST, STUCK, TWICE, UNEXPLAINED, WRONG, BYSTANDER, OVERCHARGED, UNBLAMED)
+
+_FINAL = ("completed", "failed")
+_CRASHES = (LOCK_EXPIRED.type, CRASHED)
+_CAUSES = {"poison": {CRASHED}, "contained": {"ProcessDied", "TimeoutError", *_CRASHES}}
 
 
-@dataclass
-class Run:
-    token: str
-    pid: int
-    claimed: float
-    retries: bool
-    outcome: str | None = None
-    """What the worker heard from the store, if it lived to hear it."""
+class End(NamedTuple):
+    """What the store says of a job."""
+
+    task: str
+    state: str
+    result: object = None
+    error: str | None = None
+    """The type of its last error."""
+    attempts: int = 1
 
 
 @dataclass
 class Verdict:
-    acknowledged: int = 0
-    runs: int = 0
-    planned_repeats: int = 0
-    fault_repeats: int = 0
-    out_of_attempts: int = 0
-    problems: dict = field(default_factory=lambda: {problem: [] for problem in PROBLEMS})
+    counts: Counter = field(default_factory=Counter)
+    problems: dict = field(default_factory=lambda: defaultdict(list))
 
 
-async def await_calm(url, patience):
-    """Wait until no job is pending, or the count of finished ones has stood still too long."""
-    loop, finished = asyncio.get_running_loop(), -1
-    async with App(url) as app:
-        while True:
-            counts = [await app.queue(name).counts() for name in QUEUES]
-            now_finished = sum(each[state] for each in counts for state in FINAL)
-            if now_finished > finished:
-                finished, deadline = now_finished, loop.time() + patience
-            if finished == sum(sum(each.values()) for each in counts) or loop.time() > deadline:
-                return
-            await asyncio.sleep(0.2)
+class Faults:
+    """When each process was ended, poisoned or hindered."""
 
+    def __init__(self, found):
+        self._target = {each.pid: each.target for each in found[records.Spawned]}
+        self.ended = {each.pid: each.at for each in reversed(found[records.Ended])}
+        self.poisoned = {each.pid: each.at for each in reversed(found[records.Poisoned])}
+        self._poison = {each.pid: each.job for each in reversed(found[records.Poisoned])}
+        self._hindered = defaultdict(list)
+        for each in found[records.Hindered]:
+            self._hindered[each.target].append(each)
 
-async def read_jobs(url, ids):
-    """What the store says of each job, or None."""
+    def gone_at(self, pid):
+        return min(self.ended.get(pid, math.inf), self.poisoned.get(pid, math.inf))
 
-    async def read(id):
-        try:
-            return await app.queue(queue_of(id)).job(id).info()
-        except JobNotFound:
-            return None
+    def killer_of(self, pid):
+        """The poison job that ended a process, if that is what ended it."""
+        return self._poison[pid] if self.gone_at(pid) == self.poisoned.get(pid) else None
 
-    async with App(url, store_timeout=60) as app:
-        parts = [ids[first : first + 1000] for first in range(0, len(ids), 1000)]
-        return [info for part in parts for info in await asyncio.gather(*map(read, part))]
+    def hindrance(self, pid, began, ended):
+        """Seconds of a span in which a process, or with None every one, was kept from the store."""
+        return sum(
+            max(0, min(each.ended, ended) - max(each.began, began))
+            for each in (*self._hindered[STORE], *self._hindered[self._target.get(pid)])
+        )
+
+    def could_lose_lock(self, pid, began, ended, lease):
+        """It died by the span's end, or was kept from the store for much of a lease."""
+        return self.gone_at(pid) < ended or self.hindrance(pid, began, ended) >= lease / 3
 
 
 class Audit:
-    def __init__(self, ledger, lease):
-        self.ids = sorted({str(n) for e in ledger.entries("acknowledged") for n in e["numbers"]})
-        self._lease = lease
-        self._target = {e["process"]: e["target"] for e in ledger.entries("spawned")}
-        self._ended = {e["process"]: e["at"] for e in ledger.entries("ended")}
-        self._hindered = ledger.entries("hindered")
-        self._runs = defaultdict(dict)
-        for e in ledger.entries("start"):
-            run = Run(e["token"], e["pid"], e["claimed"], e["retries"])
-            self._runs[e["id"]][run.token, e["at"]] = run
-        for e in ledger.entries("outcome"):
-            for run in self._runs[e["id"]].values():
-                if run.token == e["token"]:
-                    run.outcome = e["outcome"]
+    def __init__(self, found, lease):
+        self.lease = lease
+        self.faults = Faults(found)
+        self.runs = defaultdict(list)
+        """Each job's runs, in the order of their claims."""
+        for run in sorted(found[records.Started], key=lambda run: run.claimed):
+            self.runs[run.job].append(run)
+        self._outcomes = {(each.job, each.token): each.outcome for each in found[records.Settled]}
 
-    def verdict(self, infos):
-        verdict = Verdict(acknowledged=len(self.ids))
-        for id, info in zip(self.ids, infos, strict=True):
-            runs = sorted(self._runs[id].values(), key=lambda run: run.claimed)
-            verdict.runs += len(runs)
-            for problem in {*self._check_end(info, runs, verdict), *self._repeats(runs, verdict)}:
-                verdict.problems[problem].append(f"job {id}: {info and info.state}, {runs}")
+    def outcome(self, run):
+        """What the worker heard from the store, if it lived to hear it."""
+        return self._outcomes.get((run.job, run.token))
+
+    def judge(self, ends):
+        """`ends` has each job's id with its `End`, or with None if the store lacks it."""
+        verdict = Verdict()
+        for job, end in ends.items():
+            runs = self.runs.get(job, [])
+            verdict.counts["runs"] += len(runs)
+            found = {*self._check_end(job, end, runs, verdict), *self._check_repeats(runs, verdict)}
+            if len(runs) > 2 and end and end.task not in _CAUSES and self._overcharged(end, runs):
+                found.add(OVERCHARGED)
+            for problem in found:
+                story = [(*run[1:], self.outcome(run)) for run in runs]
+                verdict.problems[problem].append(f"job {job}: {end}, {story}")
         return verdict
 
-    def _check_end(self, info, runs, verdict):
-        if info is None:
+    def _check_end(self, job, end, runs, verdict):
+        if end is None:
             yield LOST
-        elif info.state not in FINAL:
+        elif end.task in _CAUSES:
+            verdict.counts["poison jobs"] += 1
+            if end.state != "failed":
+                yield STUCK
+            elif end.error not in _CAUSES[end.task]:
+                yield UNBLAMED
+        elif end.task == "keyed" and (end.state, end.error) == ("cancelled", "Superseded"):
+            return
+        elif end.state not in _FINAL:
             yield STUCK
-        elif info.state == "failed" and info.errors[-1].type == "LockExpired":
-            verdict.out_of_attempts += 1
-            # The count can pass the limit: a fault may also hit the claim that would have failed
-            # the job. Such a claim never calls the handler.
-            charged = sum(run.outcome not in ("released", None) for run in runs)
-            if not charged <= work.retry.attempts <= info.attempts == info.errors[-1].attempt:
-                yield WRONG
+        elif end.state == "failed" and end.error in _CRASHES:
+            if self._attempts_lost_to_faults(runs) < workload.work.retry.attempts:
+                yield BYSTANDER
+            else:
+                verdict.counts["dead letters because faults used up their attempts"] += 1
         elif not runs:
             yield LOST
-        elif runs[-1].outcome not in (info.state, None) or info.result not in (
-            runs[-1].token,
-            None,
-        ):
+        elif self.outcome(runs[-1]) not in (end.state, None):
+            yield WRONG
+        elif end.state == "failed":
+            if end.error != "Fail":
+                yield WRONG
+        elif end.task != "part" and end.result != _result_of(job, end.task, runs[-1]):
             yield WRONG
 
-    def _repeats(self, runs, verdict):
+    def _attempts_lost_to_faults(self, runs):
+        """Planned failures, and runs that were cut short by something other than a poison job."""
+        return sum(
+            self.outcome(run) == "retried"
+            or (self.outcome(run) in (None, "lost") and not self.faults.killer_of(run.pid))
+            for run in runs
+        )
+
+    def _overcharged(self, end, runs):
+        killers = {self.faults.killer_of(run.pid) for run in runs if not self.outcome(run)} - {None}
+        return killers and end.attempts > 1 + self._attempts_lost_to_faults(runs) + len(killers)
+
+    def _check_repeats(self, runs, verdict):
         for run, again in pairwise(runs):
-            died = run.outcome is None and run.pid in self._ended
-            if run.outcome in FINAL or run.token == again.token:
+            outcome, gone_at = self.outcome(run), self.faults.gone_at(run.pid)
+            unheard = outcome is None and gone_at < math.inf
+            if outcome in _FINAL or run.token == again.token:
                 yield TWICE
-            elif run.retries and (run.outcome == "retried" or died):
-                verdict.planned_repeats += 1
-            elif self._handed_back(run, again) or self._lock_could_expire(run, again):
-                verdict.fault_repeats += 1
+            elif run.retries and (outcome in ("retried", "suspended") or unheard):
+                verdict.counts["planned retries and resumptions"] += 1
+            elif (outcome == "released" and gone_at < again.claimed) or (
+                again.claimed - run.claimed >= self.lease - 0.001
+                and self.faults.could_lose_lock(run.pid, run.claimed, again.claimed, self.lease)
+            ):
+                verdict.counts["repeats explained by a fault"] += 1
             else:
                 yield UNEXPLAINED
 
-    def _handed_back(self, run, again):
-        return run.outcome == "released" and self._ended.get(run.pid, math.inf) < again.claimed
 
-    def _lock_could_expire(self, run, again):
-        """A whole lease went by, and the worker died or was kept from Redis for much of one."""
-        if again.claimed - run.claimed < self._lease - 0.001:
-            return False
-        hindered = sum(
-            max(0, min(e["ended"], again.claimed) - max(e["began"], run.claimed))
-            for e in self._hindered
-            if e["target"] == self._target[run.pid]
-        )
-        return self._ended.get(run.pid, math.inf) < again.claimed or hindered >= self._lease / 3
+def _result_of(job, task, last_run):
+    return workload.result_of_flow(int(job)) if task == "flow" else last_run.token

@@ -4,12 +4,19 @@ import asyncio
 import time
 from contextlib import ExitStack
 
-from asyncqueue import App
-from scripts.chaos_kit.storm import WORKLOAD
-from tests.support import Proxy, RedisServer, WorkerProcess, eventually
+from asyncqueue import App, current_job
+from tests.support import Ledger, Proxy, RedisServer, WorkerProcess, app_from_env, eventually
 
 PHASES = [0.0, 0.7, 1.5, 2.3, 3.1, 3.9, 4.7, 5.5]
 """Seconds to wait before each trial's fault, to meet the worker's timers at different points."""
+
+app = app_from_env()
+
+
+@app.task(name="work")
+async def work() -> None:
+    Ledger().append("start", id=current_job().id)
+    await asyncio.sleep(3600)
 
 
 class Trial(ExitStack):
@@ -21,7 +28,7 @@ class Trial(ExitStack):
 
     async def workers(self, number):
         options = {"url": self.proxy.url, "prefix": self.name, "ledger": self.ledger}
-        workers = [WorkerProcess(f"{WORKLOAD}:app", **options) for _ in range(number)]
+        workers = [WorkerProcess(f"{__name__}:app", **options) for _ in range(number)]
 
         async def live():
             return len((await self.app.queue().info()).workers)
@@ -31,7 +38,7 @@ class Trial(ExitStack):
         return found
 
     async def enqueue(self):
-        await self.app.enqueue("work", {"seconds": 3600}, id=self.name)
+        await self.app.enqueue("work", id=self.name)
 
     async def start(self, number):
         """The ledger's entry for the job's first start, or its second."""

@@ -1,163 +1,178 @@
-"""A Redis, its producers and workers, each behind a proxy of its own, and the harm done to them."""
+"""A store's producers and workers, each behind proxies of its own, and the harm done to them."""
 
 import json
-import os
-import shutil
-import sys
+import signal
 import time
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
-from pathlib import Path
 
-import asyncqueue
-from scripts.chaos_kit.plan import PRODUCERS, REDIS, WORKERS, faults_of
-from scripts.chaos_kit.workload import GUN, QUEUES
-from tests.support import Process, Proxy, RedisServer, WorkerProcess, eventually_sync
-from tests.support.ledger import VARIABLE
-from tests.support.programs import ROOT
+from scripts.chaos_kit import producer, records, workload
+from scripts.chaos_kit.plan import PRODUCERS, STORE, WORKERS, faults_of
+from scripts.chaos_kit.processes import Forked
+from scripts.chaos_kit.stores import Route
+from tests.support import Proxy, eventually_sync
 
-WORKLOAD = "scripts.chaos_kit.workload"
-DEFAULT_LEASE = 15
 _SILENCE = 6.0
 """The most seconds that a client takes to give up a silent connection."""
-_TOKEN_CHECKS = {
-    "settle.lua": (" or job.holder ~= token", ""),
-    "renew.lua": (" and job.holder == tokens[i]", ""),
-}
+_TICK = 0.2
+_LEAST_REQUEST = 100
+"""A request of more bytes than this is no greeting, ping or commit."""
 
 
 class Storm(ExitStack):
-    """The ledger gets a "hindered" entry for each time that a target couldn't reach Redis, and an
-    "ended" entry for each process that was told to go."""
-
-    def __init__(self, settings, folder, ledger):
+    def __init__(self, settings, store, folder):
         super().__init__()
-        self.settings, self.folder, self.ledger = settings, folder, ledger
+        self.settings, self.store, self.folder = settings, store, folder
         self.struck = Counter()
+        self._routes = {}
         self._current = {}
         self._ended = set()
         self._all = []
 
-    def gather(self, *, break_token_check=False):
-        # The processes import this copy, so that breaking it never touches the real one.
-        package = shutil.copytree(Path(asyncqueue.__file__).parent, self.folder / "asyncqueue")
-        for name, (check, nothing) in _TOKEN_CHECKS.items() if break_token_check else ():
-            path = package / "stores/redis/lua/lib" / name
-            if check not in path.read_text():
-                raise RuntimeError(f"{name} no longer has the token check {check!r}")
-            path.write_text(path.read_text().replace(check, nothing))
-        self.redis = self.enter_context(RedisServer(appendonly="yes", appendfsync="always"))
-        self._proxies = {
-            name: self.enter_context(Proxy(self.redis)) for name in WORKERS + PRODUCERS
-        }
+    def gather(self):
         for name in WORKERS + PRODUCERS:
+            self._routes[name] = self.enter_context(Route(self.store))
             self._spawn(name)
-        eventually_sync(
-            lambda: all(process.logs("started") for _, process in self._all), timeout=120
-        )
+
+        def have_started():
+            for process in self._all:
+                if process.code is not None:
+                    raise RuntimeError(f"{process.name} did not start:\n{process.output}")
+            return all(" started" in process.output for process in self._all)
+
+        eventually_sync(have_started, timeout=120)
 
     def rage(self, report):
         """Strike each fault at its time, and undo it once it has lasted."""
         began = time.time()
-        (self.folder / GUN).touch()
+        (self.folder / producer.GUN).touch()
         steps = []
         for fault in faults_of(self.settings):
             course = self._course(fault)
             steps += [(fault.at, fault, course), (fault.at + fault.length, None, course)]
         for at, fault, course in sorted(steps, key=lambda step: step[0]):
-            time.sleep(max(0, began + at - time.time()))
+            while (left := began + at - time.time()) > 0:
+                time.sleep(min(left, _TICK))
+                self.replace_the_dead()
             next(course, None)
             if fault:
                 self.struck[fault.kind] += 1
                 report(fault)
 
-    def await_producers(self):
-        for name in PRODUCERS:
-            self._current[name].wait_sync(timeout=300)
+    def replace_the_dead(self):
+        """Restart the workers that a job has killed, as a platform would."""
+        for name in WORKERS:
+            if self._current[name].code is not None:
+                self._spawn(name)
+
+    @property
+    def producing(self):
+        return any(self._current[name].code is None for name in PRODUCERS)
 
     def stop_workers(self):
-        workers = [process for name, process in self._all if name in WORKERS and process.alive]
+        """Those that were frozen or cut off for good stay so."""
+        workers = [self._current[name] for name in WORKERS]
         for process in workers:
-            self._ended.add(process.pid)
-            process.terminate()
-        for process in workers:
-            process.wait_sync(timeout=60)
+            if process.code is None:
+                self._end(process, signal.SIGTERM)
+        eventually_sync(lambda: all(process.code is not None for process in workers), timeout=60)
 
-    def casualties(self):
+    def casualties(self, poisoned):
         """The processes that ended by themselves, but for producers that were done."""
         return [
-            f"{name} exited with {process.returncode}: {process.output[-1000:]}"
-            for name, process in self._all
-            if process.pid not in self._ended and (name in WORKERS or process.returncode != 0)
+            f"{process.name} exited with {process.code}: {process.output[-1000:]}"
+            for process in self._all
+            if process.pid not in self._ended | poisoned
+            and (process.name in WORKERS or process.code != 0)
         ]
-
-    def save_logs(self):
-        for name, process in self._all:
-            (self.folder / f"{name} pid {process.pid}.log").write_text(process.output)
 
     def _course(self, fault):
         """Runs up to its `yield` when the fault begins, and on from there when it ends."""
-        name, began = fault.target, time.time()
-        proxy, process = self._proxies.get(name), self._current.get(name)
-        lingers = 0.0
+        name = fault.target
+        route, process = self._routes.get(name), self._current.get(name)
         match fault.kind:
-            case "kill worker" | "kill producer" | "stop worker":
-                self._ended.add(process.pid)
-                self.ledger.append("ended", process=process.pid)
-                (process.terminate if fault.kind == "stop worker" else process.kill)()
-                self._spawn(name)
-                return
+            case "kill worker" | "kill producer":
+                self._replace(process, signal.SIGKILL)
+            case "stop worker":
+                self._replace(process, signal.SIGTERM)
             case "pause worker" | "freeze worker":
-                process.freeze()
-                yield
-                process.thaw()
+                with self._hindering(name), ExitStack() as also:
+                    process.signal(signal.SIGSTOP)
+                    if self.store.is_blocked():
+                        also.enter_context(self._hindering(STORE))
+                    yield
+                    process.signal(signal.SIGCONT)
+            case "freeze worker for good":
+                self._end(process, signal.SIGSTOP)
+                if self.store.is_blocked():  # SQLite would wait for it for ever, as documented
+                    process.signal(signal.SIGKILL)
+                self._spawn(name)
             case "partition worker":
-                proxy.silence()
-                yield
-                proxy.restore()
-                lingers = _SILENCE
+                with self._hindering(name, lingers=_SILENCE):
+                    route.each(Proxy.silence)
+                    yield
+                    route.each(Proxy.restore)
+            case "partition worker for good":
+                self._end(process, None)
+                route.each(Proxy.silence)
+                self._routes[name] = self.enter_context(Route(self.store))
+                self._spawn(name)
             case "cut":
-                proxy.cut()
+                route.each(Proxy.cut)
             case "black-hole":
-                proxy.black_hole()
-                lingers = _SILENCE
+                with self._hindering(name, lingers=_SILENCE):
+                    route.each(Proxy.black_hole)
             case "lose reply":
-                proxy.drop_reply(b"EVALSHA")
+                route.each(Proxy.drop_reply, lambda request: len(request) > _LEAST_REQUEST)
             case "flush scripts":
-                self.redis.command("SCRIPT", "FLUSH")
-                return
-            case "restart redis":
-                self.redis.kill()
-                yield
-                self.redis.start()
-            case "freeze redis":
-                self.redis.freeze()
-                yield
-                self.redis.thaw()
-        for target in WORKERS if name == REDIS else [name]:
-            self.ledger.append("hindered", target=target, began=began, ended=time.time() + lingers)
+                self.store.flush_scripts()
+            case "move slot":
+                with self._hindering(STORE):
+                    self.store.move_slot(workload.QUEUES)
+            case "restart store":
+                with self._hindering(STORE, lingers=self.store.recovery), self.store.down():
+                    yield
+            case "freeze store":
+                with self._hindering(STORE), self.store.frozen():
+                    yield
+
+    @contextmanager
+    def _hindering(self, target, lingers=0.0):
+        began = time.time()
+        yield
+        self._note(records.Hindered(target, began, time.time() + lingers))
+
+    def _replace(self, process, number):
+        self._end(process, number)
+        if process.name in PRODUCERS:  # two at once would both write its progress
+            process.close()
+        self._spawn(process.name)
+
+    def _end(self, process, number):
+        if process.code is None:
+            self._ended.add(process.pid)
+            self._note(records.Ended(process.pid, time.time()))
+        if number is not None:
+            process.signal(number)
 
     def _spawn(self, name):
-        env = {
-            "ASYNCQUEUE_URL": self._proxies[name].url,
-            "PYTHONPATH": os.pathsep.join([str(self.folder), str(ROOT)]),
-            VARIABLE: self.ledger.path,
+        settings = self.settings
+        environment = {
+            **self._routes[name].environment,
+            "ASYNCQUEUE_LEASE": str(settings.lease),
+            "ASYNCQUEUE_TEST_BREAK_TOKEN_CHECK": "1" * settings.break_token_check,
         }
         if name in WORKERS:
-            lease = self.settings.lease
-            flags = ["--queues", *QUEUES, *([] if lease == DEFAULT_LEASE else ["--lease", lease])]
-            process = WorkerProcess(f"{WORKLOAD}:app", *flags, env=env, cwd=self.folder)
+            module = workload.__name__
+            arguments = ["worker", f"{module}:app", "--queues", *workload.QUEUES, "--no-log-jobs"]
+            arguments += ["--max-stall", 2 * settings.lease + 5, "--max-isolated", 1]
         else:
-            arguments = map(json.dumps, [asdict(self.settings), self._next_job(name)])
-            command = [sys.executable, "-m", WORKLOAD, *arguments]
-            process = Process(command, env=env, cwd=self.folder)
-        self._current[name] = self.enter_context(process)
-        self._all.append((name, process))
-        self.ledger.append("spawned", target=name, process=process.pid)
+            module, arguments = producer.__name__, [name, json.dumps(asdict(settings))]
+        process = self._current[name] = Forked(name, module, arguments, self.folder, environment)
+        self.callback(process.close)
+        self._all.append(process)
+        self._note(records.Spawned(name, process.pid))
 
-    def _next_job(self, producer):
-        """A producer starts after its predecessor's last acknowledged job, and may repeat some."""
-        step, first = len(PRODUCERS), PRODUCERS.index(producer)
-        lasts = (entry["numbers"][-1] for entry in self.ledger.entries("acknowledged"))
-        return max((last + step for last in lasts if last % step == first), default=first)
+    def _note(self, record):
+        records.write(record, self.folder / records.FILE)

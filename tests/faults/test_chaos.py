@@ -1,81 +1,166 @@
-"""A short run of `scripts/chaos`, and proof that its audit can fail."""
+"""A short run of `scripts/chaos` on each store, and proof that its audit can fail."""
 
 import re
 import sys
+from collections import defaultdict
+from dataclasses import replace
 
 import pytest
 
-from scripts.chaos_kit import audit
-from scripts.chaos_kit.plan import KINDS, Settings, faults_of
+from scripts.chaos_kit import audit, promises
+from scripts.chaos_kit.audit import End
+from scripts.chaos_kit.plan import KINDS, STORES, Settings, faults_of
+from scripts.chaos_kit.records import (
+    Acquired,
+    ChildRan,
+    Ended,
+    Hindered,
+    Occupied,
+    Poisoned,
+    Settled,
+    Spawned,
+    Started,
+    StepRan,
+    StepReturned,
+    Triggered,
+)
+from scripts.chaos_kit.trial import PROBLEMS
+from tests.conftest import chosen_stores
 from tests.support import Process
 from tests.support.programs import ROOT
 
-FULL = Settings(seed=1, jobs=100_000, faults=250, interval=1.2, lease=15)
 
-
-def chaos(tmp_path, *flags):
-    command = [sys.executable, "-m", "scripts.chaos_kit", "--lease", "3", *flags]
+def chaos(tmp_path, flags, *more):
+    """The exit code, and each row of the report with its count on each store."""
+    command = [sys.executable, "-m", "scripts.chaos_kit", *flags.split(), *more]
     with Process(command, cwd=ROOT, env={"TMPDIR": tmp_path}) as run:
         code = run.wait_sync(timeout=280)
     print(run.output)
-    lines = re.findall(r"^ *([\d,]+) (.*)", run.output, re.MULTILINE)
-    return code, {label: int(count.replace(",", "")) for count, label in lines}
+    rows = re.findall(r"^((?: +[\d,]+)+) +[\d,]+ ([a-z].*)", run.output, re.MULTILINE)
+    return code, {label: [*map(int, counts.replace(",", "").split())] for counts, label in rows}
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(300)
-def test_a_short_storm_loses_nothing(tmp_path):
-    code, tally = chaos(tmp_path, "--jobs", "1500", "--faults", "24", "--interval", "0.6")
+def test_a_short_storm_on_each_store_breaks_no_promise(tmp_path, pytestconfig):
+    """The stores are stormed side by side, since most of a run is waiting for leases to end."""
+    stores = [store for store in STORES if store in chosen_stores(pytestconfig)]
+    if not stores:
+        pytest.skip("no store that processes can share was chosen")
+    flags = "--jobs 500 --faults 20 --interval 0.6 --lease 3 --poison 2"
+
+    code, rows = chaos(tmp_path, flags, *(f"--store={store}" for store in stores))
 
     assert code == 0
-    assert tally["jobs acknowledged"] == 1500
-    assert [tally[problem] for problem in audit.PROBLEMS] == [0] * 5
+    assert rows["jobs acknowledged"] == [500] * len(stores)
+    assert rows["poison jobs"] == [2] * len(stores)
+    assert all(rows["workflows"] + rows["triggers of keys"] + rows["shares of the limiter"])
+    assert {count for problem in PROBLEMS for count in rows[problem]} == {0}
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(300)
 def test_a_broken_token_check_is_caught(tmp_path):
-    flags = ["--jobs", "500", "--faults", "3", "--interval", "4.5", "--only", "freeze worker"]
+    flags = "--jobs 600 --faults 3 --interval 1.5 --lease 1.5 --poison 0 --break-token-check"
 
-    code, tally = chaos(tmp_path, *flags, "--break-token-check")
+    code, rows = chaos(tmp_path, flags, "--only", "freeze worker")
 
     assert code == 1
-    assert tally[audit.TWICE] > 0
+    assert rows[audit.TWICE] != [0]
 
 
 def test_a_seed_decides_the_faults():
-    faults = faults_of(FULL)
-    assert faults == faults_of(FULL) != faults_of(Settings(**{**vars(FULL), "seed": 2}))
+    full = Settings(store="cluster", seed=1, jobs=1, faults=250, interval=1.2, lease=15, poison=0)
+    faults = faults_of(full)
+    assert faults == faults_of(full) != faults_of(replace(full, seed=2))
     assert {fault.kind for fault in faults} == set(KINDS)
 
 
-class Info:
-    def __init__(self, state, result=None):
-        self.state, self.result = state, result
+def by_type(records):
+    found = defaultdict(list)
+    for record in [*(Spawned(f"worker {pid}", pid) for pid in range(9)), *records]:
+        found[type(record)].append(record)
+    return found
+
+
+def runs(*times):
+    """Runs of job 0, each in a process of its own and with that process's id as its token."""
+    return [Started("0", str(pid), pid, claimed) for pid, claimed in enumerate(times)]
+
+
+DONE = End("work", "completed", "1")
+FIVE_RUNS = runs(0, 20, 40, 60, 80)
 
 
 @pytest.mark.parametrize(
-    ("info", "second_run_at", "hindrance", "problem"),
+    ("end", "records", "problems"),
     [
-        (None, None, 0, audit.LOST),
-        (Info("active"), None, 0, audit.STUCK),
-        (Info("completed", "another's"), None, 0, audit.WRONG),
-        (Info("completed", "b"), 20, 0, audit.UNEXPLAINED),
-        (Info("completed", "b"), 20, 1, audit.UNEXPLAINED),
-        (Info("completed", "b"), 10, 10, audit.UNEXPLAINED),
-        (Info("completed", "b"), 20, 16, None),
+        (None, runs(0), [audit.LOST]),
+        (End("work", "active"), runs(0), [audit.STUCK]),
+        (DONE, runs(0), [audit.WRONG]),
+        (End("flow", "completed", [0, 0, 0, 1]), runs(0), [audit.WRONG]),
+        (DONE, [*runs(0, 20), Settled("0", "0", "completed")], [audit.TWICE]),
+        (DONE, runs(0, 20), [audit.UNEXPLAINED]),
+        (DONE, [*runs(0, 20), Hindered("worker 0", 0, 1)], [audit.UNEXPLAINED]),
+        (DONE, [*runs(0, 10), Hindered("worker 0", 0, 10)], [audit.UNEXPLAINED]),
+        (DONE, [*runs(0, 20), Hindered("worker 0", 0, 16)], []),
+        (DONE, [*runs(0, 20), Poisoned("7", 0, 1)], []),
+        (
+            End("work", "failed", None, "WorkerCrashed", 5),
+            [*FIVE_RUNS, *(Ended(pid, 20 * pid + 1) for pid in range(5))],
+            [],
+        ),
+        (
+            End("work", "failed", None, "LockExpired", 5),
+            [*FIVE_RUNS, *(Poisoned(str(pid + 1), pid, 20 * pid + 1) for pid in range(5))],
+            [audit.BYSTANDER],
+        ),
+        (
+            End("work", "completed", "2", "LockExpired", 3),
+            [
+                *runs(0, 20, 40),
+                Poisoned("7", 0, 1),
+                Poisoned("7", 1, 21),
+                Settled("0", "2", "completed"),
+            ],
+            [audit.OVERCHARGED],
+        ),
+        (End("poison", "failed", None, "LockExpired"), runs(0), [audit.UNBLAMED]),
     ],
 )
-def test_the_audit_accepts_only_what_a_fault_explains(
-    ledger, info, second_run_at, hindrance, problem
-):
-    ledger.append("acknowledged", numbers=[0])
-    ledger.append("spawned", target="worker 0", process=1)
-    ledger.append("hindered", target="worker 0", began=0, ended=hindrance)
-    ledger.append("start", id="0", token="a", pid=1, claimed=0, retries=False)
-    if second_run_at:
-        ledger.append("start", id="0", token="b", pid=2, claimed=second_run_at, retries=False)
+def test_the_audit_accepts_only_what_a_fault_explains(end, records, problems):
+    verdict = audit.Audit(by_type(records), lease=15).judge({"0": end})
+    assert list(verdict.problems) == problems
 
-    problems = audit.Audit(ledger, lease=15).verdict([info]).problems
 
-    assert [name for name, cases in problems.items() if cases] == [problem] * bool(problem)
+def occupying(scope, count, outcome="completed"):
+    for job in map(str, range(count)):
+        yield from [Occupied(scope, job, "t", 0, 1), Settled(job, "t", outcome)]
+
+
+@pytest.mark.parametrize(
+    ("records", "problem"),
+    [
+        ([*occupying("queue", 4)], None),
+        ([*occupying("queue", 5)], promises.OVER_LIMIT),
+        ([*occupying("queue", 5, "lost")], None),
+        ([*occupying("group x", 3)], promises.OVER_LIMIT),
+        ([Started("limited", str(n), 0, n / 50) for n in range(41)], promises.OVER_LIMIT),
+        ([Started("limited", str(n), 0, n / 40) for n in range(99)], None),
+        ([*occupying("key 1", 2)], promises.KEY_OVERLAP),
+        ([Triggered("1", "0", 5), *runs(4)], promises.KEY_DROPPED),
+        ([Triggered("1", "0", 5), *runs(6)], None),
+        ([Acquired(pid, 0, 0, 1) for pid in range(4)], promises.OVER_LIMITER),
+        ([*(Acquired(pid, 0, 0, 1) for pid in range(4)), Hindered("worker 0", -9, 0)], None),
+        ([Acquired(0, n / 30, n / 30, n / 30) for n in range(21)], promises.OVER_LIMITER),
+        ([StepReturned("0", "a", "x", 1), StepRan("0", "a", 2)], promises.STEP_AGAIN),
+        ([StepReturned("0", "a", "x", 1), StepReturned("0", "a", "y", 2)], promises.STEP_AGAIN),
+        ([ChildRan("0", 1, "one"), ChildRan("0", 1, "another")], promises.CHILD_TWICE),
+        ([*runs(0), Started("1", "t", 0, 60)], promises.STANDSTILL),
+        ([*runs(0), Started("1", "t", 0, 60), Hindered("store", 0, 40)], None),
+    ],
+)
+def test_a_broken_promise_is_found(records, problem):
+    found, queues = by_type(records), {"a": ["0", "1"], "b": [], "limited": ["limited"]}
+    broken = promises.check(audit.Audit(found, lease=15), found, queues)
+    assert {name for name, _ in broken} == {problem} - {None}
