@@ -2,26 +2,32 @@
 
 from __future__ import annotations
 
+import asyncio
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
 from asyncqueue import Finding
 from asyncqueue.client import blocking
+from asyncqueue.replay.messages import COURIER
 from asyncqueue.stores.contract.records import (
+    Added,
     Exchange,
     ExchangeResult,
     NewJob,
     ScheduleWrite,
     StoredSchedule,
 )
-from asyncqueue.stores.contract.store import Listener, Store, StoreOptions
+from asyncqueue.stores.contract.store import Store, StoreOptions
+from asyncqueue.stores.sql.dialects.base import T, Work
 from asyncqueue.stores.sql.dialects.sqlite import Sqlite
 from asyncqueue.stores.sql.engines.memory import MemoryBackend
-from asyncqueue.stores.sql.store import SqlStore
-from asyncqueue.values import checks
+from asyncqueue.stores.sql.store import Mode, SqlStore
+from asyncqueue.testing.transactions import Transactions
+from asyncqueue.values import checks, meta
 from asyncqueue.values.codec import decode_data
 
 
@@ -37,6 +43,15 @@ class Enqueued:
     group: str | None
     enqueued_at: datetime
     run_at: datetime
+    key: str | None = None
+    headers: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class _Alarm:
+    at: int
+    loop: asyncio.AbstractEventLoop
+    callback: Callable[[], object]
 
 
 class _StillDialect(Sqlite):
@@ -51,14 +66,39 @@ class VirtualBackend(MemoryBackend):
         self.dialect = _StillDialect(options.prefix)
         self.log: list[Enqueued] = []
         self.hold_schedules = False
-        self.watchers: set[object] = set()
-        """The subscriptions of those who are waiting for a job."""
+        self.transactions: Transactions | None = None
+        """If set, it holds back the jobs that are enqueued with `tx=`."""
+        self.transacted = 0
+        """Grows whenever anyone uses the store."""
+        self._alarms: dict[_Alarm, None] = {}
         self._follows_wall = start is None
         self.advance(_wall() if start is None else start)
 
     @property
     def now(self) -> int:
         return self._offset[0]
+
+    @property
+    def next_alarm(self) -> int | None:
+        """Milliseconds until a limiter or a batch has something to do."""
+        return min((max(0, alarm.at - self.now) for alarm in list(self._alarms)), default=None)
+
+    def advance(self, ms: int) -> None:
+        super().advance(ms)
+        for alarm in list(self._alarms):
+            if alarm.at <= self.now:
+                self._ring(alarm)
+
+    def call_later(self, seconds: float, callback: Callable[[], object]) -> Callable[[], None]:
+        alarm = _Alarm(self.now + checks.millis(seconds), asyncio.get_running_loop(), callback)
+        self._alarms[alarm] = None
+        if alarm.at <= self.now:
+            self._ring(alarm)
+        return lambda: self._alarms.pop(alarm, None)
+
+    def transact(self, work: Work[T], mode: Mode) -> T:
+        self.transacted += 1
+        return super().transact(work, mode)
 
     def open(self) -> Store:
         return _Store(self)
@@ -70,7 +110,10 @@ class VirtualBackend(MemoryBackend):
             self.advance(max(0, _wall() - self.now))
 
     def record(self, queue: str, job: NewJob) -> None:
-        due = self.now + job.delay if job.at is None else max(job.at, self.now)
+        if job.task == COURIER:
+            return
+        delay = (job.key and job.key.debounce) or job.delay
+        due = self.now + delay if job.at is None else max(job.at, self.now)
         self.log.append(
             Enqueued(
                 id=job.id,
@@ -81,8 +124,15 @@ class VirtualBackend(MemoryBackend):
                 group=job.group or None,
                 enqueued_at=checks.to_datetime(self.now),
                 run_at=checks.to_datetime(due),
+                key=job.key.name if job.key else None,
+                headers=meta.load(job.meta).get("headers", {}),
             )
         )
+
+    def _ring(self, alarm: _Alarm) -> None:
+        self._alarms.pop(alarm, None)
+        with suppress(RuntimeError):  # its loop may be closed
+            alarm.loop.call_soon_threadsafe(alarm.callback)
 
 
 class _Store(SqlStore):
@@ -90,31 +140,35 @@ class _Store(SqlStore):
         super().__init__(backend)
         self._virtual = backend
 
-    async def add(self, queue: str, jobs: Sequence[NewJob]) -> list[bool]:
+    async def add(self, queue: str, jobs: Sequence[NewJob]) -> list[Added]:
         self._virtual.expect(jobs)
-        created = await super().add(queue, jobs)
-        for job, is_new in zip(jobs, created, strict=True):
-            if is_new:
+        answers = await super().add(queue, jobs)
+        for job, answer in zip(jobs, answers, strict=True):
+            if answer is True:
                 self._virtual.record(queue, job)
-        return created
+        return answers
 
     # Code that enqueues in a transaction must be testable too, though this store can't join one.
     async def add_in(self, tx: object, queue: str, jobs: Sequence[NewJob]) -> list[bool]:
-        return await self.add(queue, jobs)
+        if (transactions := self._virtual.transactions) is None:
+            return [answer is not False for answer in await self.add(queue, jobs)]
+        created = await self._are_new(queue, jobs)
+        await transactions.defer(tx, lambda: blocking.run(self.add(queue, jobs)))
+        return created
 
     async def prepare_sync(self, tx: object) -> Callable[[str, Sequence[NewJob]], list[bool]]:
-        return lambda queue, jobs: blocking.run(self.add(queue, jobs))
+        def add(queue: str, jobs: Sequence[NewJob]) -> list[bool]:
+            if (transactions := self._virtual.transactions) is None:
+                return blocking.run(self.add_in(tx, queue, jobs))
+            created = blocking.run(self._are_new(queue, jobs))
+            transactions.defer_sync(tx, lambda: blocking.run(self.add(queue, jobs)))
+            return created
 
-    def listen(self, queue: str, listener: Listener, *, worker: str = "") -> Callable[[], None]:
-        unsubscribe = super().listen(queue, listener, worker=worker)
-        if not worker:
-            self._virtual.watchers.add(unsubscribe)
+        return add
 
-        def stop() -> None:
-            self._virtual.watchers.discard(unsubscribe)
-            unsubscribe()
-
-        return stop
+    async def _are_new(self, queue: str, jobs: Sequence[NewJob]) -> list[bool]:
+        found = await self.find(queue, [job.id for job in jobs], bodies=False)
+        return [job is None for job in found]
 
     async def diagnose(self) -> list[Finding]:
         return []  # that jobs end with the process is no news in a test

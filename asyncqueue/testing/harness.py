@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Coroutine, Iterable, Mapping
+from contextlib import ExitStack
 from datetime import datetime, timedelta
+from functools import partial
 from typing import Any, Self
 
 from asyncqueue import App, Call, ConfigurationError, JobInfo, Task
+from asyncqueue.api import handlers
 from asyncqueue.api.app import state_of
 from asyncqueue.api.call import JobSpec, spec_of
+from asyncqueue.api.durable import STEP_OVERRIDES
 from asyncqueue.testing.clock import Enqueued, VirtualBackend
 from asyncqueue.testing.run import Run
+from asyncqueue.testing.transactions import Transactions
 from asyncqueue.values import checks
 from asyncqueue.values.checks import Duration
 from asyncqueue.values.codec import decode_data
@@ -23,18 +28,31 @@ _MOST_LISTED = 10
 class Harness:
     """Inside its `with` block, an app keeps its jobs in a fresh memory store with a virtual clock.
 
-    queues  the queues whose jobs are run; by default, all
-    start   the time at which the clock starts; by default, now
+    queues        the queues whose jobs are run; by default, all
+    start         the time at which the clock starts; by default, now
+    overrides     for each dependency, the function to call in its place
+    replay        replay each workflow after every entry of its history
+    transactions  add a job that has `tx=` only when that transaction commits
     """
 
     def __init__(
-        self, app: App, *, queues: Iterable[str] | None = None, start: datetime | None = None
+        self,
+        app: App,
+        *,
+        queues: Iterable[str] | None = None,
+        start: datetime | None = None,
+        overrides: Mapping[Callable[..., Any], Callable[..., Any]] | None = None,
+        replay: bool = False,
+        transactions: bool = False,
     ) -> None:
         if not isinstance(app, App):
             raise ConfigurationError(f"a harness needs an App, got {checks.brief(app)}")
         self._app = app
         self._queues = None if queues is None else list(weigh(queues))
         self._start = None if start is None else checks.instant("start", start)
+        self._overrides = _checked_overrides({} if overrides is None else overrides)
+        self._replay = checks.boolean("replay", replay)
+        self._transactions = checks.boolean("transactions", transactions)
         self._entered: VirtualBackend | None = None
         self._restore: Callable[[], None] | None = None
         self._loop: asyncio.Runner | None = None
@@ -43,8 +61,20 @@ class Harness:
     def __enter__(self) -> Self:
         if self._restore is not None:
             raise ConfigurationError("this harness is already in use")
-        self._entered = VirtualBackend(state_of(self._app).client.options, self._start)
-        self._restore = state_of(self._app).client.retarget(self._entered)
+        state, undo = state_of(self._app), ExitStack()
+        self._entered = VirtualBackend(state.client.options, self._start)
+        if self._transactions:
+            self._entered.transactions = Transactions()
+        undo.callback(state.client.retarget(self._entered))
+        for overrides in (state.overrides, STEP_OVERRIDES):
+            undo.callback(overrides.update, overrides.copy())
+            undo.callback(overrides.clear)
+            overrides.update(self._overrides)
+        settings = state.workflows
+        undo.callback(setattr, settings, "virtual_time", settings.virtual_time)
+        undo.callback(setattr, settings, "replay", settings.replay)
+        settings.virtual_time, settings.replay = True, self._replay
+        self._restore = undo.close
         return self
 
     def __exit__(self, *exc_info: object) -> None:
@@ -77,7 +107,7 @@ class Harness:
     def assert_enqueued(self, call: Call[Any], *, times: int | None = None) -> None:
         """Check that `task.call(...)` was enqueued: at least once, or exactly so many `times`.
 
-        Its arguments, queue and priority must match, and any id, group, delay or time that it has.
+        Its arguments, queue and priority must match, and any id, key, group, delay or time it has.
         """
         __tracebackhide__ = True
         spec = state_of(self._app).producer.check(spec_of(call))
@@ -113,11 +143,28 @@ class Harness:
 
     def drain_sync(self, *, max_attempts: int | None = None) -> list[JobInfo]:
         """`drain`, for a synchronous test."""
-        return self._block(lambda: self.drain(max_attempts=max_attempts))
+        return self._block(partial(self.drain, max_attempts=max_attempts))
 
     def advance_sync(self, duration: Duration, *, max_attempts: int | None = None) -> list[JobInfo]:
         """`advance`, for a synchronous test."""
-        return self._block(lambda: self.advance(duration, max_attempts=max_attempts))
+        return self._block(partial(self.advance, duration, max_attempts=max_attempts))
+
+    def commit(self, tx: object) -> None:
+        """With `transactions=True`, say that a driver's own connection has committed.
+
+        SQLAlchemy and Django say so themselves.
+        """
+        self._open_transactions.commit(tx)
+
+    def rollback(self, tx: object) -> None:
+        """Like `commit`, but the jobs that were enqueued with this `tx` are dropped."""
+        self._open_transactions.rollback(tx)
+
+    @property
+    def _open_transactions(self) -> Transactions:
+        if self._clock.transactions is None:
+            raise ConfigurationError("commit() and rollback() need Harness(app, transactions=True)")
+        return self._clock.transactions
 
     @property
     def _clock(self) -> VirtualBackend:
@@ -130,7 +177,7 @@ class Harness:
             checks.integer("max_attempts", max_attempts, 1)
         clock = self._clock
         # Otherwise this would run the jobs in the app's real store.
-        if state_of(self._app).client._target is not clock:
+        if state_of(self._app).client.target is not clock:
             raise ConfigurationError("the app has left this harness; run jobs inside its `with`")
         if self._running:
             raise ConfigurationError("this harness is already running jobs")
@@ -148,9 +195,22 @@ class Harness:
             pass
         else:
             raise ConfigurationError("in an async test, await drain() or advance() instead")
+        if handlers.in_django_transaction():  # only this thread's connection sees its rows
+            from asgiref.sync import async_to_sync
+
+            return async_to_sync(work)()
         # One loop for the whole test, since handlers may keep connections that belong to it.
         self._loop = self._loop or asyncio.Runner(loop_factory=asyncio.new_event_loop)
         return self._loop.run(work())
+
+
+def _checked_overrides(overrides: object) -> dict[Callable[..., Any], Callable[..., Any]]:
+    if isinstance(overrides, Mapping) and all(map(callable, [*overrides, *overrides.values()])):
+        return dict(overrides)
+    raise ConfigurationError(
+        "overrides= maps each dependency to a function, as in {get_session: lambda: session}, "
+        f"got {checks.brief(overrides)}"
+    )
 
 
 def _matches(spec: JobSpec, job: Enqueued) -> bool:
@@ -164,6 +224,7 @@ def _matches(spec: JobSpec, job: Enqueued) -> bool:
         (job.task, job.queue, job.priority) == (spec.task, options.queue, options.priority)
         and job.arguments == decode_data(spec.payload)
         and options.id in (None, job.id)
+        and options.key in (None, job.key)
         and options.group in ("", job.group)
         and job.run_at == due
     )
@@ -173,6 +234,7 @@ def _summary(job: Enqueued) -> str:
     facts = {
         "queue": job.queue,
         "id": job.id,
+        "key": job.key,
         "priority": job.priority,
         "group": job.group,
         "delay": (job.run_at - job.enqueued_at).total_seconds(),

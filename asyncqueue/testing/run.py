@@ -8,14 +8,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from asyncqueue import App, JobContext, JobInfo, Worker
+from asyncqueue.api import outbox
 from asyncqueue.api.app import state_of
+from asyncqueue.api.context import running_job
 from asyncqueue.api.job import describe
 from asyncqueue.api.schedules import Plan, Schedules
+from asyncqueue.client.limiting import Party
 from asyncqueue.stores.contract.records import Exchange
-from asyncqueue.stores.contract.store import Store
+from asyncqueue.stores.contract.store import FAR_FUTURE, Store
 from asyncqueue.testing.clock import VirtualBackend
 from asyncqueue.values import checks
+from asyncqueue.values.cron import tick_after
 from asyncqueue.worker.run import WorkerRun
+from asyncqueue.worker.worker import run_of
 
 _LEASE = checks.MAX_SECONDS
 """Neither a jump of the clock nor a pause in a debugger may cost a handler its lock."""
@@ -24,6 +29,8 @@ _STALL = 0.25
 _POLL = 0.005
 _SPARE_ATTEMPTS = 1000
 _ATTEMPTS_PER_JOB = 10
+_REPLAYS = 3
+"""How many times as many attempts are allowed when each step of a workflow takes one."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +55,7 @@ class Run:
         max_attempts: int | None,
     ) -> None:
         self._app = app
+        self._state = state_of(app)
         self._clock = clock
         self._only = queues
         self._until = until
@@ -61,9 +69,9 @@ class Run:
 
     async def perform(self) -> list[JobInfo]:
         self._clock.hold_schedules = self._until is None
-        state_of(self._app).observers.append(self._observe)
+        self._state.observers.append(self._observe)
         try:
-            async with state_of(self._app).client.session() as session:
+            async with self._state.client.session() as session:
                 try:
                     await self._set_budget()
                     while not await self._work(session.store, await self._queues()):
@@ -73,7 +81,7 @@ class Run:
                         await self._skip_ticks()
                 return await self._report(session.store)
         finally:
-            state_of(self._app).observers.remove(self._observe)
+            self._state.observers.remove(self._observe)
             self._clock.hold_schedules = False
 
     async def _work(self, store: Store, queues: list[str]) -> bool:
@@ -81,13 +89,14 @@ class Run:
         worker = Worker(self._app, queues=queues, lease=_LEASE, grace=0, log_jobs=False)
         self._worker = worker
         async with worker:
-            assert worker._current is not None
+            run = run_of(worker)
             while True:
                 before = self._attempts
-                await self._rest(worker._current, store, queues)
+                if not await self._rest(run, store, queues):
+                    return True
                 if await self._queues() != queues:
                     return False
-                outlook = await self._look_ahead(store, queues)
+                outlook = await self._look_ahead(run, store, queues)
                 if outlook.active:  # in a worker of the test's own, whose locks must not expire
                     await asyncio.sleep(_POLL)
                 elif outlook.wait != 0 and self._attempts == before and not self._jump(outlook):
@@ -104,45 +113,76 @@ class Run:
         self._clock.advance(span)
         return span > 0
 
-    async def _rest(self, run: WorkerRun, store: Store, queues: list[str]) -> None:
-        """Wait until the worker has nothing to do at this time."""
+    async def _rest(self, run: WorkerRun, store: Store, queues: list[str]) -> bool:
+        """Wait until the worker has nothing to do at this time. False if the run is over, with
+        handlers still waiting for a limiter."""
         idle = asyncio.create_task(run.idle())
+        stalled = 0.0
         try:
             while not idle.done():
-                before = self._attempts
+                attempts, transacted = self._attempts, self._clock.transacted
                 await asyncio.wait(
-                    [idle, run.task], timeout=_STALL, return_when=asyncio.FIRST_COMPLETED
+                    [idle, run.task], timeout=_POLL, return_when=asyncio.FIRST_COMPLETED
                 )
                 if self._tasks.total() > self._budget:
                     self._give_up()
                 if run.task.done():
                     run.task.result()  # raises what killed the worker
                     raise asyncio.CancelledError
-                if not idle.done() and self._attempts == before and self._clock.watchers:
-                    outlook = await self._look_ahead(store, queues)
+                stalled = stalled + _POLL if self._attempts == attempts else 0
+                if idle.done():
+                    break
+                watching, limited = self._waiters()
+                if limited and watching + limited >= run.running:
+                    if self._clock.transacted == transacted and self._clock.next_alarm:
+                        outlook = await self._look_ahead(run, store, queues)
+                        if outlook.wait == 0:  # jobs are due, but no slot is free
+                            outlook = _Outlook(self._clock.next_alarm, True, True)
+                        if not self._jump(outlook):
+                            return False
+                elif watching and stalled >= _STALL:
+                    stalled = 0
+                    outlook = await self._look_ahead(run, store, queues)
                     if outlook.unfinished and outlook.wait:
                         self._clock.advance(outlook.wait)
         finally:
             idle.cancel()
+        return True
 
-    async def _look_ahead(self, store: Store, queues: list[str]) -> _Outlook:
-        waits, unfinished, active = [], False, False
+    def _waiters(self) -> tuple[int, int]:
+        """How many wait for a job, and how many for a limiter."""
+        sessions = self._state.client.sessions
+        parties = [p for each in sessions for p in [*each.parts.values()] if isinstance(p, Party)]
+        return sum(each.watchers.count for each in sessions), sum(p.waiting for p in parties)
+
+    async def _look_ahead(self, run: WorkerRun, store: Store, queues: list[str]) -> _Outlook:
+        waits, unfinished, active = [], False, 0
+        for queue in await store.followed_queues():
+            if await outbox.deliver(self._state.client, queue):
+                waits.append(0)
         for queue in queues:
             self._probes += 1
             claim = await store.exchange(queue, Exchange("harness", self._probes))
             state = await store.inspect(queue)
-            if claim.more or claim.schedules_due:
+            if claim.more or claim.schedules_due or claim.outbox:
                 waits.append(0)
             elif claim.wait is not None:
                 waits.append(claim.wait)
-            unfinished |= claim.backlog or (bool(state.counts["scheduled"]) and not state.paused)
-            active |= bool(state.counts["active"])
-        return _Outlook(min(waits, default=None), unfinished, active)
+            # A workflow that waits for a signal, with no deadline, is due in the far future.
+            soonest, _ = await store.scan(queue, "scheduled", limit=1)
+            pending = state.counts["waiting"] or any(job.ready_at < FAR_FUTURE for job in soonest)
+            unfinished |= bool(pending) and (not state.paused or state.paused_until is not None)
+            active += state.counts["active"]
+        if (alarm := self._clock.next_alarm) is not None:
+            waits.append(alarm)
+            unfinished |= bool(run.running or run.filling)
+        return _Outlook(min(waits, default=None), unfinished, active > run.filling)
 
     def _observe(self, job: JobContext, outcome: str, waited: float, ran: float) -> None:
         self._attempts += 1
-        self._tasks[job.task] += 1
         self._ran[job.queue, job.id] = None
+        if _may_be_endless(job, outcome):
+            self._tasks[job.task] += 1
         if self._tasks.total() > self._budget and self._worker is not None:
             self._worker.request_stop()
 
@@ -157,7 +197,10 @@ class Run:
     async def _set_budget(self) -> None:
         counts = [await self._app.queue(name).counts() for name in await self._queues()]
         pending = sum(each["waiting"] + each["scheduled"] for each in counts)
-        self._budget = self._max_attempts or _SPARE_ATTEMPTS + _ATTEMPTS_PER_JOB * pending
+        budget = _SPARE_ATTEMPTS + _ATTEMPTS_PER_JOB * pending
+        self._budget = self._max_attempts or budget * (
+            _REPLAYS if self._state.workflows.replay else 1
+        )
 
     async def _queues(self) -> list[str]:
         if self._only is not None:
@@ -168,10 +211,10 @@ class Run:
         """Otherwise the next advance would find them missed, and catch up."""
         now = self._clock.now
         for queue in await self._queues():
-            schedules = Schedules(state_of(self._app).client, queue)
+            schedules = Schedules(self._state.client, queue)
             async for stored in schedules.all():
                 if stored.due_at <= now and (plan := Plan.read(stored)):
-                    moved = plan.model_copy(update={"cursor": plan.cron()._after(now)})
+                    moved = plan.model_copy(update={"cursor": tick_after(plan.cron(), now)})
                     await schedules.write([moved.write(stored.id, stored.revision)])
 
     async def _report(self, store: Store) -> list[JobInfo]:
@@ -181,3 +224,9 @@ class Run:
             for job in await store.find(queue, [id], bodies=True)
             if job is not None
         ]
+
+
+def _may_be_endless(job: JobContext, outcome: str) -> bool:
+    """A workflow may gather any number of children, and its own attempts are counted."""
+    facts = running_job(job).meta
+    return outcome != "completed" or "parent" not in facts or "workflow" in facts

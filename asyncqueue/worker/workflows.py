@@ -18,7 +18,7 @@ from asyncqueue.api.handlers import prepare
 from asyncqueue.errors import InvalidResult, StoreError
 from asyncqueue.logs import log
 from asyncqueue.stores.contract.records import ClaimedJob, Outcome, Suspension
-from asyncqueue.worker import job_logs, outcomes
+from asyncqueue.worker import outcomes
 from asyncqueue.worker.executors.thread import in_thread
 from asyncqueue.workflows.errors import Diverged
 from asyncqueue.workflows.workflow import execute
@@ -105,9 +105,7 @@ class _Host:
         self._attempt.suspend(suspension)
 
     def lose_lock(self) -> None:
-        if self._attempt.interruption != "lost":
-            job_logs.lost(self._attempt)
-            self._attempt.interrupt("lost")
+        self._attempt.lose_lock()
 
     def progressed(self) -> None:
         self._attempt.progressed()
