@@ -34,11 +34,11 @@ def handle(due):
     if _count == _next_mark:
         now = time.monotonic()
         _next_mark = (_count // ORDERS.every + 1) * ORDERS.every
-        report(count=_count, at=now, lag=now - due, memory=ORDERS.memory and _peak_memory())
+        report(count=_count, at=now, lag=now - due, memory=ORDERS.memory and peak_memory())
     return due
 
 
-def _peak_memory():
+def peak_memory():
     status = Path("/proc/self/status")
     if status.exists():  # on Linux, getrusage() would count the parent's peak too
         return int(status.read_text().partition("VmHWM:")[2].split()[0]) * 1024

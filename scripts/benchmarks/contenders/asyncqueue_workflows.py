@@ -1,0 +1,92 @@
+"""asyncqueue's workflows. One process enqueues the `work` that its orders name, and runs it."""
+
+import asyncio
+import gc
+import time
+
+import psutil
+import uvloop
+
+from asyncqueue import App, Worker
+from asyncqueue.workflows import Signal, gather, sleep, step
+from scripts.benchmarks.contenders.probe import BATCH, ORDERS, peak_memory, report
+
+app = App(ORDERS.url)
+never = Signal[None]("never")
+
+
+@step(name="noop")
+async def noop(number: int) -> int:
+    return number
+
+
+@app.task(name="child")
+async def child(number: int) -> int:
+    return number
+
+
+@app.workflow(name="sequence")
+async def sequence(steps: int, replay: bool = False) -> int:
+    total = sum([await noop(number) for number in range(steps)])
+    if replay:
+        await sleep(3600)
+    return total
+
+
+@app.workflow(name="parent")
+async def parent(children: int) -> int:
+    return len(await gather(map(child.call, range(children))))
+
+
+@app.workflow(name="waiter")
+async def waiter() -> None:
+    await never.wait()
+
+
+async def until(condition):
+    while not condition(await app.queue().info()):
+        await asyncio.sleep(0.02)
+
+
+async def many_workflows(size):
+    done = (await app.queue().counts())["completed"] + size
+    await app.enqueue_many(sequence.call(ORDERS.length) for _ in range(size))
+    await until(lambda queue: queue.counts["completed"] == done)
+
+
+async def fan_out(size):
+    assert await (await parent.enqueue(size)).result() == size
+
+
+async def long_history(size):
+    """Record every step, and then replay them all."""
+    job = await sequence.enqueue(size, replay=True)
+    await until(lambda queue: queue.suspended)
+    await job.retry()
+    await until(lambda queue: queue.suspended)
+    await job.delete()
+
+
+async def waiting(size):
+    for done in range(0, size, BATCH):
+        wanted = (await app.queue().info()).suspended + min(BATCH, size - done)
+        await app.enqueue_many(waiter.call() for _ in range(min(BATCH, size - done)))
+        await until(lambda queue, wanted=wanted: queue.suspended == wanted)
+
+
+async def main():
+    work = {each.__name__: each for each in (many_workflows, fan_out, long_history, waiting)}
+    async with Worker(app, concurrency=ORDERS.concurrency, log_jobs=False):
+        await work[ORDERS.work](ORDERS.warm_up)
+        gc.collect()
+        resident, peak, began = psutil.Process().memory_info().rss, peak_memory(), time.monotonic()
+        await work[ORDERS.work](ORDERS.count)
+        seconds = time.monotonic() - began
+        gc.collect()
+        kept = psutil.Process().memory_info().rss - resident
+        report(seconds=seconds, peak=peak_memory() - peak, kept=kept)
+        await asyncio.Event().wait()
+
+
+if __name__ == "__main__":
+    uvloop.run(main())
