@@ -14,6 +14,8 @@ from typing import Any, ParamSpec, TypeVar
 
 P = ParamSpec("P")
 T = TypeVar("T")
+Exit = Callable[..., object]
+"""A context manager's bound `__exit__`."""
 
 _UNSET = object()
 
@@ -56,18 +58,24 @@ def _fulfil(future: Future[T], call: Callable[[], T]) -> None:
 
 
 async def enter_in_thread(
-    stack: AsyncExitStack, thread: Executor, enter: Callable[[ExitStack], T]
+    stack: AsyncExitStack, thread: Executor, enter: Callable[[list[Exit]], T]
 ) -> T:
-    """Call `enter` in the thread. What it pushes is closed there too, when `stack` unwinds."""
-    opened, context = ExitStack(), copy_context()
+    """Call `enter` in the thread. The exits that it lists run there too, when `stack` unwinds."""
+    exits: list[Exit] = []
+    context = copy_context()
+    entering = thread.submit(context.run, enter, exits)
+
+    def leave(*exc_info: Any) -> None:
+        for exit in exits:
+            context.run(exit, *exc_info)
 
     async def close(*exc_info: Any) -> None:
-        closing = thread.submit(context.run, opened.__exit__, *exc_info)
-        await asyncio.shield(asyncio.wrap_future(closing))
+        # After a cancellation the thread may still be opening something, which must be closed.
+        if not entering.done() or exits:
+            await asyncio.shield(asyncio.wrap_future(thread.submit(leave, *exc_info)))
 
-    # Pushed first, so that what the thread opens after a cancellation is still closed.
     stack.push_async_exit(close)
-    value = await asyncio.wrap_future(thread.submit(context.run, enter, opened))
+    value = await asyncio.wrap_future(entering)
     _adopt(stack, context)
     return value
 

@@ -25,7 +25,7 @@ from typing import Any, TypeVar, get_origin, overload
 
 from pydantic.fields import FieldInfo
 
-from asyncqueue.api.bridges import SideThread, enter_in_thread, enter_on_loop
+from asyncqueue.api.bridges import Exit, SideThread, enter_in_thread, enter_on_loop
 from asyncqueue.api.context import CURRENT
 from asyncqueue.client import blocking
 from asyncqueue.errors import ConfigurationError
@@ -100,12 +100,12 @@ class _Provider:
             return _awaited(value), True
         return value, isinstance(value, _MANAGERS) and (self.enters or self._is_a_wrapper(value))
 
-    def open_plain(self, made: Mapping[_Provider, Any], stack: ExitStack) -> tuple[Any, bool]:
+    def open_plain(self, made: Mapping[_Provider, Any], exits: list[Exit]) -> tuple[Any, bool]:
         """`start`, and enter a plain context manager. An async one is left to the caller."""
         value, is_manager = self.start(made)
         if is_manager and isinstance(value, AbstractContextManager):
             entered = value.__enter__()
-            stack.push(partial(_exit, value))
+            exits.append(value.__exit__)
             return entered, False
         return value, is_manager
 
@@ -132,8 +132,8 @@ async def _awaited(coroutine: Awaitable[T]) -> AsyncIterator[T]:
 
 # A dependency that rolls back and doesn't raise again must not turn a failure into a success, so
 # what `__exit__` and `__aexit__` return is dropped.
-def _exit(manager: AbstractContextManager[Any], *exc_info: Any) -> None:
-    manager.__exit__(*exc_info)
+def _exit(exit: Exit, *exc_info: Any) -> None:
+    exit(*exc_info)
 
 
 async def _aexit(manager: AbstractAsyncContextManager[Any], *exc_info: Any) -> None:
@@ -164,7 +164,10 @@ class Injector:
                 if provider.is_async:
                     value, is_manager = provider.open_async(made), True
                 else:
-                    value, is_manager = provider.open_plain(made, stack)
+                    exits: list[Exit] = []
+                    value, is_manager = provider.open_plain(made, exits)
+                    for exit in exits:
+                        stack.push(partial(_exit, exit))
                 if is_manager:
                     value = enter_on_loop(stack, loop or blocking.background_loop(), value)
                 made[provider] = value
@@ -202,6 +205,8 @@ class Injector:
 
     def _missing(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, _Provider]:
         """The dependencies that the caller hasn't passed."""
+        if not args and kwargs.keys().isdisjoint(self._needs):
+            return self._needs
         passed = set(kwargs)
         for parameter, value in zip(self._parameters, args, strict=False):
             if parameter.kind <= Parameter.POSITIONAL_OR_KEYWORD and value is not parameter.default:

@@ -310,9 +310,12 @@ class Codec:
 
 def _all_arrive(values: dict[str, Any], back: dict[str, Any]) -> bool:
     """`back` may have more: the defaults that annotations supply."""
-    return same(values, back) or all(
-        name in back and same(value, back[name]) for name, value in values.items()
-    )
+    try:
+        if values == back:
+            return True
+    except Exception:
+        return False
+    return all(name in back and same(value, back[name]) for name, value in values.items())
 
 
 def _is_model(sent: Any, back: Any) -> bool:

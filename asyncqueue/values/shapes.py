@@ -46,8 +46,10 @@ class Shape:
     def encode(self, value: Any, unchanged: Callable[[Any, Any], bool]) -> bytes:
         """JSON that loads as `value`. Raises `Changed`, or whatever dumping or loading raises."""
         try:
-            data = self.dump(value)
-            if unchanged(value, back := self.load(data)):
+            # `dump` and `load`, written out because every job passes through here.
+            data = self._serializer.to_json(value, by_alias=False, round_trip=True, warnings=False)
+            back = self._validator.validate_json(data, by_name=True)
+            if unchanged(value, back):
                 return data
             raise Changed(back)
         except Exception:
