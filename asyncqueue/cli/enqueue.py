@@ -16,7 +16,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemaining
 
 from asyncqueue.api.app import App, state_of
 from asyncqueue.api.call import Call, JobOptions
-from asyncqueue.cli import jsonlines, output, text
+from asyncqueue.cli import jobfile, output, text
 from asyncqueue.cli.options import json_option, open_app, run, store_options, suggest
 from asyncqueue.errors import AsyncQueueError, ConfigurationError, InvalidArguments, StoreError
 from asyncqueue.stores.contract.store import BATCH
@@ -86,7 +86,7 @@ def enqueue(
         return app.call(name, job.get("arguments"), **merged)
 
     if file is None:
-        one = call({"task": task, "arguments": jsonlines.parse(arguments or "{}")})
+        one = call({"task": task, "arguments": jobfile.parse(arguments or "{}")})
         return run(app, _add_one(app, one, wait, as_json))
     return run(app, _add_all(app, _check_all(_read(file), task, call), as_json))
 
@@ -147,9 +147,9 @@ def _check_all(
 ) -> list[Call[Any]]:
     calls, problems = [], []
     with _progress() as progress:
-        for number, line in progress.track(list(jsonlines.lines(data)), description="Checking"):
+        for number, line in progress.track(list(jobfile.lines(data)), description="Checking"):
             try:
-                value = jsonlines.parse(line)
+                value = jobfile.parse(line)
                 calls.append(call({"task": task, "arguments": value} if task else _job(value)))
             except AsyncQueueError as error:
                 problems.append((number, str(error)))

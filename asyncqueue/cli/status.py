@@ -17,8 +17,8 @@ from asyncqueue.api.app import App, state_of
 from asyncqueue.cli import output, text
 from asyncqueue.cli.options import choose_queues, json_option, queues_option, with_app
 from asyncqueue.cli.output import cell, number
-from asyncqueue.cli.survey import SAMPLE, Cause, Survey, survey
 from asyncqueue.errors import StoreUnavailable
+from asyncqueue.operations.diagnosis import SAMPLE, Cause, Survey, survey
 from asyncqueue.values import checks
 
 _REFRESH = 2.0

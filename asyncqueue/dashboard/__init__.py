@@ -8,6 +8,6 @@ try:
 except ImportError:
     raise missing_extra("the dashboard", "dashboard") from None
 
-from asyncqueue.dashboard.site import create_dashboard
+from asyncqueue.dashboard.routes import create_dashboard
 
 __all__ = ["create_dashboard"]

@@ -13,8 +13,8 @@ from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 
 from asyncqueue import STATES, App, ConfigurationError, JobNotFound, Queue, State
-from asyncqueue.dashboard.formats import link, plural
 from asyncqueue.logs import log
+from asyncqueue.operations.formats import link, plural
 
 _MAX_FORM = 1 << 20
 _OWN_PAGE = re.compile(r"\./[a-z]*(\?[!-~]*)?")

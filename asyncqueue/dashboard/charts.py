@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from asyncqueue import Sample
-from asyncqueue.dashboard import formats
+from asyncqueue.operations import formats
 
 
 @dataclass(frozen=True, slots=True)

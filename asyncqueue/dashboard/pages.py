@@ -25,8 +25,8 @@ from asyncqueue import (
 )
 from asyncqueue.dashboard import charts, triage
 from asyncqueue.dashboard.actions import known_state
-from asyncqueue.dashboard.formats import link
 from asyncqueue.dashboard.rendering import Page
+from asyncqueue.operations.formats import link
 from asyncqueue.values.model import FINISHED
 
 T = TypeVar("T")

@@ -12,7 +12,8 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
 from asyncqueue import STATES
-from asyncqueue.dashboard import actions, formats
+from asyncqueue.dashboard import actions
+from asyncqueue.operations import formats
 
 STATIC = Path(__file__).with_name("static")
 

@@ -16,7 +16,7 @@ from starlette.requests import Request
 from starlette.types import ASGIApp
 
 from asyncqueue import App, ConfigurationError
-from asyncqueue.dashboard.site import create_dashboard
+from asyncqueue.dashboard.routes import create_dashboard
 from asyncqueue.errors import missing_extra
 from asyncqueue.logs import log
 from asyncqueue.values import checks

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from asyncqueue import JobInfo, QueueInfo
-from asyncqueue.dashboard import formats
+from asyncqueue.operations import formats
 
 _LONG_WAIT = 60
 """Seconds that a served queue's oldest job may wait before the queue is pointed out."""

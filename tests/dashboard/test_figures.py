@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from asyncqueue import STATES, Limit, QueueInfo, Sample, WorkerInfo
-from asyncqueue.dashboard import charts, formats, triage
+from asyncqueue.dashboard import charts, triage
+from asyncqueue.operations import formats
 
 NOW = datetime(2030, 1, 1, 12, 7, 30, tzinfo=UTC)
 TEXT = st.text('a"\\: \né', max_size=6)
