@@ -16,11 +16,15 @@ __all__ = ["main"]
 
 _MODULES = {
     "worker": "worker",
-    **dict.fromkeys(["status", "workers", "schedules"], "status"),
+    "status": "status",
+    **dict.fromkeys(["workers", "schedules", "tasks", "groups"], "lists"),
     "enqueue": "enqueue",
-    **dict.fromkeys(["jobs", "show", "retry", "cancel", "delete"], "jobs"),
-    **dict.fromkeys(["pause", "resume", "limits", "purge"], "queues"),
-    **dict.fromkeys(["health", "doctor", "migrate", "dashboard"], "deployment"),
+    "jobs": "jobs",
+    "show": "show",
+    **dict.fromkeys(["retry", "cancel", "delete", "purge", "move", "signal"], "changes"),
+    **dict.fromkeys(["pause", "resume", "limits", "remove"], "queues"),
+    **dict.fromkeys(["migrate", "copy"], "store"),
+    **dict.fromkeys(["health", "doctor", "dashboard"], "deployment"),
 }
 
 

@@ -1,4 +1,4 @@
-"""The commands for running a deployment: `health`, `doctor`, `migrate` and `dashboard`."""
+"""The commands for running a deployment: `health`, `doctor` and `dashboard`."""
 
 from __future__ import annotations
 
@@ -12,9 +12,10 @@ from typing import Any
 import click
 
 from asyncqueue.api.app import App, state_of
-from asyncqueue.cli import output, text
+from asyncqueue.cli import output
 from asyncqueue.cli.options import json_option, open_app, store_options, with_app
 from asyncqueue.errors import StoreError, StoreUnavailable
+from asyncqueue.operations.formats import plural
 from asyncqueue.values.model import Finding, WorkerInfo
 
 
@@ -70,7 +71,7 @@ async def _health(app: App, check: str, names: Sequence[str]) -> tuple[bool, str
         live |= serving
     if not live:
         return False, f"the store answers, but no worker{where} is live (--check store needs none)"
-    return True, f"{text.count(len(live), 'live worker')}{where}"
+    return True, f"{plural(len(live), 'live worker')}{where}"
 
 
 def _is_local(worker: WorkerInfo) -> bool:
@@ -107,18 +108,6 @@ async def doctor(app: App, strict: bool, as_json: bool) -> int:
         )
         output.show(output.table(["", "", ""], rows))
     return int(any(f.level == "error" or (strict and f.level == "warning") for f in findings))
-
-
-@click.command()
-@click.option("--sql", is_flag=True, help="Print the statements instead, without connecting.")
-@with_app(creates=True)
-async def migrate(app: App, sql: bool) -> None:
-    """Create the store's schema, or bring it up to this release's."""
-    backend = state_of(app).client.backend
-    if sql:
-        click.echo(backend.migration_sql().rstrip())
-    else:
-        output.say(f"{backend.description} is at format {await app.migrate()}.")
 
 
 @click.command()

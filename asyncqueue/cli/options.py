@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import asyncio
-import difflib
 import functools
 import os
 import sys
-from collections.abc import Callable, Coroutine, Iterable, Sequence
+from collections.abc import Callable, Coroutine
 from contextlib import closing, redirect_stdout
 from typing import Any
 
@@ -15,23 +14,18 @@ import click
 
 from asyncqueue.api.app import App, state_of
 from asyncqueue.api.queue import Queue
-from asyncqueue.cli import logs
+from asyncqueue.cli import logs, output
 from asyncqueue.cli.discovery import Target
 from asyncqueue.errors import ConfigurationError
+from asyncqueue.operations.parsing import suggest
 from asyncqueue.values import checks
-from asyncqueue.values.model import STATES
 
-STATE = click.Choice(STATES, case_sensitive=False)
 _READ_TIMEOUT = 4.0
 """Someone is waiting for the answer, and "the store is down" is one."""
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 queues_option = click.option(
     "--queue", "-q", "names", multiple=True, metavar="NAME", help="Only this queue; repeatable."
-)
-task_option = click.option("--task", metavar="NAME", help="Only this task's jobs.")
-error_option = click.option(
-    "--error", metavar="TEXT", help="Only jobs whose last error contains this text."
 )
 
 
@@ -112,22 +106,9 @@ def run(app: App, work: Coroutine[Any, Any, int | None]) -> int | None:
         return asyncio.run(main())
 
 
-async def choose_queues(app: App, names: Sequence[str]) -> list[Queue]:
-    """The named queues, or all. An unknown name is more likely a slip than an empty queue."""
-    known = {queue.name: queue for queue in await app.queues()}
-    for name in names:
-        if name not in known:
-            raise ConfigurationError(f"there is no queue {name!r}{suggest(name, known)}")
-    return [known[name] for name in dict.fromkeys(names or known)]
-
-
-def suggest(name: str, known: Iterable[str]) -> str:
-    names = sorted(known)
-    if close := difflib.get_close_matches(name, names, n=1):
-        return f"; did you mean {close[0]!r}?"
-    more = ", ..." if len(names) > 8 else ""
-    return (
-        f"; there {'is' if len(names) == 1 else 'are'} {', '.join(names[:8])}{more}"
-        if names
-        else ""
-    )
+async def warn_if_new(app: App, name: str) -> Queue:
+    """A queue may be set up before its first job, so an unknown name only earns a warning."""
+    queue, known = app.queue(name), [queue.name for queue in await app.queues()]
+    if name not in known:
+        output.say(f"warning: queue {name!r} is new{suggest(name, known)}", err=True)
+    return queue

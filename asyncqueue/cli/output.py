@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
@@ -15,6 +15,8 @@ from rich.table import Table
 from rich.text import Text
 
 from asyncqueue.cli import text
+from asyncqueue.operations import formats
+from asyncqueue.values.model import JobInfo
 
 STATE_STYLES = {"failed": "red", "active": "cyan", "completed": "green"}
 LEVEL_STYLES = {"ok": "green", "warning": "yellow", "error": "red"}
@@ -32,7 +34,7 @@ def cell(value: object, style: str = "") -> Text:
 
 
 def number(value: float, style: str = "") -> Text:
-    return cell(f"{value:,.{1 if value < 10 and value % 1 else 0}f}", style if value else "dim")
+    return cell(formats.number(value), style if value else "dim")
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
@@ -63,15 +65,12 @@ def say(message: str, *, err: bool = False) -> None:
     click.echo(text.line(message), err=err)
 
 
-def relative(moment: datetime, now: datetime | None = None) -> str:
-    seconds = (moment - (now or datetime.now(UTC))).total_seconds()
-    if abs(seconds) < 1:
-        return "now"
-    return f"in {text.duration(seconds)}" if seconds > 0 else f"{text.duration(-seconds)} ago"
+def relative(moment: datetime) -> str:
+    return formats.relative(moment, datetime.now(UTC))
 
 
 def timestamp(moment: datetime) -> str:
-    return f"{moment:%Y-%m-%d %H:%M:%S} UTC ({relative(moment)})"
+    return f"{formats.timestamp(moment)} ({relative(moment)})"
 
 
 def print_json(value: object, *, one_line: bool = False) -> None:
@@ -85,7 +84,14 @@ def fields(value: Any) -> dict[str, object]:
     return {name: getattr(value, name) for name in names if not name.startswith("_")}
 
 
+def job_data(job: JobInfo, omit: Sequence[str] = ()) -> dict[str, object]:
+    data = {**fields(job), "error": job.error}
+    return {key: value for key, value in data.items() if key not in omit}
+
+
 def _plain(value: object) -> object:
     if isinstance(value, datetime):
         return value.isoformat()
+    if isinstance(value, Mapping):
+        return dict(value)
     return value.total_seconds() if isinstance(value, timedelta) else fields(value)

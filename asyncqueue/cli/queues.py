@@ -1,38 +1,34 @@
-"""The commands that act on a whole queue: `pause`, `resume`, `limits` and `purge`."""
+"""The commands that act on a whole queue: `pause`, `resume`, `limits` and `remove`."""
 
 from __future__ import annotations
 
-import signal
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import click
 
-from asyncqueue.api.app import App, state_of
-from asyncqueue.api.queue import Queue
-from asyncqueue.cli import output, text
-from asyncqueue.cli.options import choose_queues, json_option, suggest, task_option, with_app
+from asyncqueue.api.app import App
+from asyncqueue.cli import output
+from asyncqueue.cli.options import json_option, warn_if_new, with_app
+from asyncqueue.operations import formats, parsing
+from asyncqueue.operations.lookup import choose_queues
+from asyncqueue.operations.refusals import why_not_removed
 from asyncqueue.values.limits import Limit
-from asyncqueue.values.model import STATES, State
-
-
-async def _maybe_new(app: App, name: str) -> Queue:
-    """A queue may be set up before its first job, so an unknown name only earns a warning."""
-    queue, known = app.queue(name), [queue.name for queue in await app.queues()]
-    if name not in known:
-        output.say(f"warning: queue {name!r} is new{suggest(name, known)}", err=True)
-    return queue
 
 
 @click.command()
 @click.argument("names", nargs=-1, required=True, metavar="QUEUE...")
+@click.option(
+    "--duration", "--for", metavar="TIME", help="Resume after this long, such as 600 or 10m."
+)
 @with_app()
-async def pause(app: App, names: Sequence[str]) -> None:
+async def pause(app: App, names: Sequence[str], duration: str | None) -> None:
     """Stop all workers from starting a queue's jobs. Running ones finish."""
-    for queue in [await _maybe_new(app, name) for name in names]:
-        await queue.pause()
-        output.say(f"Paused {queue.name}.")
+    seconds = None if duration is None else parsing.seconds("--duration", duration)
+    for queue in [await warn_if_new(app, name) for name in names]:
+        await queue.pause(duration=seconds)
+        output.say(f"Paused {queue.name}{f' for {formats.duration(seconds)}' if seconds else ''}.")
 
 
 @click.command()
@@ -66,7 +62,7 @@ async def limits(app: App, name: str | None, reset: bool, as_json: bool, **given
         if reset:
             await (await choose_queues(app, [name]))[0].reset_limits()
         else:
-            queue = await _maybe_new(app, name)
+            queue = await warn_if_new(app, name)
             now = await queue.info()
             await queue.set_limits(
                 limit=replace(now.limit, **own), group_limit=replace(now.group_limit, **group)
@@ -79,8 +75,8 @@ async def limits(app: App, name: str | None, reset: bool, as_json: bool, **given
     rows = [
         [
             info.name,
-            text.limit(info.limit),
-            text.limit(info.group_limit),
+            formats.limit(info.limit) or "none",
+            formats.limit(info.group_limit) or "none",
             output.cell("override", "yellow") if info.limits_overridden else "code",
         ]
         for info in infos
@@ -101,43 +97,15 @@ def _changes(concurrency: str | None, rate: str | None) -> dict[str, Any]:
 
 
 @click.command()
-@click.argument("name", metavar="QUEUE")
-@click.option(
-    "--state",
-    "-s",
-    type=click.Choice([state for state in STATES if state != "active"]),
-    required=True,
-    help="The jobs to delete.",
-)
-@task_option
-@click.option("--yes", "-y", is_flag=True, help="Don't ask first.")
+@click.argument("names", nargs=-1, required=True, metavar="QUEUE...")
 @with_app()
-async def purge(app: App, name: str, state: State, task: str | None, yes: bool) -> int:
-    """Delete all of a queue's jobs in one state. Asks first."""
-    (queue,) = await choose_queues(app, [name])
-    if task is None:
-        number = (await queue.counts())[state]
-    else:
-        number = sum([1 async for _ in queue.jobs(state, task=task)])
-    if number and not yes:
-        which = text.count(number, f"{state} job") + (f" of {task}" if task else "")
-        question = (
-            f"Delete {which} from {queue.name} at {state_of(app).client.backend.description}?"
-        )
-        if not _confirm(text.line(question)):
-            raise click.ClickException("nothing was deleted; answer y, or pass --yes")
-    deleted = await queue.purge(state, task=task) if number else 0
-    output.say(f"Deleted {text.count(deleted, f'{state} job')} from {queue.name}.")
-    return 0
-
-
-def _confirm(question: str) -> bool:
-    # asyncio's own handler would only note a Ctrl-C, and leave the question waiting.
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        return click.confirm(question, err=True)
-    except click.Abort:
-        click.echo(err=True)
-        return False
-    finally:
-        signal.signal(signal.SIGINT, before)
+async def remove(app: App, names: Sequence[str]) -> int:
+    """Forget an empty queue, with its pause, limits and history."""
+    code = 0
+    for queue in await choose_queues(app, names):
+        if await queue.remove():
+            output.say(f"Removed {queue.name}.")
+        else:
+            output.say(f"error: {await why_not_removed(app, queue)}", err=True)
+            code = 1
+    return code

@@ -1,4 +1,4 @@
-"""The commands that give an overview: `status`, `workers` and `schedules`."""
+"""The `status` command."""
 
 from __future__ import annotations
 
@@ -6,6 +6,9 @@ import asyncio
 import shlex
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import partial
 
 import click
 from rich.console import Group, RenderableType
@@ -14,15 +17,29 @@ from rich.padding import Padding
 from rich.text import Text
 
 from asyncqueue.api.app import App, state_of
-from asyncqueue.cli import output, text
-from asyncqueue.cli.options import choose_queues, json_option, queues_option, with_app
+from asyncqueue.cli import output
+from asyncqueue.cli.options import json_option, queues_option, with_app
 from asyncqueue.cli.output import cell, number
 from asyncqueue.errors import StoreUnavailable
-from asyncqueue.operations.diagnosis import SAMPLE, Cause, Survey, survey
-from asyncqueue.values import checks
+from asyncqueue.operations.causes import Cause
+from asyncqueue.operations.diagnosis import Diagnosis, diagnose_queue
+from asyncqueue.operations.formats import duration, plural
+from asyncqueue.operations.lookup import choose_queues, read_each
+from asyncqueue.operations.notices import store_notices
+from asyncqueue.values.model import Finding
 
 _REFRESH = 2.0
+_SAMPLE = 500
 _CAUSES = 3
+_GROUPS = 3
+_JSON_ITEMS = 10
+_STYLES = {"error": "red", "warning": "yellow", "note": ""}
+
+
+@dataclass(frozen=True, slots=True)
+class _Status:
+    queues: list[Diagnosis]
+    notices: list[Finding]
 
 
 @click.command()
@@ -33,28 +50,27 @@ _CAUSES = 3
 async def status(app: App, names: Sequence[str], watch: bool, as_json: bool) -> None:
     """Show the queues, and what is stuck and why."""
     console = output.console()
-
-    async def look() -> list[Survey]:
-        return await asyncio.gather(*map(survey, await choose_queues(app, names)))
-
-    def show(surveys: list[Survey]) -> None:
-        if as_json:
-            output.print_json([_as_data(each) for each in surveys], one_line=watch)
-        elif live.is_started:
-            live.update(Group(*_report(app, surveys)), refresh=True)
-        else:
-            output.show(*_report(app, surveys))
-
     live = Live(console=console, auto_refresh=False, screen=True)
-    surveys = await look()
+
+    def show(found: _Status) -> None:
+        if as_json:
+            output.print_json([_as_data(each) for each in found.queues], one_line=watch)
+        elif live.is_started:
+            live.update(Group(*_report(app, found)), refresh=True)
+        else:
+            output.show(*_report(app, found))
+
+    first = await _read(app, names)
+    for notice in first.notices if as_json else ():
+        output.say(f"warning: {notice.message}", err=True)
     try:
         if watch and console.is_terminal and not as_json:
             live.start()
-        show(surveys)
+        show(first)
         while watch:
             await asyncio.sleep(_REFRESH)
             try:
-                show(await look())
+                show(await _read(app, names))
             except StoreUnavailable as error:
                 if live.is_started:
                     live.update(cell(f"{time.strftime('%X')}  {error}", "red"), refresh=True)
@@ -64,142 +80,103 @@ async def status(app: App, names: Sequence[str], watch: bool, as_json: bool) -> 
         live.stop()
 
 
-def _as_data(survey: Survey) -> dict[str, object]:
+async def _read(app: App, names: Sequence[str]) -> _Status:
+    diagnose = partial(diagnose_queue, sample=_SAMPLE)
+    queues = await read_each(await choose_queues(app, names), diagnose)
+    now = queues[-1].info.at if queues else datetime.now(UTC)
+    return _Status(queues, await store_notices(app, now))
+
+
+def _as_data(diagnosis: Diagnosis) -> dict[str, object]:
+    def causes(found: Sequence[Cause]) -> list[dict[str, object]]:
+        return [
+            {**output.fields(cause), "task": cause.example.task, "example": cause.example.id}
+            for cause in found[:_JSON_ITEMS]
+        ]
+
     return {
-        **output.fields(survey.info),
-        "per_minute": survey.per_minute,
-        "problems": survey.problems,
-        "failed_errors": survey.failed[:10],
-        "retrying_errors": survey.retrying[:10],
+        **output.fields(diagnosis.info),
+        "per_minute": diagnosis.per_minute,
+        "problems": [each.message for each in diagnosis.problems if each.causes is None],
+        "failed_errors": causes(diagnosis.failed_causes),
+        "retrying_errors": causes(diagnosis.retry_causes),
+        "groups": diagnosis.backlogs[:_JSON_ITEMS],
     }
 
 
-def _report(app: App, surveys: list[Survey]) -> Iterator[RenderableType]:
+def _report(app: App, found: _Status) -> Iterator[RenderableType]:
     client = state_of(app).client
-    workers = {worker.id for each in surveys for worker in each.info.workers}
-    facts = [client.backend.description, text.count(len(workers), "worker"), time.strftime("%X")]
+    workers = {worker.id for each in found.queues for worker in each.info.workers}
+    facts = [client.backend.description, plural(len(workers), "worker"), time.strftime("%X")]
     yield cell("  ".join(facts), "dim")
-    if not surveys:
+    if found.queues:
+        rows = [_row(each) for each in found.queues]
+        suspended = any(each.info.suspended for each in found.queues)
+        columns = [name for name in rows[0] if suspended or name != ">suspended"]
+        yield output.table(columns, ([row[name] for name in columns] for row in rows))
+    else:
         yield cell(f"No queues under the prefix {client.options.prefix!r}; --prefix sets another.")
-        return
-    yield output.table(
-        [
-            "queue",
-            ">waiting",
-            ">oldest",
-            ">active",
-            ">scheduled",
-            ">failed",
-            ">done/min",
-            ">workers",
-        ],
-        map(_row, surveys),
-    )
-    for each in surveys:
-        if notes := list(_notes(each)):
+    for each in found.queues:
+        if notes := [*_notes(each), *_commands(each)]:
             yield Text()
             yield cell(each.info.name, "bold")
             yield Padding(Group(*notes), (0, 0, 0, 2), expand=False)
+    if found.notices:
+        yield Text()
+        yield from (cell(notice.message, "yellow") for notice in found.notices)
 
 
-def _row(survey: Survey) -> list[Text]:
-    info, counts = survey.info, survey.info.counts
-    alarm = "yellow" if survey.problems else ""
-    return [
-        cell(info.name, alarm),
-        number(counts["waiting"], alarm),
-        cell("-", "dim")
-        if info.oldest_age is None
-        else cell(text.duration(info.oldest_age), alarm),
-        number(counts["active"]),
-        number(counts["scheduled"]),
-        number(counts["failed"], "red"),
-        number(survey.per_minute["completed"]),
-        cell(len(info.workers), "" if info.workers else alarm or "dim"),
-    ]
+def _row(diagnosis: Diagnosis) -> dict[str, Text]:
+    info, counts = diagnosis.info, diagnosis.info.counts
+    alarm = "yellow" if diagnosis.headline else ""
+    age = info.oldest_age
+    return {
+        "queue": cell(info.name, alarm),
+        ">waiting": number(counts["waiting"], alarm),
+        ">oldest": cell("-", "dim") if age is None else cell(duration(age), alarm),
+        ">active": number(counts["active"]),
+        ">scheduled": number(counts["scheduled"] - info.suspended),
+        ">suspended": number(info.suspended),
+        ">failed": number(counts["failed"], "red"),
+        ">done/min": number(diagnosis.per_minute["completed"]),
+        ">workers": cell(len(info.workers), "" if info.workers else alarm or "dim"),
+    }
 
 
-def _notes(survey: Survey) -> Iterator[RenderableType]:
-    info = survey.info
-    queue = shlex.quote(info.name)
-    for problem in survey.problems:
-        yield cell(problem, "yellow")
-    if retrying := sum(cause.count for cause in survey.retrying):
-        least = "at least " if info.counts["scheduled"] > SAMPLE else ""
-        yield cell(f"{least}{text.count(retrying, 'job')} waiting to be retried:", "yellow")
-        yield from _causes(survey.retrying)
-    if failed := info.counts["failed"]:
-        among = f"; of the latest {SAMPLE}" if failed > SAMPLE else ""
-        yield cell(f"{text.count(failed, 'failed job')}{among}:", "red")
-        yield from _causes(survey.failed)
-    if causes := survey.failed or survey.retrying:
-        yield cell(f"inspect: asyncqueue show {shlex.quote(causes[0].example)} -q {queue}", "dim")
-    if failed:
-        yield cell(f"replay:  asyncqueue retry --all -q {queue}", "dim")
-    if info.paused:
-        yield cell(f"resume:  asyncqueue resume {queue}", "dim")
+def _notes(diagnosis: Diagnosis) -> Iterator[RenderableType]:
+    sampled = diagnosis.info.counts["failed"] > _SAMPLE
+    for problem in diagnosis.problems:
+        if problem.causes:
+            among = f"; of the latest {_SAMPLE}" if sampled and problem.state == "failed" else ""
+            yield cell(f"{problem.message}{among}:", _STYLES[problem.level])
+            yield _causes(problem.causes)
+        else:
+            yield cell(problem.message, _STYLES[problem.level])
+    if backlogs := diagnosis.backlogs[:_GROUPS]:
+        yield cell("largest backlogs, by group:")
+        rows = (
+            [f"{group.waiting:5,}", group.name, f"the oldest for {duration(group.oldest or 0)}"]
+            for group in backlogs
+        )
+        yield output.table([">", "", ""], rows)
 
 
-def _causes(causes: list[Cause]) -> Iterator[RenderableType]:
-    rows = [
-        [f"{cause.count:5,}", cause.task, f"{cause.type}: {cause.message}".removesuffix(": ")]
-        for cause in causes[:_CAUSES]
-    ]
+def _causes(causes: Sequence[Cause]) -> RenderableType:
+    rows = [[f"{cause.count:5,}", cause.example.task, str(cause)] for cause in causes[:_CAUSES]]
     if others := causes[_CAUSES:]:
         rest = sum(cause.count for cause in others)
-        rows.append([f"{rest:5,}", "", text.count(len(others), "other error")])
-    yield output.table([">", "", ""], rows)
+        rows.append([f"{rest:5,}", "", plural(len(others), "other error")])
+    return output.table([">", "", ""], rows)
 
 
-@click.command()
-@json_option
-@with_app(reads=True)
-async def workers(app: App, as_json: bool) -> None:
-    """List the live workers, and what each has been running longest."""
-    found = await app.workers()
-    if as_json:
-        output.print_json(found)
-        return
-    rows = []
-    for worker in found:
-        job = min(worker.running, key=lambda job: job.started_at or job.run_at, default=None)
-        rows.append(
-            [
-                worker.host,
-                worker.pid,
-                " ".join(worker.queues),
-                f"{len(worker.running)}/{worker.concurrency}",
-                text.duration((worker.seen_at - worker.started_at).total_seconds()),
-                f"{job.task} {job.id}, {output.relative(job.started_at or job.run_at)}"
-                if job
-                else "",
-            ]
-        )
-    headings = ["host", ">pid", "queues", ">busy", ">up", "longest running"]
-    output.print_table(headings, rows, empty="No worker is live.")
-
-
-@click.command()
-@json_option
-@with_app(reads=True)
-async def schedules(app: App, as_json: bool) -> None:
-    """List the schedules, and when each runs next."""
-    found = await app.schedules()
-    if as_json:
-        output.print_json(found)
-        return
-    rows = []
-    for each in found:
-        every = checks.optional_seconds("every", each.cron.every)
-        when = (
-            f"every {text.duration(every)}" if every else f"{each.cron.expression} {each.cron.tz}"
-        )
-        next = output.relative(each.next_at)
-        overdue = cell(f"due {next}", "yellow") if next.endswith("ago") else None
-        source = "code" if each.declared else "run time"
-        rows.append([each.id, when, each.task, each.queue, overdue or next, source])
-    output.print_table(
-        ["id", "when", "task", "queue", "next", "from"],
-        rows,
-        empty="No schedules. Those declared in code are stored when a worker starts.",
-    )
+def _commands(diagnosis: Diagnosis) -> Iterator[RenderableType]:
+    queue = shlex.quote(diagnosis.info.name)
+    crashes = [cause for cause in diagnosis.failed_causes if cause.crashed]
+    if causes := crashes or diagnosis.failed_causes or diagnosis.retry_causes:
+        example = shlex.quote(causes[0].example.id)
+        yield cell(f"inspect: asyncqueue show {example} -q {queue}", "dim")
+    if diagnosis.replayable:
+        but = "    # leaves out the jobs that crashed a worker" if crashes else ""
+        yield cell(f"replay:  asyncqueue retry --all -q {queue}{but}", "dim")
+    if diagnosis.info.paused:
+        yield cell(f"resume:  asyncqueue resume {queue}", "dim")

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
@@ -11,11 +14,17 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
-from asyncqueue import STATES
-from asyncqueue.dashboard import actions
+from asyncqueue.dashboard import actions, forms
 from asyncqueue.operations import formats
+from asyncqueue.values.model import CRASHED
 
 STATIC = Path(__file__).with_name("static")
+ROWS = 50
+
+_TONES = {"error": "bad", "warning": "warn", "note": "quiet"}
+_TOKEN = re.compile(
+    r'(?P<key>"(?:[^"\\]|\\.)*+"(?=:))|(?P<text>"(?:[^"\\]|\\.)*+"?)|(?P<value>[\w.+-]+)|[^"\w.+-]+'
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +32,29 @@ class Page:
     template: str
     values: dict[str, Any]
     status: int = 200
+    live: bool = True
+    """Whether the browser keeps it up to date."""
+
+
+def tokens(text: str) -> Iterator[tuple[str | None, str]]:
+    """JSON in pieces, each with the kind that it is coloured as."""
+    return ((match.lastgroup, match[0]) for match in _TOKEN.finditer(text))
+
+
+def clock(moment: datetime, now: datetime) -> str:
+    """The exact time, without the date if that is today's."""
+    return f"{moment:%H:%M:%S} UTC" if moment.date() == now.date() else formats.timestamp(moment)
+
+
+def sentence(message: str) -> str:
+    return f"{message[:1].upper()}{message[1:]}".removesuffix(".") + "."
+
+
+_FILTERS: list[Callable[..., object]] = [
+    *(formats.awaited, formats.clip, formats.compact, formats.cron, formats.data),
+    *(formats.duration, formats.limit, formats.number, formats.percent, formats.plural),
+    *(formats.relative, formats.timestamp, clock, sentence, tokens),
+]
 
 
 class Renderer:
@@ -35,17 +67,20 @@ class Renderer:
             trim_blocks=True,
             lstrip_blocks=True,
         )
-        self._templates.filters.update(formats.FILTERS)
-        self._templates.globals.update(link=formats.link, STATES=STATES, writable=not read_only)
+        self._templates.filters.update({each.__name__: each for each in _FILTERS})
+        self._templates.globals.update(
+            link=forms.link, TONES=_TONES, CRASHED=CRASHED, writable=not read_only
+        )
 
     def render(self, request: Request, page: Page) -> Response:
-        query = [item for item in request.query_params.multi_items() if item[0] not in ("did", "n")]
-        here = formats.link(request.scope["path"].rpartition("/")[2])
+        given = request.query_params.multi_items()
+        query = [(name, value) for name, value in given if name not in actions.REPORT_FIELDS]
+        here = forms.link(request.scope["path"].rpartition("/")[2])
         html = self._templates.get_template(f"{page.template}.html").render(
             page.values,
             section=page.template,
             here=f"{here}?{urlencode(query)}" if query else here,
-            live=request.method == "GET" and page.status in (200, 503),
+            live=page.live and request.method == "GET" and page.status in (200, 503),
             report=actions.report(request),
         )
         return HTMLResponse(html.encode(errors="replace"), page.status)

@@ -20,9 +20,10 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from asyncqueue import App, AsyncQueueError, ConfigurationError, JobNotFound, StoreError
-from asyncqueue.dashboard import actions, pages
+from asyncqueue.dashboard import actions, listing, pages
 from asyncqueue.dashboard.guard import Auth, Guard
 from asyncqueue.dashboard.rendering import STATIC, Page, Renderer
+from asyncqueue.operations.lookup import UnknownName
 
 View = Callable[[App, Request], Awaitable[Page | Response]]
 
@@ -54,11 +55,13 @@ def create_dashboard(app: App, *, auth: Auth, read_only: bool = False) -> ASGIAp
     async def explain(request: Request, error: Exception) -> Response:
         return renderer.render(request, _problem(error))
 
-    site = Starlette(
+    dashboard = Starlette(
         routes=[
             route("/", pages.overview),
-            route("/jobs", pages.jobs),
+            route("/jobs", listing.jobs),
             route("/job", pages.job),
+            route("/tasks", pages.tasks),
+            route("/task", pages.task),
             route("/workers", pages.workers),
             route("/schedules", pages.schedules),
             *(route(f"/{name}", partial(actions.act, name), "POST") for name in actions.ACTIONS),
@@ -68,9 +71,9 @@ def create_dashboard(app: App, *, auth: Auth, read_only: bool = False) -> ASGIAp
         exception_handlers={AsyncQueueError: explain},
     )
     # Starlette's own redirects are absolute, and so point past a proxy that rewrites the path.
-    site.router.redirect_slashes = False
-    site.router.default = _add_slash
-    return site
+    dashboard.router.redirect_slashes = False
+    dashboard.router.default = _add_slash
+    return dashboard
 
 
 async def _add_slash(scope: Scope, receive: Receive, send: Send) -> None:
@@ -86,6 +89,8 @@ def _problem(error: Exception) -> Page:
     status, title = 400, "That can't be done"
     if isinstance(error, JobNotFound):
         status, title = 404, "No such job"
+    elif isinstance(error, UnknownName):
+        status, title = 404, f"No such {error.kind}"
     elif isinstance(error, StoreError):
         status, title = 503, "The store can't be used"
     return Page("problem", {"title": title, "message": str(error)}, status)

@@ -36,9 +36,13 @@ def serve(
     read_only: bool = False,
 ) -> None:
     """Serve the dashboard until the process is interrupted."""
-    site = standalone(app, host=host, token=token, read_only=read_only)
+    dashboard = standalone(app, host=host, token=token, read_only=read_only)
     config = uvicorn.Config(
-        site, log_config=None, log_level="warning", access_log=False, timeout_graceful_shutdown=3
+        dashboard,
+        log_config=None,
+        log_level="warning",
+        access_log=False,
+        timeout_graceful_shutdown=3,
     )
     with _listen(host, checks.integer("the port", port, 0, 65535)) as listener:
         address = f"[{host}]" if ":" in host else host

@@ -1,116 +1,244 @@
-"""What `status` knows of a queue: its figures, and why it isn't moving if it isn't."""
+"""What is stuck in a queue, and why. `status` and the dashboard both show this."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
 
 from asyncqueue.api.queue import Queue, QueueInfo
-from asyncqueue.cli import text
-from asyncqueue.values.model import JobInfo, State
+from asyncqueue.operations import formats
+from asyncqueue.operations.causes import Cause, group_by_cause
+from asyncqueue.operations.formats import duration, plural
+from asyncqueue.values.model import GroupInfo, JobInfo, Sample, State
 
-MINUTES = 5
-SAMPLE = 500
-"""How many jobs of a state are read to find the commonest errors, whatever the queue's size."""
+Level = Literal["error", "warning", "note"]
+
+RECENT_MINUTES = 5
+_GROUPS = 100
+_HOLDS = 3
 _SLOW = 5.0
 """Seconds of waiting from which a backlog is worth explaining."""
-_VARYING = re.compile(r"\b(?!\d{3}\b)[\w-]*\d[\w-]*|(?<![A-Z]{4} )(?<!status )\b\d{3}\b")
-"""Ids and other numbers, which make one error look like many. An HTTP status isn't one."""
+_LATE = 60.0
+"""Seconds of waiting from which a backlog needs attention."""
+_FAILING_ATTEMPTS = 5
+"""It takes this many failed attempts, and none that completed, to call a queue failing."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Cause:
-    """Jobs of one task that last failed in the same way."""
-
-    count: int
-    task: str
-    type: str
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Problem:
+    label: str
+    """A word or two, for a badge."""
+    level: Level
     message: str
-    example: str
-    """The id of the job that `message` comes from."""
+    state: State
+    """The state of the jobs that it concerns."""
+    job: str | None = None
+    group: str | None = None
+    causes: Sequence[Cause] | None = None
+    """The errors behind it, if it is about jobs that failed."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Survey:
+class Diagnosis:
+    """What was read of a queue, and what follows from it."""
+
     info: QueueInfo
-    per_minute: dict[str, float]
-    problems: list[str]
-    failed: list[Cause]
-    retrying: list[Cause]
+    history: Sequence[Sample] = ()
+    """The last `RECENT_MINUTES`."""
+    groups: Sequence[GroupInfo] = ()
+    """The largest backlogs first. The jobs that have no group are under an empty name."""
+    active: Sequence[JobInfo] = ()
+    scheduled: Sequence[JobInfo] = ()
+    failed: Sequence[JobInfo] = ()
+    """These three are samples: the longest running, the next due, and the latest to fail."""
+
+    @cached_property
+    def problems(self) -> list[Problem]:
+        """What holds jobs up comes before what went wrong with them."""
+        return [*self._stoppages(), *self._backlog(), *self._waits(), *self._failures()]
+
+    @property
+    def headline(self) -> Problem | None:
+        """The problem that best describes the queue now, which its dead letters don't."""
+        current = (each for each in self.problems if each.state != "failed")
+        return next((each for each in current if each.level != "note"), None)
+
+    @property
+    def backlogs(self) -> list[GroupInfo]:
+        return [group for group in self.groups if group.name and group.waiting]
+
+    @cached_property
+    def failed_causes(self) -> list[Cause]:
+        return group_by_cause(self.failed)
+
+    @cached_property
+    def retry_causes(self) -> list[Cause]:
+        return group_by_cause(job for job in self.scheduled if job.waiting_for is None)
+
+    @property
+    def replayable(self) -> bool:
+        """Whether there are dead letters besides those that crashed a worker."""
+        crashes = sum(cause.count for cause in self.failed_causes if cause.crashed)
+        return self.info.counts["failed"] > crashes
+
+    @property
+    def per_minute(self) -> dict[str, float]:
+        # A queue that woke a minute ago isn't averaged over five.
+        first = self.history[0].at if self.history else self.info.at
+        minutes = max(1, (self.info.at - first).total_seconds() / 60)
+        return {
+            outcome: round(self._recent(outcome) / minutes, 1)
+            for outcome in ("completed", "retried", "failed")
+        }
+
+    def _recent(self, outcome: str) -> int:
+        return sum(getattr(sample, outcome) for sample in self.history)
+
+    def _stoppages(self) -> Iterator[Problem]:
+        info, counts = self.info, self.info.counts
+        states: tuple[State, ...] = ("waiting", "active", "scheduled")
+        state: State = next((each for each in states if counts[each]), "waiting")
+        unfinished = sum(counts[each] for each in states)
+        if info.paused:
+            how = "paused"
+            if info.paused_until:
+                left = duration((info.paused_until - info.at).total_seconds())
+                how = f"paused or on hold for another {left}"
+            message = f"{how}, with {plural(counts['waiting'], 'job')} waiting"
+            yield Problem(label="Paused", level="warning", message=message, state=state)
+        if not info.workers:
+            # With no worker, nothing reclaims an active job or promotes a scheduled one either.
+            if unfinished:
+                message = f"no worker serves it, and it has {plural(unfinished, 'unfinished job')}"
+                yield Problem(label="No worker", level="error", message=message, state=state)
+            return
+        for wait in dict.fromkeys(wait for worker in info.workers for wait in worker.stuck_waits):
+            advice = "" if "workflow" in wait else "; a workflow waits without holding a slot"
+            yield Problem(label="Deadlocked", level="error", message=wait + advice, state="active")
+        live = {worker.id for worker in info.workers}
+        if orphans := sum(job.worker not in live for job in self.active):
+            message = (
+                f"{plural(orphans, 'job')} held by a worker that is gone, until the lease ends"
+            )
+            yield Problem(label="Orphaned", level="note", message=message, state="active")
+        errors = self._recent("retried") + self._recent("failed")
+        if unfinished and errors >= _FAILING_ATTEMPTS and not self._recent("completed"):
+            message = f"all {errors:,} attempts of the last {RECENT_MINUTES} minutes failed"
+            yield Problem(label="Failing", level="error", message=message, state=state)
+
+    def _backlog(self) -> Iterator[Problem]:
+        info, age = self.info, self.info.oldest_age or 0
+        if info.paused or not info.workers or not info.counts["waiting"] or age < _SLOW:
+            return
+        label, reason = self._backlog_reason()
+        waiting = plural(info.counts["waiting"], "job")
+        yield Problem(
+            label=label,
+            level="warning" if age >= _LATE else "note",
+            message=f"{waiting} waiting, the oldest for {duration(age)}: {reason}",
+            state="waiting",
+        )
+        for job in self.active[:1]:
+            ran = (info.at - (job.started_at or info.at)).total_seconds()
+            if ran >= _SLOW:
+                message = f"job {job.id} ({job.task}) has been running for {duration(ran)}"
+                yield Problem(
+                    label="Long job", level="note", message=message, state="active", job=job.id
+                )
+
+    def _backlog_reason(self) -> tuple[str, str]:
+        info, active = self.info, self.info.counts["active"]
+        slots = sum(worker.concurrency for worker in info.workers)
+        if sum(each.waiting for each in self.groups if each.held_until) >= info.counts["waiting"]:
+            return "On hold", "their groups are on hold"
+        if info.limit.concurrency and active >= info.limit.concurrency:
+            return "At limit", f"it is at its limit of {info.limit.concurrency:,} at once"
+        if active >= slots:
+            if slots == 1:
+                return "Behind", "its worker's one slot is busy"
+            return "Behind", f"its workers' {slots:,} slots are busy"
+        limits = [f"it is limited to {info.limit.rate}"] if info.limit.rate else []
+        if each_group := formats.limit(info.group_limit):
+            limits.append(f"each group is limited to {each_group}")
+        if limits:
+            return "Limited", ", and ".join(limits)
+        if any(len(worker.queues) > 1 for worker in info.workers):
+            return "Behind", "its workers are shared with other queues"
+        return "Behind", "its workers aren't keeping up"
+
+    def _waits(self) -> Iterator[Problem]:
+        info = self.info
+        holds = [(group, group.held_until) for group in self.groups if group.held_until]
+        for group, until in holds[:_HOLDS]:
+            who = f"group {group.name!r} is" if group.name else "the jobs without a group are"
+            left = duration((until - info.at).total_seconds())
+            yield Problem(
+                label="On hold",
+                level="note",
+                message=f"{who} on hold for another {left}, with {group.waiting:,} waiting",
+                state="waiting",
+                group=group.name or None,
+            )
+        if others := len(holds[_HOLDS:]):
+            message = f"{plural(others, 'other group')} on hold"
+            yield Problem(label="On hold", level="note", message=message, state="waiting")
+        if info.behind_key:
+            message = f"{plural(info.behind_key, 'job')} waiting for a running job of the same key"
+            yield Problem(label="Behind a key", level="note", message=message, state="scheduled")
+
+    def _failures(self) -> Iterator[Problem]:
+        counts = self.info.counts
+        if retrying := sum(cause.count for cause in self.retry_causes):
+            least = "at least " if counts["scheduled"] > len(self.scheduled) else ""
+            # A few retries among many successes are a queue's ordinary life.
+            ordinary = self._recent("completed") > max(retrying, self._recent("retried"))
+            yield Problem(
+                label="Retrying",
+                level="note" if ordinary else "warning",
+                message=f"{least}{plural(retrying, 'job')} waiting to be retried",
+                state="scheduled",
+                causes=self.retry_causes,
+            )
+        for cause in self.failed_causes:
+            if cause.crashed:
+                job, others = cause.example, cause.count - 1
+                also = f" and {plural(others, 'other')}" if others else ""
+                yield Problem(
+                    label="Crashed",
+                    level="error",
+                    message=f"job {job.id} ({job.task}){also} crashed the workers that ran "
+                    f"{'them' if others else 'it'}; fix the task, or give it isolate=True, "
+                    "before a retry",
+                    state="failed",
+                    job=job.id,
+                )
+        if counts["failed"]:
+            yield Problem(
+                label="Failed",
+                level="error",
+                message=plural(counts["failed"], "failed job"),
+                state="failed",
+                causes=self.failed_causes,
+            )
 
 
-async def survey(queue: Queue) -> Survey:
+async def diagnose_queue(queue: Queue, *, sample: int) -> Diagnosis:
+    """Reads at most `sample` jobs of each of three states, whatever the queue's size."""
     info = await queue.info()
-    history = await queue.history(minutes=MINUTES)
-    # A queue that woke a minute ago isn't averaged over five.
-    elapsed = max(1, (info.at - history[0].at).total_seconds() / 60) if history else 1
 
-    async def sample(state: State, reverse: bool = False) -> Sequence[JobInfo]:
+    async def first(state: State) -> Sequence[JobInfo]:
         if not info.counts[state]:
             return ()
-        return (await queue.page(state, limit=SAMPLE, reverse=reverse)).jobs
+        return (await queue.page(state, limit=sample, reverse=state == "failed")).jobs
 
-    return Survey(
+    unstarted = info.counts["waiting"] or info.counts["scheduled"]
+    return Diagnosis(
         info=info,
-        per_minute={
-            outcome: round(sum(getattr(each, outcome) for each in history) / elapsed, 1)
-            for outcome in ("completed", "retried", "failed")
-        },
-        problems=list(_problems(info, await sample("active"))),
-        failed=_causes(await sample("failed", reverse=True)),
-        retrying=_causes(await sample("scheduled")),
+        history=await queue.history(minutes=RECENT_MINUTES),
+        groups=await queue.groups(limit=_GROUPS) if unstarted else (),
+        active=await first("active"),
+        scheduled=await first("scheduled"),
+        failed=await first("failed"),
     )
-
-
-def _causes(jobs: Sequence[JobInfo]) -> list[Cause]:
-    alike: dict[tuple[str, str, str], list[tuple[str, str]]] = {}
-    for job in jobs:
-        if error := job.error:
-            message = error.message.strip().partition("\n")[0][:200]
-            key = job.task, error.type, _VARYING.sub("#", message)
-            alike.setdefault(key, []).append((job.id, message))
-    causes = [
-        Cause(count=len(found), task=task, type=type, example=found[0][0], message=found[0][1])
-        for (task, type, _), found in alike.items()
-    ]
-    return sorted(causes, key=lambda cause: -cause.count)
-
-
-def _problems(info: QueueInfo, active: Sequence[JobInfo]) -> Iterator[str]:
-    counts = info.counts
-    waiting = f"{text.count(counts['waiting'], 'job')} waiting"
-    if info.paused:
-        yield f"paused, with {waiting}"
-    if not info.workers:
-        if unfinished := counts["waiting"] + counts["scheduled"] + counts["active"]:
-            yield f"no worker serves it, and it has {text.count(unfinished, 'unfinished job')}"
-        return
-    live = {worker.id for worker in info.workers}
-    if orphans := sum(job.worker not in live for job in active):
-        yield f"{text.count(orphans, 'job')} held by a worker that is gone, until the lease ends"
-    if info.paused or not counts["waiting"] or (info.oldest_age or 0) < _SLOW:
-        return
-    slots = sum(worker.concurrency for worker in info.workers)
-    limit, group_limit = info.limit, info.group_limit
-    if limit.concurrency and counts["active"] >= limit.concurrency:
-        reason = f"it is at its limit of {limit.concurrency:,} at once"
-    elif counts["active"] >= slots:
-        reason = (
-            f"its workers' {text.count(slots, 'slot')} are busy"
-            if slots > 1
-            else "its worker's one slot is busy"
-        )
-    elif limit.rate:
-        reason = f"it is limited to {limit.rate}"
-    elif group_limit.concurrency or group_limit.rate:
-        reason = f"each group is limited to {text.limit(group_limit)}"
-    elif any(len(worker.queues) > 1 for worker in info.workers):
-        reason = "its workers are shared with other queues"
-    else:
-        reason = "its workers aren't keeping up"
-    yield f"{waiting}, the oldest for {text.duration(info.oldest_age or 0)}: {reason}"
-    if active and active[0].started_at:
-        ran = (info.at - active[0].started_at).total_seconds()
-        if ran >= _SLOW:
-            yield f"job {active[0].id} ({active[0].task}) has been running for {text.duration(ran)}"

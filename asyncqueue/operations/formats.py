@@ -1,24 +1,23 @@
-"""Values as people read them. Everything here is plain text, which the templates escape."""
+"""Values as people read them. All of it is plain text, which the caller escapes for its medium."""
 
 from __future__ import annotations
 
 import json
-import re
-from collections.abc import Iterator
 from datetime import datetime
-from urllib.parse import urlencode
 
-from asyncqueue import Cron, Limit
+from asyncqueue.values import checks
+from asyncqueue.values.cron import Cron
+from asyncqueue.values.limits import Limit
+from asyncqueue.values.model import Progress, WaitingFor
 
 _UNITS = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))
-_TOKEN = re.compile(
-    r'(?P<key>"(?:[^"\\]|\\.)*+"(?=:))|(?P<text>"(?:[^"\\]|\\.)*+"?)|(?P<value>[\w.+-]+)|[^"\w.+-]+'
-)
-
-
-def link(page: str, **query: object) -> str:
-    given = {key: value for key, value in query.items() if value is not None}
-    return f"./{page}?{urlencode(given)}" if given else f"./{page}"
+_AWAITED = {
+    "sleep": "the end of a sleep",
+    "signal": "the signal {!r}",
+    "children": "child jobs of {}",
+    "retry": "the next attempt of the step {}",
+    "key": "the running job with the key {!r}",
+}
 
 
 def number(value: float) -> str:
@@ -32,6 +31,17 @@ def compact(value: float) -> str:
     return number(value)
 
 
+def percent(fraction: float) -> str:
+    """To the nearest whole figure, except that only none is 0% and only all is 100%."""
+    if 0 < fraction < 0.005:
+        return "<1%"
+    return f"{min(round(fraction * 100), 99 if fraction < 1 else 100)}%"
+
+
+def progress(value: Progress | None) -> str:
+    return f"{percent(value.fraction)} {value.message}".strip() if value else ""
+
+
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
@@ -42,32 +52,42 @@ def duration(seconds: float) -> str:
         return f"{max(seconds, 0) * 1000:.0f}ms"
     if seconds < 10:
         return f"{round(seconds, 1):g}s"
-    rest = round(seconds)
-    parts: list[str] = []
+    smaller_unit = 3600 if seconds >= 86400 else 60 if seconds >= 3600 else 1
+    rest = round(seconds / smaller_unit) * smaller_unit
+    parts = []
     for unit, size in _UNITS:
         count, rest = divmod(rest, size)
-        if count or parts:
-            parts.append(f"{count:,}{unit}" if count else "")
-    return " ".join(parts[:2]).strip()
+        if count:
+            parts.append(f"{count:,}{unit}")
+    return " ".join(parts)
 
 
 def relative(moment: datetime, now: datetime) -> str:
     seconds = (moment - now).total_seconds()
-    for unit, size in _UNITS:
-        if abs(seconds) >= size:
-            span = f"{int(abs(seconds) // size):,}{unit}"
-            return f"in {span}" if seconds > 0 else f"{span} ago"
-    return "now"
+    if abs(seconds) < 1:
+        return "now"
+    span = duration(round(abs(seconds)))
+    return f"in {span}" if seconds > 0 else f"{span} ago"
+
+
+def timestamp(moment: datetime) -> str:
+    return f"{moment:%Y-%m-%d %H:%M:%S} UTC"
 
 
 def limit(value: Limit) -> str:
+    """Empty for no limit."""
     parts = [f"{value.concurrency:,} at once" if value.concurrency else None, value.rate]
-    return ", ".join(part for part in parts if part)
+    return " and ".join(part for part in parts if part)
 
 
 def cron(value: Cron) -> str:
-    every = value.every
-    return value.expression or (f"every {duration(every)}" if isinstance(every, float) else "")
+    every = checks.optional_seconds("every", value.every)
+    return value.expression or f"every {duration(every or 0)}"
+
+
+def awaited(waiting_for: WaitingFor) -> str:
+    """What follows the words "waiting for"."""
+    return _AWAITED[waiting_for.kind].format(waiting_for.name)
 
 
 def clip(text: str, most: int) -> str:
@@ -82,14 +102,3 @@ def data(value: object, most: int = 20_000, indent: int | None = 2) -> str:
         if len(text) > most:
             break
     return clip(text, most)
-
-
-def tokens(text: str) -> Iterator[tuple[str | None, str]]:
-    """JSON in pieces, each with the kind that it is coloured as."""
-    return ((match.lastgroup, match[0]) for match in _TOKEN.finditer(text))
-
-
-FILTERS = {
-    each.__name__: each
-    for each in (clip, compact, cron, data, duration, limit, number, plural, relative, tokens)
-}

@@ -10,6 +10,7 @@ import httpx
 import pytest
 
 from asyncqueue import App, Cron, Limit, Retry, Worker, current_job
+from tests.formats.record import FOLDER
 from tests.support import Port, Process, Proxy, eventually
 
 on_sqlite = pytest.mark.stores("sqlite")
@@ -278,3 +279,32 @@ async def test_the_dashboard_is_served_until_sigterm(app, store_url, prefix):
         )
         assert "hooks" in page.text
         assert await server.stop() == 0
+
+
+@on_sqlite
+async def test_a_pause_may_be_timed_and_an_empty_queue_removed(app, cli):
+    job = await app.enqueue("a", queue="hooks")
+    assert cli("pause", "hooks", "--for", "1h30m").out == "Paused hooks for 1h 30m.\n"
+    assert "on hold for another 1h 30m" in cli("status").out
+    assert "still has 1 waiting job" in cli("remove", "hooks", check=False).error
+    cli("delete", f"{job.id}\t")
+    cli("remove", "hooks")
+    assert await app.queues() == []
+
+
+@on_sqlite
+async def test_tasks_are_listed_with_their_failure_rates(app, cli):
+    await fail(app, ["a", "b"])
+    (deliver,) = cli("tasks", "--json").json
+    assert (deliver["task"], deliver["attempts"], deliver["failure_rate"]) == ("deliver", 2, 1)
+    assert "100%" in cli("tasks").out
+
+
+def test_status_says_when_the_store_awaits_the_end_of_an_upgrade(run, tmp_path):
+    with closing(sqlite3.connect(tmp_path / "old.db")) as database:
+        database.executescript((FOLDER / "sqlite-1.sql").read_text())
+    store = ["--url", "sqlite:///old.db", "--store-timeout", "30"]
+    assert "asyncqueue migrate --finish" in run("status", *store).out
+    assert "asyncqueue migrate --finish" in run("status", "--json", *store).err
+    assert "asyncqueue migrate --finish" in run("migrate", *store).out
+    assert "--finish" not in run("migrate", "--finish", *store).out + run("status", *store).out

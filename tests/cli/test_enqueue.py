@@ -1,4 +1,5 @@
 import asyncio
+import json
 
 import pytest
 
@@ -76,6 +77,7 @@ async def test_an_app_in_the_folder_supplies_the_queue_and_checks_the_job(app, c
         pytest.param(LINES.encode("utf-16-be"), id="UTF-16 without a mark"),
         pytest.param(LINES.replace("\n", "\r").encode(), id="carriage returns"),
         pytest.param(LINES.replace("\n{", "\n\ufeff{").encode() + b"\x1a", id="joined by copy"),
+        pytest.param(json.dumps([{"name": n} for n in NAMES], indent=2).encode(), id="an array"),
     ],
 )
 async def test_files_are_read_however_they_were_saved(app, cli, tmp_path, data):
@@ -123,3 +125,31 @@ async def test_input_is_never_silently_ignored(app, cli):
     assert "for one job" in cli("enqueue", "a", "-f", "-", "--id", "x", check=False).error
     assert "cannot read no.jsonl" in cli("enqueue", "-f", "no.jsonl", check=False).error
     assert await stored(app) == []
+
+
+async def test_numbers_are_taken_as_exports_write_them(app, cli):
+    lines = [
+        {"task": "a", "id": 7, "group": 42, "priority": 3.0},
+        {"task": "a", "id": "8", "priority": "-2", "delay": "10m", "timeout": "30"},
+    ]
+    cli("enqueue", "-", input=json.dumps(lines).encode())
+    assert [(job.id, job.group, job.priority, job.state) for job in await stored(app)] == [
+        ("8", None, -2, "scheduled"),
+        ("7", "42", 3, "waiting"),
+    ]
+    bad = b'[{"task": "a"}, {"task": "a", "priority": 2.5}]'
+    assert "item 2: priority must be a whole" in cli("enqueue", "-", input=bad, check=False).error
+
+
+async def test_keys_expiry_and_headers_come_from_flags_and_from_lines(app, cli):
+    flags = ["--key", "doc-7", "--debounce", "10m", "--max-wait", "1h", "--header", "user=ann"]
+    first = cli("enqueue", "index", '{"n": 1}', *flags, "--expires", "2099-01-01T00:00Z")
+    assert cli("enqueue", "index", '{"n": 2}', *flags).out == first.out
+    line = b'{"task": "poll", "key": "feed", "throttle": 60, "expires": 300, "headers": {"a": "1"}}'
+    cli("enqueue", "-", *flags, input=line)
+
+    index, poll = await stored(app)
+    assert (index.key, index.arguments, index.headers) == ("doc-7", {"n": 2}, {"user": "ann"})
+    assert (poll.key, poll.state, poll.headers) == ("feed", "waiting", {"user": "ann", "a": "1"})
+    assert (poll.expires_at - poll.enqueued_at).total_seconds() == 300
+    assert "needs a key" in cli("enqueue", "index", "--debounce", "5", check=False).error

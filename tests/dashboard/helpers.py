@@ -31,6 +31,19 @@ def links(response, pattern=""):
     return [link for link in found if pattern in link]
 
 
+async def confirm(web, action, **fields):
+    """Ask for a bulk action. Returns the question, and a function that agrees to it."""
+    page = await web.get("jobs", params={"queue": "default", "confirm": action, **fields})
+    form = {}
+    for name, value in re.findall(r'type="hidden" name="(\w+)" value="([^"]*)"', page.text):
+        form.setdefault(name, []).append(html.unescape(value))
+
+    async def agree(**more):
+        return text(await web.post(action, data={**form, **more}))
+
+    return text(page), agree
+
+
 @contextlib.asynccontextmanager
 async def serving(site):
     """Run an ASGI app under uvicorn on this loop, and give its address."""

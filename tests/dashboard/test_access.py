@@ -14,7 +14,7 @@ from asyncqueue.dashboard.server import serve, standalone
 from tests.dashboard.helpers import anyone, client, links, serving, text
 from tests.support import Process
 
-PAGES = ["", "jobs", "job?id=x", "workers", "schedules", "static/base.css"]
+PAGES = ["", "jobs", "job?id=x", "tasks", "workers", "schedules", "static/base.css"]
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from starlette.applications import Starlette
 from starlette.responses import HTMLResponse
 from starlette.routing import Mount
 
-from asyncqueue import App, Cron, Retry, Worker, current_job
+from asyncqueue import App, Cron, Fail, Retry, Worker, current_job
 from asyncqueue.dashboard import create_dashboard
 from asyncqueue.dashboard.server import standalone
 from tests.dashboard.helpers import anyone, serving
@@ -128,11 +128,13 @@ async def test_job_text_is_only_ever_text_and_fits_a_phone(browser, app):
     await task.options(id=name, group=name).enqueue(name, True)
     await Worker(app).run(burst=True)
     await task.enqueue(name, False)
+    await task.options(group=name).enqueue(name, False)
     await app.schedule(name, Cron("@yearly"), task.call(name, True))
     queue = urlencode({"queue": name})
     pages = ["./", f"jobs?{queue}", f"jobs?{queue}&state=active", "workers", "schedules"]
+    pages += ["tasks", f"task?{queue}&{urlencode({'name': name})}", f"jobs?{queue}&state=waiting"]
     phone = {"viewport": {"width": 360, "height": 740}, "has_touch": True}
-    async with Worker(app, grace=0), visit(browser, app, **phone) as page:
+    async with Worker(app, concurrency=1, grace=0), visit(browser, app, **phone) as page:
         await running.wait()
 
         async def check():
@@ -190,3 +192,109 @@ async def test_a_token_works_without_scripts_and_not_from_another_sites_form(bro
             await button(other, "Go").click()
             await expect(other.locator("body")).to_contain_text("dashboard's own pages")
         assert (await app.queue().info()).paused
+
+
+async def dead_letters(app, *ids):
+    if "doomed" not in app.tasks:
+
+        @app.task(name="doomed")
+        async def doomed() -> None:
+            raise Fail
+
+    await app.enqueue_many(app.call("doomed", id=id) for id in ids)
+    await Worker(app, log_jobs=False).run(burst=True)
+
+
+async def ids_in(app, state):
+    return sorted([job.id async for job in app.queue().jobs(state)])
+
+
+async def test_going_back_never_moves_a_tick_to_another_job(browser, app):
+    await dead_letters(app, "a", "b", "c")
+    async with visit(browser, app) as page:
+        await page.goto("jobs?queue=default&state=failed")
+        boxes = page.locator(".jobs [type=checkbox]")
+        await boxes.nth(0).check()
+        await boxes.nth(1).check()
+        await page.locator(".jobs .row").nth(2).click()
+        await page.wait_for_url("**/job?*")
+        await dead_letters(app, "new-1", "new-2")
+        await page.go_back()
+        await expect(boxes).to_have_count(5)
+        assert await page.locator(".jobs :checked").count() == 0
+        await expect(button(page, "Delete selected")).to_be_hidden()
+
+        await page.get_by_label("Select b", exact=True).check()
+        await page.get_by_label("Select c", exact=True).check()
+        await button(page, "Delete selected").click()
+        await expect(page.get_by_role("dialog")).to_contain_text("Delete the 2 selected jobs?")
+        await button(page.get_by_role("dialog"), "Delete selected").click()
+        await expect(page.get_by_role("status")).to_have_text("Deleted 2 jobs.")
+        assert await ids_in(app, "failed") == ["a", "new-1", "new-2"]
+
+
+@pytest.mark.parametrize("scripts", [True, False], ids=["in a dialog", "without scripts"])
+async def test_a_bulk_action_touches_only_the_jobs_that_it_counted(browser, app, scripts):
+    await app.enqueue_many(app.call("t", id=f"old-{n}") for n in range(3))
+    async with visit(browser, app, java_script_enabled=scripts) as page:
+        await page.goto("jobs?queue=default&state=waiting")
+        await button(page, "Delete all").click()
+        question = page.locator("#confirmation")
+        await expect(question).to_contain_text("Delete 3 waiting jobs from default?")
+        await app.enqueue_many(app.call("t", id=f"new-{n:02}", priority=9) for n in range(50))
+        await button(question, "Delete all").click()
+        await expect(page.get_by_role("status")).to_have_text("Deleted 3 jobs.")
+        assert await ids_in(app, "waiting") == [f"new-{n:02}" for n in range(50)]
+
+
+async def test_a_job_that_was_cancelled_elsewhere_is_not_run(browser, app):
+    gone, _ = await app.enqueue_many(app.call("t", id=id, delay=600) for id in ("gone", "kept"))
+    async with visit(browser, app) as page:
+        await page.goto("jobs?queue=default&state=scheduled")
+        await page.get_by_label("Select every job on this page").check()
+        await gone.cancel()
+        await button(page, "Run selected now").click()
+        await expect(page.get_by_role("status")).to_have_text(
+            "1 job will run again. 1 job had changed in the meantime."
+        )
+        assert (await ids_in(app, "cancelled"), await ids_in(app, "waiting")) == (
+            ["gone"],
+            ["kept"],
+        )
+
+
+async def test_a_resting_pointer_holds_nothing_until_it_moves(browser, app):
+    job = await app.enqueue("t")
+    await app.queue().pause()
+    async with visit(browser, app) as page:
+        await page.goto("jobs?queue=default&state=waiting")
+        await button(page, "Resume").click()
+        await expect(page.get_by_role("status")).to_have_text("Resumed.")
+        await expect(page.locator("main button:hover")).to_have_count(1)
+        await job.delete()
+        await expect(page.locator(".totals .waiting b")).to_have_text("0")
+        await button(page, "Pause").hover(position={"x": 5, "y": 5})
+        await expect(page.locator("#pulse")).to_have_text("Held")
+
+
+async def test_what_is_typed_in_the_filter_limits_a_bulk_action(browser, app):
+    await app.enqueue_many(app.call(f"shop.{task}") for task in ("send", "send", "charge"))
+    async with visit(browser, app) as page:
+        await page.goto("jobs?queue=default&state=waiting")
+        await page.get_by_label("Filter by task").fill("send")
+        await button(page, "Move all").click()
+        dialog = page.get_by_role("dialog")
+        await expect(dialog).to_contain_text("Move 2 waiting jobs of shop.send from default?")
+        await dialog.get_by_label("The queue to move them to").fill("slow")
+        await page.keyboard.press("Enter")
+        await expect(page.get_by_role("status")).to_have_text("Moved 2 jobs.")
+        assert [job.task async for job in app.queue().jobs()] == ["shop.charge"]
+
+
+async def test_exact_times_need_no_pointer(browser, app):
+    job = await (await app.enqueue("t", delay=47 * 3600)).info()
+    phone = {"viewport": {"width": 360, "height": 740}, "has_touch": True, "is_mobile": True}
+    async with visit(browser, app, **phone) as page:
+        await page.goto("jobs?queue=default&state=scheduled")
+        await expect(page.locator(".jobs time")).to_contain_text("in 1d 23h")
+        await expect(page.get_by_text(f"{job.run_at:%Y-%m-%d %H:%M:%S} UTC")).to_be_visible()

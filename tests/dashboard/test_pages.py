@@ -1,12 +1,14 @@
 """What the pages show and do, on every store."""
 
 import asyncio
+from datetime import timedelta
 from urllib.parse import parse_qs, urlsplit
 
 import pytest
 
-from asyncqueue import App, Cron, Fail, Worker, current_job
+from asyncqueue import App, Cron, Fail, Limit, Retry, Snooze, Worker, current_job
 from asyncqueue.dashboard import create_dashboard
+from asyncqueue.testing import Harness
 from tests.dashboard.helpers import anyone, client, links, text
 from tests.support import Proxy, eventually
 
@@ -43,7 +45,7 @@ async def test_the_overview_leads_from_a_failure_to_its_cause(app, web, charge):
         assert "default has 1 failed job" in overview
         assert "Fail card declined for order 7" in overview
         assert "orphan has 1 waiting job" in overview
-        assert "No live worker serves this queue." in overview
+        assert "No worker serves it, and it has 1 unfinished job." in overview
         assert "Throughput1 completed" in overview
         assert "Failures1 failed attempts, 1 of them final" in overview
     assert "Throughput0" in text(await web.get("", params={"queue": "orphan"}))
@@ -132,7 +134,7 @@ async def test_dead_letters_are_replayed_or_deleted_singly_by_task_or_all(app, w
 
 
 async def test_a_queue_is_paused_and_resumed(app, web):
-    assert "The queue is paused." in text(await web.post("pause", data={"queue": "q"}))
+    assert "Paused, with 0 jobs waiting." in text(await web.post("pause", data={"queue": "q"}))
     assert (await app.queue("q").info()).paused
     await web.post("resume", data={"queue": "q"})
     assert not (await app.queue("q").info()).paused
@@ -153,13 +155,15 @@ async def test_schedules_are_listed_in_pages_and_filtered(app, web, charge):
 
 
 @pytest.mark.stores("memory")
-async def test_an_id_is_found_in_several_queues_and_despite_pasted_spaces(app, web):
+@pytest.mark.parametrize("pasted", [" x ", "x\t", "\tx\r\n", "\xa0x\u200b"])
+async def test_an_id_is_found_in_several_queues_and_despite_pasted_spaces(app, web, pasted):
     for queue in "ab":
         await app.enqueue("t", queue=queue, id="x")
-    assert links(await web.get("job?id=+x+"), "./job?") == [
+    assert links(await web.get("job", params={"id": pasted}), "./job?") == [
         "./job?queue=a&id=x",
         "./job?queue=b&id=x",
     ]
+    assert (await web.get("job", params={"queue": "a", "id": pasted})).url.query == b"queue=a&id=x"
 
 
 @pytest.mark.stores("memory")
@@ -172,18 +176,31 @@ async def test_a_huge_payload_makes_a_small_page(app, web):
 
 @pytest.mark.stores("memory")
 async def test_every_page_of_an_empty_store_renders(web):
-    for page in ("", "?range=day", "?range=x&did=retry&n=x", "jobs", "workers", "schedules"):
+    for page in (
+        "",
+        "?range=day",
+        "?range=x&did=retry&n=x",
+        "jobs",
+        "tasks",
+        "workers",
+        "schedules",
+    ):
         assert (await web.get(page)).status_code == 200
 
 
 async def test_bad_requests_are_explained(web):
     for link, status, words in [
-        ("job?id=nope", 404, "No queue has a job 'nope'"),
+        ("job?id=nope", 404, "No job 'nope' in"),
         ("job?queue=q&id=nope", 404, "deleted or pruned"),
         ("job?queue=q", 400, "printable text"),
         ("job?queue=q&id=%00%ff", 400, "printable text"),
         ("jobs?queue=q&state=lost", 400, "Unknown state"),
         ("jobs?queue=q&state=failed&cursor=%C3%A9!", 400, "ursor"),
+        ("jobs?queue=nosuch", 404, "No such queue"),
+        ("?queue=nosuch", 404, "No such queue"),
+        ("tasks?queue=nosuch", 404, "No such queue"),
+        ("task?name=nosuch", 404, "No such task"),
+        ("jobs?queue=q&state=failed&where=order", 400, "NAME=VALUE"),
         ("nowhere", 404, "Not Found"),
         ("pause?queue=q", 405, "Not Allowed"),
     ]:
@@ -202,3 +219,86 @@ async def test_an_absent_store_is_named_without_its_password(redis_server):
     assert page.status_code == 503
     assert "The store can't be used" in text(page)
     assert "hunter2" not in page.text
+
+
+async def test_a_queue_that_fails_every_attempt_needs_attention(app, web):
+    @app.task(name="send", retry=Retry(base=600))
+    async def send(n: int) -> None:
+        raise TimeoutError(f"smtp {n}")
+
+    await app.enqueue_many(send.call(n) for n in range(10))
+    await Worker(app).run(burst=True)
+    async with Worker(app):
+
+        async def explained():
+            overview = text(await web.get(""))
+            assert "All 10 attempts of the last 5 minutes failed." in overview
+            return overview
+
+        overview = await eventually(explained)
+        listing = text(await web.get("jobs?queue=default&state=scheduled"))
+    assert "default has 10 jobs waiting to be retried" in overview
+    assert "TimeoutError smtp" in overview
+    assert "Idle" not in overview + listing
+    assert "Why they are retried" in listing
+
+
+@pytest.mark.stores("memory")
+async def test_every_job_of_a_worker_can_be_reached(app, web):
+    @app.task(name="slow")
+    async def slow() -> None:
+        await current_job().progress(0.58)
+        await asyncio.Event().wait()
+
+    async def all_shown():
+        page = await web.get("workers")
+        return text(page).count("58%") == 8 and sorted(ids(page))
+
+    jobs = await app.enqueue_many([slow.call()] * 8)
+    async with Worker(app, grace=0):
+        await eventually(all_shown, sorted(job.id for job in jobs))
+
+
+@pytest.mark.stores("memory")
+@pytest.mark.parametrize(("fail", "outcome"), [(True, "Failed"), (False, "Completed")])
+async def test_a_daily_schedule_shows_its_last_run_hours_later(app, web, charge, fail, outcome):
+    with Harness(app) as harness:
+        await app.schedule("daily", Cron(every=timedelta(days=1)), charge.call(1, fail=fail))
+        (schedule,) = await app.schedules()
+        await harness.advance(schedule.next_at - (await app.queue().info()).at)
+        await harness.advance(timedelta(hours=5))
+        await app.prune()
+        page = await web.get("schedules")
+        assert f"{outcome} 5h ago" in text(page)
+        assert (await web.get(links(page, "./job?")[0])).status_code == 200
+
+
+async def test_a_tasks_page_gives_its_throughput_failure_rate_and_run_time(app, web, charge):
+    await app.enqueue_many(charge.call(n, fail=n == 0) for n in range(4))
+    await Worker(app).run(burst=True)
+
+    listing = await web.get("tasks")
+    assert "25%" in text(listing)
+    page = await web.get(links(listing, "./task?")[0])
+    assert "Throughput3 completed" in text(page)
+    assert "Failure rate25% of 4 attempts; 1 failed for good" in text(page)
+    assert "Run time" in text(page)
+    assert (await web.get("task?name=charge")).url == page.url
+
+
+@pytest.mark.stores("memory")
+async def test_keys_holds_and_limiters_are_named_as_reasons(app, web):
+    @app.task(name="sync")
+    async def sync() -> None:
+        raise Snooze(600, scope="group")
+
+    async with Worker(app, concurrency=1):
+        await sync.options(key="a", group="acme").enqueue()
+        await eventually(lambda: app.queue().groups())
+        await app.enqueue_many([sync.options(key="a").call(), sync.options(group="acme").call()])
+        await app.limiter("openai", Limit(rate="5/s")).hold(600)
+        listing = text(await web.get("jobs?queue=default&state=scheduled"))
+        assert "Limiter 'openai' is on hold for another" in text(await web.get(""))
+    assert "Group 'acme' is on hold for another" in listing
+    assert "1 job waiting for a running job of the same key." in listing
+    assert "Waiting for the running job with the key 'a'" in listing

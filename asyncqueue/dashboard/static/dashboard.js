@@ -45,6 +45,8 @@
 
   let paused = false;
   let leaving = false;
+  // A pointer that rests where it pressed the previous page's button isn't about to press another.
+  let pointerMoved = false;
 
   // Nothing moves under someone who is choosing, confirming, copying or about to press a button.
   const busy = () =>
@@ -52,7 +54,7 @@
     leaving ||
     one("main input:checked, dialog[open]") !== null ||
     !getSelection().isCollapsed ||
-    (matchMedia("(hover: hover)").matches && one("main :is(button, [type=checkbox]):hover"));
+    (pointerMoved && one("main :is(button, [type=checkbox]):hover") !== null);
 
   function showPulse() {
     const stale = !one("#trouble").hidden;
@@ -61,23 +63,29 @@
     pulse.dataset.state = pulse.textContent.toLowerCase();
   }
 
-  async function load() {
-    const response = await fetch(location.href, { signal: AbortSignal.timeout(30000) });
+  async function fetchPage(url, options) {
+    const response = await fetch(url, options).catch(() => {
+      throw new Error("The dashboard's server can't be reached");
+    });
     const page = new DOMParser().parseFromString(await response.text(), "text/html");
-    if (!response.ok || !one("main[class^=page-]", page)) {
-      return one("#problem", page)?.textContent ?? "The server refused the request; try reloading";
-    }
+    if (response.ok && one("main[class^=page-]", page)) return page;
+    throw new Error(
+      one("#problem", page)?.textContent ?? "The server refused the request; try reloading",
+    );
+  }
+
+  async function load() {
+    const page = await fetchPage(location.href, { signal: AbortSignal.timeout(30000) });
     if (!busy()) {
       patch(one("main"), one("main", page));
       document.title = page.title;
     }
-    return null;
   }
 
   async function refresh() {
     const began = performance.now();
     if (!document.hidden && !busy()) {
-      const problem = await load().catch(() => "The dashboard's server can't be reached");
+      const problem = await load().then(() => null, (error) => error.message);
       one("#trouble").hidden = problem === null || one("#problem") !== null;
       one("#trouble").textContent = `This page is out of date. ${problem}.`;
     }
@@ -86,24 +94,51 @@
     setTimeout(refresh, Math.min(Math.max(REFRESH, 5 * (performance.now() - began)), 15000));
   }
 
-  function confirmFirst(event) {
+  const ticked = () => all("input[form=chosen]:checked");
+
+  function submit(event) {
     const form = event.target;
     const button = event.submitter;
-    if (form.method !== "post") return;
-    const dialog = one("#confirm");
-    if (button?.dataset.confirm && dialog.returnValue !== "yes") {
+    if (button?.name === "confirm") {
       event.preventDefault();
-      one("#question").textContent = button.dataset.confirm;
-      one("#agree").textContent = button.textContent;
-      one("#agree").className = button.matches(".danger") ? "button primary bad" : "button primary";
-      dialog.onclose = () => {
-        if (dialog.returnValue === "yes") form.requestSubmit(button);
-        dialog.returnValue = "";
-      };
-      dialog.showModal();
-    } else {
+      askWithCount(form, button);
+    } else if (button?.dataset.confirm && one("#confirm").returnValue !== "yes") {
+      event.preventDefault();
+      ask(form, button);
+    } else if (form.method === "post" && button?.formMethod !== "dialog") {
       leaving = true;
       button?.setAttribute("aria-busy", "true");
+    }
+  }
+
+  function ask(form, button) {
+    const dialog = one("#confirm");
+    const count = ticked().length;
+    const jobs = `${count} selected job${count === 1 ? "" : "s"}`;
+    const question = button.dataset.confirm;
+    one("#question").textContent = form.matches("#chosen") ? question.replace("selected jobs", jobs) : question;
+    one("#agree").textContent = button.textContent;
+    one("#agree").className = button.matches(".danger") ? "button primary bad" : "button primary";
+    dialog.onclose = () => {
+      if (dialog.returnValue === "yes") form.requestSubmit(button);
+      dialog.returnValue = "";
+    };
+    dialog.showModal();
+  }
+
+  // The server counts what the filter matches now, and its form acts on those jobs alone.
+  async function askWithCount(form, button) {
+    const url = `${form.getAttribute("action")}?${new URLSearchParams(new FormData(form, button))}`;
+    leaving = true;
+    button.setAttribute("aria-busy", "true");
+    try {
+      one("#counted").replaceChildren(one("#confirmation", await fetchPage(url)));
+      one("#counted").showModal();
+    } catch {
+      location.assign(url); // the page itself says what is wrong
+    } finally {
+      leaving = false;
+      button.removeAttribute("aria-busy");
     }
   }
 
@@ -112,10 +147,19 @@
     if (target.type !== "checkbox") return;
     const boxes = all("input[form=chosen]");
     if (target.id === "all") for (const box of boxes) box.checked = target.checked;
-    const count = boxes.filter((box) => box.checked).length;
+    const count = ticked().length;
     one("#all").checked = count === boxes.length;
     one("#all").indeterminate = count > 0 && count < boxes.length;
     showPulse();
+  }
+
+  // After Back, a browser may restore ticks by position, in a list that has other jobs by now.
+  function startAfresh() {
+    leaving = false;
+    pointerMoved = false;
+    for (const box of all("[type=checkbox]")) box.checked = box.indeterminate = false;
+    for (const button of all("[aria-busy]")) button.removeAttribute("aria-busy");
+    for (const dialog of all("dialog[open]")) dialog.close("");
   }
 
   function showReading({ target }) {
@@ -132,13 +176,11 @@
   }
 
   addEventListener("DOMContentLoaded", () => {
-    addEventListener("submit", confirmFirst);
+    addEventListener("submit", submit);
     addEventListener("change", choose);
     addEventListener("pointerover", showReading);
-    addEventListener("pageshow", () => {
-      leaving = false;
-      one("[aria-busy]")?.removeAttribute("aria-busy");
-    });
+    addEventListener("pointermove", ({ pointerType }) => (pointerMoved = pointerType === "mouse"));
+    addEventListener("pageshow", startAfresh);
     one("#theme").hidden = false;
     one("#theme").onclick = switchTheme;
     for (const current of all("aside [aria-current]")) {

@@ -1,0 +1,243 @@
+"""The commands that change jobs: `retry`, `cancel`, `delete`, `purge`, `move` and `signal`."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+import click
+
+from asyncqueue.api.app import App
+from asyncqueue.api.job import Job
+from asyncqueue.api.queue import Filters
+from asyncqueue.api.selection import UNFINISHED, Selector
+from asyncqueue.cli import output
+from asyncqueue.cli.options import queues_option, warn_if_new, with_app
+from asyncqueue.cli.prompts import yes_option
+from asyncqueue.cli.selecting import (
+    count_and_run,
+    explain_no_match,
+    filter_options,
+    locate,
+    read_filters,
+    states_option,
+)
+from asyncqueue.errors import InvalidArguments
+from asyncqueue.operations import parsing
+from asyncqueue.operations.bulk import FITTING_STATES, PAST_TENSE, BulkAction, Verb, states_in_words
+from asyncqueue.operations.formats import plural
+from asyncqueue.operations.lookup import choose_queues
+from asyncqueue.operations.refusals import why_not_retried
+from asyncqueue.values import checks
+from asyncqueue.values.model import State
+from asyncqueue.workflows import Signal
+
+_ids_argument = click.argument("ids", nargs=-1, metavar="[ID]...")
+
+
+@click.command()
+@_ids_argument
+@click.option("--all", "--failed", "every", is_flag=True, help="Every failed job that matches.")
+@queues_option
+@states_option(FITTING_STATES["retry"], "Instead of failed jobs, those in this state.")
+@filter_options
+@click.option(
+    "--from-step",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="For one workflow: forget step N and those after it. `show` numbers them.",
+)
+@yes_option
+@with_app()
+async def retry(
+    app: App,
+    ids: Sequence[str],
+    every: bool,
+    names: Sequence[str],
+    states: Sequence[State],
+    from_step: int | None,
+    yes: bool,
+    **options: Any,
+) -> int:
+    """Run failed or cancelled jobs afresh, or scheduled ones now.
+
+    With --state cancelled or scheduled, it asks first.
+    """
+    filters = read_filters(options)
+    if from_step is not None and len(ids) != 1:
+        raise click.UsageError("--from-step goes with the id of one workflow")
+    if _by_id(ids, every or bool(states or filters), "failed"):
+        return await _change_each(
+            app, ids, names, lambda job: job.retry(from_step=from_step), "retry"
+        )
+    states = states or ("failed",)
+    ask = not yes and set(states) != {"failed"}
+    return await _change_matching(app, "retry", names, states, filters, ask=ask)
+
+
+@click.command()
+@_ids_argument
+@click.option("--all", "every", is_flag=True, help="Every unfinished job that matches.")
+@queues_option
+@states_option(UNFINISHED, "Only jobs in this state; repeatable.")
+@filter_options
+@yes_option
+@with_app()
+async def cancel(
+    app: App,
+    ids: Sequence[str],
+    every: bool,
+    names: Sequence[str],
+    states: Sequence[State],
+    yes: bool,
+    **options: Any,
+) -> int:
+    """Cancel jobs, running ones included. `retry` brings them back.
+
+    Without ids, it counts the jobs that match and asks first.
+    """
+    filters = read_filters(options)
+    if _by_id(ids, every or bool(states or filters), "unfinished"):
+        return await _change_each(app, ids, names, Job.cancel, "cancel")
+    return await _change_matching(app, "cancel", names, states or UNFINISHED, filters, ask=not yes)
+
+
+@click.command()
+@click.argument("ids", nargs=-1, required=True, metavar="ID...")
+@queues_option
+@with_app()
+async def delete(app: App, ids: Sequence[str], names: Sequence[str]) -> int:
+    """Delete jobs for good, and so free their ids. For many, see `purge`."""
+    return await _change_each(app, ids, names, Job.delete, "delete")
+
+
+@click.command()
+@click.argument("name", metavar="QUEUE")
+@click.option(
+    "--state",
+    "-s",
+    type=click.Choice(FITTING_STATES["delete"], case_sensitive=False),
+    required=True,
+    help="The jobs to delete.",
+)
+@filter_options
+@yes_option
+@with_app()
+async def purge(app: App, name: str, state: State, yes: bool, **options: Any) -> None:
+    """Delete a queue's jobs in one state. Asks first."""
+    (queue,), filters = await choose_queues(app, [name]), read_filters(options)
+    action = BulkAction(verb="delete", queue=queue.name, selector=_selector([state], filters))
+    deleted = await count_and_run(app, [action], ask=not yes)
+    output.say(f"Deleted {plural(sum(deleted.values()), f'{state} job')} from {queue.name}.")
+    if not deleted:
+        await explain_no_match(app, [queue], filters)
+
+
+@click.command()
+@click.argument("name", metavar="QUEUE")
+@click.argument("to", metavar="TO")
+@states_option(FITTING_STATES["move"], "Only jobs in this state; repeatable.")
+@filter_options
+@yes_option
+@with_app()
+async def move(
+    app: App, name: str, to: str, states: Sequence[State], yes: bool, **options: Any
+) -> None:
+    """Move jobs to another queue, with their attempts, errors and order. Asks first.
+
+    Active and keyed jobs, workflows and their children stay, and so do jobs whose ids the other
+    queue has. If it is interrupted, run it again.
+    """
+    (queue,), filters = await choose_queues(app, [name]), read_filters(options)
+    target = await warn_if_new(app, to)
+    selector = _selector(states or FITTING_STATES["move"], filters)
+    action = BulkAction(verb="move", queue=queue.name, selector=selector, to=target.name)
+    moved = await count_and_run(app, [action], ask=not yes)
+    if not moved:
+        await action.finish_earlier_moves(app)
+        await explain_no_match(app, [queue], filters)
+    output.say(f"Moved {plural(sum(moved.values()), 'job')} from {queue.name} to {target.name}.")
+
+
+@click.command()
+@click.argument("id")
+@click.argument("name")
+@click.argument("value", default="null", metavar="[JSON]")
+@queues_option
+@click.option("--id", "signal_id", metavar="ID", help="A signal with the same id is ignored.")
+@with_app()
+async def signal(
+    app: App, id: str, name: str, value: str, names: Sequence[str], signal_id: str | None
+) -> None:
+    """Send a signal to a workflow.
+
+    \b
+      asyncqueue signal order-7 approved '{"ok": true}'
+    """
+    try:
+        data = parsing.json_value(value)
+    except ValueError as error:
+        raise InvalidArguments(
+            f"a signal's value must be JSON, with quotes around text ({error}): "
+            f"{checks.brief(value)}"
+        ) from None
+    job = await locate(await choose_queues(app, names), id)
+    if not await Signal[Any](name).send(app.queue(job.queue).job(job.id), data, id=signal_id):
+        raise click.ClickException(f"job {job.id!r} has finished, so it takes no signal")
+    output.say(f"Sent {name} to {job.id} in {job.queue}.")
+    if job.waiting_for and job.waiting_for.kind == "signal" and job.waiting_for.name != name:
+        output.say(f"warning: it is waiting for the signal {job.waiting_for.name!r}", err=True)
+
+
+def _by_id(ids: Sequence[str], selects: bool, kind: str) -> bool:
+    if ids and selects:
+        raise click.UsageError("give either the ids of jobs, or --all and filters, not both")
+    if not ids and not selects:
+        raise click.UsageError(f"give the ids of jobs, a filter, or --all for every {kind} job")
+    return bool(ids)
+
+
+def _selector(states: Sequence[State], filters: Filters) -> Selector:
+    return Selector(states=tuple(dict.fromkeys(states)), **filters)
+
+
+async def _change_each(
+    app: App,
+    ids: Sequence[str],
+    names: Sequence[str],
+    change: Callable[[Job[Any]], Awaitable[bool]],
+    verb: Verb,
+) -> int:
+    """Every id is looked up first, so that a slip in one changes nothing."""
+    queues, done = await choose_queues(app, names), PAST_TENSE[verb]
+    code = 0
+    for info in [await locate(queues, id) for id in dict.fromkeys(ids)]:
+        job = app.queue(info.queue).job(info.id)
+        if await change(job):
+            output.say(f"{done.capitalize()} {info.id} in {info.queue}.")
+            continue
+        why = await why_not_retried(job, info) if verb == "retry" else None
+        advice = f": {why}" if why else ""
+        output.say(f"error: job {info.id!r} is {info.state} and can't be {done}{advice}", err=True)
+        code = 1
+    return code
+
+
+async def _change_matching(
+    app: App,
+    verb: Verb,
+    names: Sequence[str],
+    states: Sequence[State],
+    filters: Filters,
+    *,
+    ask: bool,
+) -> int:
+    queues, selector = await choose_queues(app, names), _selector(states, filters)
+    actions = [BulkAction(verb=verb, queue=queue.name, selector=selector) for queue in queues]
+    changed = await count_and_run(app, actions, ask=ask)
+    for name, count in changed.items():
+        output.say(f"{PAST_TENSE[verb].capitalize()} {plural(count, 'job')} in {name}.")
+    if not changed:
+        output.say(f"No {states_in_words(selector.states)} jobs match.")
+        await explain_no_match(app, queues, filters)
+    return 0

@@ -1,0 +1,91 @@
+"""The commands that act on a whole store: `migrate` and `copy`."""
+
+from __future__ import annotations
+
+import sys
+
+import click
+
+from asyncqueue.api import transfer
+from asyncqueue.api.app import App, state_of
+from asyncqueue.api.queue import Queue
+from asyncqueue.cli import output, prompts
+from asyncqueue.cli.options import with_app
+from asyncqueue.cli.selecting import report_skipped
+from asyncqueue.errors import ConfigurationError
+from asyncqueue.operations.formats import plural
+from asyncqueue.operations.lookup import read_each
+from asyncqueue.stores.contract.store import FORMAT
+
+
+@click.command()
+@click.option("--sql", is_flag=True, help="Print the statements instead, without connecting.")
+@click.option(
+    "--finish",
+    is_flag=True,
+    help="Also shut out the previous release, which turns on the features that it would mishandle.",
+)
+@prompts.yes_option
+@with_app(creates=True)
+async def migrate(app: App, sql: bool, finish: bool, yes: bool) -> None:
+    """Create the store's schema, or bring it up to this release's.
+
+    The previous release goes on working on the store until --finish, which can't be undone. On a
+    terminal, that asks first.
+    """
+    client = state_of(app).client
+    store = client.backend.description
+    if sql:
+        if finish:
+            raise click.UsageError("--finish changes the store itself, so it can't go with --sql")
+        click.echo(client.backend.migration_sql().rstrip())
+        return
+
+    async def admits_previous() -> bool:
+        return (await client.ask(lambda store: store.format())).oldest < FORMAT
+
+    if finish and _asks(yes) and await admits_previous():
+        question = f"Stop every process of the previous release that uses {store}, for good?"
+        prompts.confirm(question, "nothing was changed")
+    output.say(f"{store} is at format {await app.migrate(finish=finish)}.")
+    if await admits_previous():
+        output.say(
+            "The previous release can still use it. Once no process runs that, run: "
+            "asyncqueue migrate --finish"
+        )
+
+
+@click.command()
+@click.argument("target_url", metavar="URL")
+@click.option("--to-prefix", metavar="PREFIX", help="The prefix there; by default, the one here.")
+@prompts.yes_option
+@with_app()
+async def copy(app: App, target_url: str, to_prefix: str | None, yes: bool) -> int:
+    """Copy every job, schedule, pause and limit to the store at URL.
+
+    Stop the workers first. This store keeps its jobs. If the copy is interrupted, run it again. On
+    a terminal, it asks first.
+    """
+    source = state_of(app).client
+    prefix = source.options.prefix if to_prefix is None else to_prefix
+    other = App(target_url, prefix=prefix, store_timeout=source.timeout)
+    target = state_of(other).client
+    here, there = source.backend.description, target.backend.description
+    if there.startswith("memory:"):
+        raise ConfigurationError("memory:// ends with this command; copy to a store that lasts")
+    counts = await read_each(await app.queues(), Queue.counts)
+    total = sum(sum(each.values()) for each in counts)
+    if _asks(yes):
+        question = f"Copy {plural(total, 'job')} from {here} to {there}?"
+        prompts.confirm(question, "nothing was copied")
+    async with other:
+        with prompts.progress("Copying", total) as show:
+            copied = await transfer.copy_store(source, target, progress=show)
+    report_skipped(copied)
+    output.say(f"Copied {plural(copied, 'job')} to {there}.")
+    return 1 if copied.skipped else 0
+
+
+def _asks(yes: bool) -> bool:
+    """Neither command removes a job, so a deployment's script may run them without --yes."""
+    return not yes and sys.stdin is not None and sys.stdin.isatty()

@@ -1,0 +1,44 @@
+"""Jobs that went wrong, grouped by the way in which they did."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from asyncqueue.values.model import CRASHED, JobInfo
+
+_VARYING = re.compile(r"\b(?!\d{3}\b)[\w-]*\d[\w-]*|(?<![A-Z]{4} )(?<!status )\b\d{3}\b")
+"""Ids and other numbers, which make one error look like many. An HTTP status isn't one."""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Cause:
+    """Jobs of one task that last failed in the same way."""
+
+    count: int
+    example: JobInfo
+    """The first of them that was read."""
+    type: str
+    message: str
+    """The first line of the example's error."""
+
+    @property
+    def crashed(self) -> bool:
+        return self.type == CRASHED
+
+    def __str__(self) -> str:
+        return f"{self.type}: {self.message}".removesuffix(": ")
+
+
+def group_by_cause(jobs: Iterable[JobInfo]) -> list[Cause]:
+    """The commonest first. Jobs without an error are left out."""
+    alike: dict[tuple[str, str, str], list[Cause]] = {}
+    for job in jobs:
+        if error := job.error:
+            message = error.message.strip().partition("\n")[0][:200]
+            key = job.task, error.type, _VARYING.sub("#", message)
+            cause = Cause(count=1, example=job, type=error.type, message=message)
+            alike.setdefault(key, []).append(cause)
+    causes = [replace(each[0], count=len(each)) for each in alike.values()]
+    return sorted(causes, key=lambda cause: -cause.count)

@@ -1,0 +1,120 @@
+"""One filter chooses the jobs that a page lists, counts and acts on."""
+
+import pytest
+
+from asyncqueue import App, Fail, Worker
+from asyncqueue.dashboard import create_dashboard
+from tests.dashboard.helpers import anyone, client, confirm, links, text
+
+
+@pytest.fixture
+def web(make_app, app, store_kind):
+    """A dashboard without the tasks' code, as with --url. Only one app can reach a memory store."""
+    return client(create_dashboard(app if store_kind == "memory" else make_app(), auth=anyone))
+
+
+async def ids_in(app, state, queue="default"):
+    return [job.id async for job in app.queue(queue).jobs(state)]
+
+
+async def test_a_tenant_is_named_and_its_unfinished_jobs_are_cancelled(app, web):
+    calls = [app.call("t", group="acme" if n % 4 else "small") for n in range(12)]
+    await app.enqueue_many([*calls, app.call("t", group="acme", delay=600)])
+
+    page = text(await web.get("jobs?queue=default&state=waiting"))
+    assert "Largest backlogs by group 9 acme 9 waiting" in page
+    states = ["scheduled", "active", "waiting"]
+    question, agree = await confirm(web, "cancel-all", state=states, group="acme")
+    assert "Cancel 10 unfinished jobs of group 'acme' in default?" in question
+    await app.enqueue("t", group="acme", id="later")
+    assert "Cancelled 10 jobs." in await agree()
+    assert [job.id async for job in app.queue().jobs("waiting", group="acme")] == ["later"]
+
+    _, agree = await confirm(web, "retry-failed", state="cancelled", group="acme")
+    assert "10 jobs will run again." in await agree()
+
+
+async def test_the_filter_suggests_counts_and_takes_short_names(app, web):
+    @app.task(name="shop.charge")
+    async def charge(order: int) -> None:
+        raise Fail("declined" if order % 2 else "timed out")
+
+    await app.enqueue_many(charge.options(id=str(n)).call(n) for n in range(6))
+    await Worker(app).run(burst=True)
+
+    async def listed(**filters):
+        page = await web.get("jobs", params={"queue": "default", "state": "failed", **filters})
+        assert '<option value="shop.charge">' in page.text
+        return text(page), len(links(page, "./job?"))
+
+    page, rows = await listed(task="charge ", error="DECLINED")
+    assert "3 failed jobs of shop.charge with 'DECLINED' in the error" in page and rows == 3
+    page, rows = await listed(where="order=4")
+    assert "1 failed job with order=4" in page and rows == 1
+
+    _, agree = await confirm(web, "retry-failed", state="failed", task="charge", error="timed")
+    assert "3 jobs will run again." in await agree()
+    _, agree = await confirm(web, "purge", state="failed", where='{"order": 3}')
+    assert "Deleted 1 job." in await agree()
+    assert sorted(await ids_in(app, "failed")) == ["1", "5"]
+
+
+async def test_a_job_that_joins_a_list_after_the_question_is_left_alone(app, web):
+    replayed = await app.enqueue("t", id="replayed", priority=9)
+    await replayed.cancel()
+    await app.enqueue("t", id="counted")
+    _, agree = await confirm(web, "purge", state="waiting")
+    await replayed.retry()
+    await agree()
+    assert await ids_in(app, "waiting") == ["replayed"]
+
+
+async def test_every_action_checks_the_state_that_the_page_showed(app, web):
+    cancelled = await app.enqueue("t", id="x", delay=600)
+    await cancelled.cancel()
+    promoted = await app.enqueue("t", id="y", delay=600)
+    await promoted.retry()
+    for action, id in [("retry", "x"), ("retry-workflow", "x"), ("cancel", "y"), ("delete", "x")]:
+        answer = await web.post(action, data={"queue": "default", "id": id, "state": "scheduled"})
+        assert "Nothing changed: 1 job had changed in the meantime." in text(answer)
+    assert (await ids_in(app, "cancelled"), await ids_in(app, "waiting")) == (["x"], ["y"])
+
+
+async def test_a_move_says_what_stayed_and_an_emptied_queue_can_be_removed(app, web):
+    await app.enqueue_many(app.call("t", id=id) for id in "abc")
+    await app.enqueue("t", id="b", queue="slow")
+    _, agree = await confirm(web, "move", state="waiting")
+    assert "Moved 2 jobs. 1 job stayed" in await agree(to="slow ")
+    assert await ids_in(app, "waiting", "slow") == ["b", "a", "c"]
+
+    assert "still has 1 waiting job" in text(await web.post("remove", data={"queue": "default"}))
+    await app.queue().job("b").delete()
+    assert "Removed the queue." in text(await web.post("remove", data={"queue": "default"}))
+    assert [queue.name for queue in await app.queues()] == ["slow"]
+
+
+async def test_a_job_that_crashed_its_workers_is_named_and_left_out_of_a_replay():
+    class WorkerCrashed(Fail):
+        """An error of the type that workers record for a crash."""
+
+    app = App("memory://")
+    web = client(create_dashboard(app, auth=anyone))
+
+    @app.task(name="extract")
+    async def extract(crash: bool) -> None:
+        raise WorkerCrashed if crash else Fail
+
+    await extract.options(id="bad").enqueue(True)
+    await Worker(app).run(burst=True)
+    overview = text(await web.get(""))
+    assert "Job bad (extract) crashed the workers that ran it" in overview
+    assert "Retry all" not in overview
+
+    await extract.enqueue(False)
+    await Worker(app).run(burst=True)
+    question, agree = await confirm(web, "retry-failed", state="failed")
+    assert "Retry 1 failed job in default? This leaves out 1 job that crashed" in question
+    await agree()
+    assert await ids_in(app, "failed") == ["bad"]
+    _, agree = await confirm(web, "retry-failed", state="failed", error="WorkerCrashed")
+    assert "1 job will run again." in await agree()
