@@ -23,7 +23,7 @@ except ImportError:
 _SCRAPE_TIME = 3.0
 """Seconds that a scrape waits for the store; Prometheus itself gives up after ten."""
 _BUCKETS = (0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 60, 300, 900, 3600)
-_OUTCOMES = ("completed", "retried", "failed", "snoozed", "released", "lost")
+_OUTCOMES = ("completed", "retried", "failed", "snoozed", "suspended", "released", "lost")
 
 
 def enable(app: App, registry: CollectorRegistry | None) -> None:
@@ -127,6 +127,10 @@ def _gauges(queues: Sequence[QueueInfo] | None) -> list[Metric]:
     up = gauge("store_up", "Whether the store answered this scrape.")
     jobs = gauge("jobs", "Jobs in the store.", "queue", "state")
     age = gauge("oldest_age_seconds", "How long the oldest waiting job has been due.", "queue")
+    claimable = gauge(
+        "claimable_age_seconds", "The same, among jobs that only lack a free worker.", "queue"
+    )
+    suspended = gauge("suspended", "Scheduled jobs that are waiting workflows.", "queue")
     workers = gauge("workers", "Live workers that serve the queue.", "queue")
     paused = gauge("paused", "Whether the queue is paused.", "queue")
     up.add_metric([], queues is not None)
@@ -134,6 +138,8 @@ def _gauges(queues: Sequence[QueueInfo] | None) -> list[Metric]:
         for state, count in queue.counts.items():
             jobs.add_metric([queue.name, state], count)
         age.add_metric([queue.name], queue.oldest_age or 0)
+        claimable.add_metric([queue.name], queue.claimable_age or 0)
+        suspended.add_metric([queue.name], queue.suspended)
         workers.add_metric([queue.name], len(queue.workers))
         paused.add_metric([queue.name], queue.paused)
-    return [up, jobs, age, workers, paused]
+    return [up, jobs, age, claimable, suspended, workers, paused]

@@ -6,7 +6,7 @@ import pytest
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
-from asyncqueue import App, ConfigurationError, Retry, Snooze, Worker, current_job
+from asyncqueue import App, ConfigurationError, Limit, Retry, Snooze, Worker, current_job
 from asyncqueue.telemetry import enable_metrics
 from asyncqueue.testing import Harness
 from tests.support import Port, Process, Proxy, eventually
@@ -46,6 +46,25 @@ async def test_depth_and_age_come_from_the_store(app):
     assert seen["jobs", name, "waiting"] == seen["jobs", name, "scheduled"] == 1
     assert seen["jobs", name, "failed"] == seen["workers", name] == 0
     assert 0.04 < seen["oldest_age_seconds", name] < 60
+
+
+async def test_a_throttled_group_ages_the_queue_but_asks_for_no_workers(app):
+    app.queue(group_limit=Limit(rate="1/h"))
+    app.task(lambda: None, name="t")
+    scrape = metered(app)
+
+    async def ages():
+        seen = await scrape()
+        return seen["oldest_age_seconds", "default"] > 0, seen[
+            "claimable_age_seconds", "default"
+        ] > 0
+
+    first, *_ = await app.enqueue_many([app.call("t", group="busy")] * 3)
+    async with Worker(app):
+        await first.result(timeout=30)
+        await eventually(ages, (True, False))
+    await app.enqueue("t", group="other")
+    await eventually(ages, (True, True))
 
 
 async def test_each_attempt_is_counted_by_outcome_with_its_times():
