@@ -45,7 +45,8 @@ def load(target: str, options: StoreOptions) -> Backend:
         return FileBackend(path, options)
     extra, title = _SERVERS[scheme]
     try:
-        module = import_module(f"{__name__}.dialects.{extra}")
+        package = "dialects" if extra == "mssql" else "engines"
+        module = import_module(f"{__name__}.{package}.{extra}")
     except ModuleNotFoundError as error:
         if (error.name or "").startswith("asyncqueue"):
             raise

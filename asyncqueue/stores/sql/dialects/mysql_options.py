@@ -1,50 +1,122 @@
-"""The options of a MySQL URL, in the many spellings that its clients have."""
+"""The TLS options of a MySQL URL, in the many spellings that its clients have.
+
+Names and values are compared as `word` leaves them.
+"""
 
 from __future__ import annotations
 
 import re
 import ssl
+from enum import IntEnum
 
 from asyncqueue.errors import ConfigurationError
+from asyncqueue.stores.sql.engines.urls import is_false, verifying_context
 
-# How other clients ask for TLS. A value that isn't listed, such as `true` or JSON, gets the most.
-_TLS_FLAGS = ("sslverifyidentity", "sslverifycert", "sslaccept", "ssl", "tls", "usessl")
-_TLS_WORDS = {
-    **dict.fromkeys(["0", "false", "no", "off", "disable", "disabled", "prefer", "preferred"], ""),
-    **dict.fromkeys(["require", "required", "skipverify", "acceptinvalidcerts"], "required"),
-    "verifyca": "verifyca",
+
+class Tls(IntEnum):
+    """From least to most. The modes mean what they do to MySQL's own client."""
+
+    DISABLED = 0
+    ON_DEMAND = 1
+    """The URL doesn't say: plain text, unless the server refuses that."""
+    PREFERRED = 2
+    REQUIRED = 3
+    VERIFY_CA = 4
+    VERIFY_IDENTITY = 5
+
+
+_MODES = {
+    **dict.fromkeys(["disabled", "disable"], Tls.DISABLED),
+    **dict.fromkeys(["preferred", "prefer"], Tls.PREFERRED),
+    **dict.fromkeys(["required", "require", "skipverify", "acceptinvalidcerts"], Tls.REQUIRED),
+    "verifyca": Tls.VERIFY_CA,
+    **dict.fromkeys(["verifyidentity", "verifyfull"], Tls.VERIFY_IDENTITY),
 }
-
-
-def is_true(value: str | None) -> bool:
-    return (value or "").lower() in ("1", "true", "yes", "on")
+# Without an ssl-mode these choose it. A value that is no mode, such as `true` or JSON, gets the most.
+_SWITCHES = ("sslverifyidentity", "sslverifycert", "sslaccept", "ssl", "tls", "usessl")
+# Whatever the mode, each of these asks for at least so much.
+_DEMANDS = {
+    **dict.fromkeys(["ssl", "tls", "usessl", "sslaccept", "requiressl"], Tls.REQUIRED),
+    **dict.fromkeys(["sslverifycert", "verifyservercertificate"], Tls.VERIFY_CA),
+    **dict.fromkeys(
+        ["sslverifyidentity", "sslcheckhostname", "sslverifyservercert"], Tls.VERIFY_IDENTITY
+    ),
+}
+_AUTHORITY = ("sslca", "sslrootcert", "serversslcert")
+_VERSIONS = ("tlsversion", "tlsversions", "enabledtlsprotocols")
+_KNOWN = {
+    *("sslmode", "sslcapath", "sslcert", "sslkey", "sslkeypassword", "sslcrl", "sslcipher"),
+    *("ssldisabled", "trustservercertificate", *_DEMANDS, *_AUTHORITY, *_VERSIONS),
+}
 
 
 def word(text: str) -> str:
     return re.sub("[-_]", "", text).lower()
 
 
-def tls_context(given: dict[str, str]) -> ssl.SSLContext | None:
-    """The modes mean what they do to MySQL's own client."""
-    authority, certificate = given.get("sslca"), given.get("sslcert")
-    asked = [
-        _TLS_WORDS.get(word(given[flag]), "verifyidentity") for flag in _TLS_FLAGS if flag in given
-    ]
-    implied = "verifyidentity" if authority or certificate else "disabled"
-    mode = word(given.get("sslmode", next(filter(None, asked), implied)))
-    if mode in ("disabled", "disable", "preferred", "prefer"):
-        return None
-    if mode not in ("required", "require", "verifyca", "verifyidentity", "verifyfull"):
-        raise ConfigurationError(
-            "the URL's ssl-mode must be DISABLED, REQUIRED, VERIFY_CA or VERIFY_IDENTITY"
-        )
+def _asked(value: str, otherwise: Tls) -> Tls:
+    return Tls.DISABLED if is_false(value) else _MODES.get(word(value), otherwise)
+
+
+def _first(given: dict[str, str], names: tuple[str, ...]) -> str | None:
+    return next((given[name] for name in names if name in given), None)
+
+
+def tls_mode(given: dict[str, str]) -> Tls:
+    for name, value in given.items():
+        if re.search("ssl|tls|cert|encrypt", name) and name not in _KNOWN and not is_false(value):
+            raise ConfigurationError(
+                f"the URL's option {name} asks for security that asyncqueue can't give; use "
+                "ssl-mode, ssl_ca, ssl_cert and ssl_key instead"
+            )
+    has_authority = bool(_first(given, (*_AUTHORITY, "sslcapath")))
+    switched = [_asked(given[name], Tls.VERIFY_IDENTITY) for name in _SWITCHES if name in given]
+    if "sslmode" in given:
+        if (mode := _MODES.get(word(given["sslmode"]))) is None:
+            raise ConfigurationError(
+                "the URL's ssl-mode must be DISABLED, PREFERRED, REQUIRED, VERIFY_CA or "
+                "VERIFY_IDENTITY"
+            )
+    elif any(switched):
+        mode = next(filter(None, switched))
+    elif has_authority or "sslcert" in given:
+        mode = Tls.VERIFY_IDENTITY
+    else:
+        tuned = _first(given, (*_VERSIONS, "sslcipher", "sslcrl"))
+        mode = Tls.PREFERRED if tuned else Tls.ON_DEMAND
+    for name in given.keys() & _DEMANDS.keys():
+        demand = min(_asked(given[name], _DEMANDS[name]), _DEMANDS[name])
+        if demand > mode is Tls.DISABLED:
+            raise ConfigurationError(
+                f"the URL's option {name} asks for TLS, and its ssl-mode is DISABLED; remove one"
+            )
+        mode = max(mode, demand)
+    checks = (has_authority or "sslcrl" in given) and mode is not Tls.DISABLED
+    return max(mode, Tls.VERIFY_CA) if checks else mode
+
+
+def tls_context(given: dict[str, str], mode: Tls) -> ssl.SSLContext:
     try:
-        context = ssl.create_default_context(cafile=authority)
-        if certificate:
-            context.load_cert_chain(certificate, given.get("sslkey"))
+        if mode >= Tls.VERIFY_CA:
+            context = verifying_context(_first(given, _AUTHORITY), given.get("sslcapath"))
+        else:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        if certificate := given.get("sslcert"):
+            password = given.get("sslkeypassword", "")
+            context.load_cert_chain(certificate, given.get("sslkey"), password)
+        if revoked := given.get("sslcrl"):
+            context.load_verify_locations(revoked)
+            context.verify_flags |= ssl.VERIFY_CRL_CHECK_LEAF
     except OSError as error:
         raise ConfigurationError(f"cannot load the URL's TLS files: {error}") from None
-    context.check_hostname = mode in ("verifyidentity", "verifyfull")
-    if mode.startswith("require") and not authority:
+    context.check_hostname = mode is Tls.VERIFY_IDENTITY
+    if mode < Tls.VERIFY_CA:
         context.verify_mode = ssl.CERT_NONE
+    if ciphers := given.get("sslcipher"):
+        try:
+            context.set_ciphers(ciphers)
+        except ssl.SSLError:
+            raise ConfigurationError("the URL's ssl_cipher names no cipher of OpenSSL's") from None
+    if re.findall(r"1\.\d", _first(given, _VERSIONS) or "") == ["1.3"]:
+        context.minimum_version = ssl.TLSVersion.TLSv1_3
     return context

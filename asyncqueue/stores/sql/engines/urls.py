@@ -1,8 +1,9 @@
-"""The URL of a database server, taken apart."""
+"""The URL of a database server, taken apart, and what its options mean on any server."""
 
 from __future__ import annotations
 
 import re
+import ssl
 from dataclasses import dataclass, field
 from urllib.parse import parse_qsl, unquote
 
@@ -13,6 +14,23 @@ _URL = re.compile(
     rf"(?:(?P<user>[^:/?#]*)(?::(?P<password>[^/?#]*))?@)?(?P<hosts>{_HOST}(?:,{_HOST})*)"
     r"(?:/(?P<database>[^?#@]*))?(?:\?(?P<query>[^=@]*(?:=.*)?))?"
 )
+
+
+def is_true(value: str | None) -> bool:
+    return (value or "").lower() in ("1", "true", "yes", "on")
+
+
+def is_false(value: str | None) -> bool:
+    return (value or "").lower() in ("0", "false", "no", "off")
+
+
+def verifying_context(cafile: str | None = None, capath: str | None = None) -> ssl.SSLContext:
+    """A context that trusts the authorities given, or else the system's."""
+    context = ssl.create_default_context(cafile=cafile, capath=capath)
+    # From Python 3.13 the default also demands extensions that the authorities made by MySQL and by
+    # `openssl req` lack. The databases' own clients take those, and the chain is still verified.
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    return context
 
 
 @dataclass(frozen=True)
@@ -44,6 +62,13 @@ class Url:
     @property
     def description(self) -> str:
         return f"{self.scheme}://{self.user}{'@' if self.user else ''}{self.hosts}/{self.database}"
+
+    @property
+    def uses_procedures(self) -> bool:
+        value = self.options.get("procedures", "on")
+        if not is_true(value) and not is_false(value):
+            raise ConfigurationError("the URL's procedures= must be on or off")
+        return is_true(value)
 
     def address(self, default_port: int) -> tuple[str, int]:
         """The one host and its port."""

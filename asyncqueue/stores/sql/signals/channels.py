@@ -1,37 +1,71 @@
-"""Signals on PostgreSQL, by LISTEN and NOTIFY."""
+"""Signals on PostgreSQL: the channels, and the SQL that notifies them.
+
+Each queue has a channel for all its workers and one for those who watch its jobs. Each worker also
+has a channel of its own, so that a new job can wake just one. While a worker listens there it holds
+an advisory lock, by which others tell it from one that has died or can only poll.
+"""
 
 from __future__ import annotations
 
-import asyncio
-from base64 import b64decode, b64encode
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from base64 import b64encode
 
 from asyncqueue.stores.contract.records import Signal
 from asyncqueue.stores.sql.schema.tables import key_of
-from asyncqueue.stores.sql.signals.subscribers import Notice, Subscribers, Topic
+from asyncqueue.stores.sql.signals.subscribers import Notice, Topic
 
-if TYPE_CHECKING:
-    import asyncpg
-
-PING_INTERVAL = 2
-PING_DEADLINE = 4
-_MAX_NAMES = 5_900
+MAX_NAMES = 5_900
 """Bytes that still fit a notification once they are in base64."""
+
+BUSY, FULL = 0, 1
+"""Values of `idle_since`, other than a time. A BUSY worker will claim again without being told. A
+FULL one waits for a signal, but had no slot to spare."""
+
+_WAKE = """\
+WITH live AS (
+    SELECT id, idle_since FROM {workers} WHERE queue_key = {key} AND live_until > {now}
+        AND id <> {but}
+), chosen AS (
+    SELECT id, row_number() OVER (ORDER BY idle_since DESC) AS place FROM live
+    WHERE idle_since >= {least} AND NOT pg_try_advisory_xact_lock_shared({lock})
+    ORDER BY place LIMIT 2
+), message (channel, payload) AS (
+    SELECT '{personal}' || id, (ARRAY['added ', 'standby '])[place] || {key} FROM chosen
+    UNION ALL
+    SELECT '{shared}' || to_hex({key}), 'added ' || encode(convert_to({but}, 'UTF8'), 'base64')
+    WHERE {news} AND (EXISTS (SELECT FROM live WHERE idle_since IS NULL) OR {nobody})
+)
+SELECT count(pg_notify(channel, payload)) FROM message"""
+
+
+def shared_stem(prefix: str, *, watching: bool) -> str:
+    """What a queue's key follows in its channel's name. Hashes keep the name within 63 bytes."""
+    return f"asyncqueue_{'jobs' if watching else 'work'}_{key_of(prefix):x}_"
 
 
 def channel(prefix: str, topic: Topic) -> str:
-    """Made of hashes, because a channel's name ends after 63 bytes."""
-    listeners = "jobs" if topic.watching else "work"
-    return f"asyncqueue_{listeners}_{key_of(prefix):x}_{topic.queue_key:x}"
+    return f"{shared_stem(prefix, watching=topic.watching)}{topic.queue_key:x}"
+
+
+def personal_channel(prefix: str, worker: str) -> str:
+    return f"asyncqueue_{key_of(prefix):x}_{worker}"
+
+
+def listening_lock(prefix: str, worker: str) -> str:
+    """SQL for the key of the advisory lock of the worker that the expression `worker` names."""
+    return f'hashtextextended({worker} COLLATE "C", {key_of(prefix)})'
+
+
+def literal(text: str) -> str:
+    return "E'" + text.replace("\\", "\\\\").replace("'", "''") + "'"
 
 
 def notify(prefix: str, notice: Notice) -> list[str]:
+    """Statements that give a notice to everyone who listens on its queue."""
     name = channel(prefix, Topic(notice.queue_key, notice.signal is Signal.CHANGED))
     names = "\n".join(notice.names).encode()
     statements = []
     while True:
-        cut = names.rfind(b"\n", 0, _MAX_NAMES) if len(names) > _MAX_NAMES else len(names)
+        cut = names.rfind(b"\n", 0, MAX_NAMES) if len(names) > MAX_NAMES else len(names)
         # In base64, nothing that a user wrote needs quoting.
         statements.append(
             f"NOTIFY {name}, '{notice.signal.value} {b64encode(names[:cut]).decode()}'"
@@ -40,33 +74,32 @@ def notify(prefix: str, notice: Notice) -> list[str]:
             return statements
 
 
-async def listen(connection: asyncpg.Connection[Any], prefix: str, listeners: Subscribers) -> None:
-    """Keep the listeners subscribed, until the connection fails or misses a deadline."""
-    live: dict[str, Topic] = {}
+def wake(prefix: str, key: str, but: str = "''") -> str:
+    """A query that tells a worker of new work, and a second to stand by. It takes expressions.
 
-    def hear(_: object, pid: int, name: str, payload: object) -> None:
-        signal, _, names = str(payload).partition(" ")
-        with suppress(ValueError, KeyError):  # not one of ours, or from a later release
-            decoded = b64decode(names).decode().split("\n") if names else []
-            listeners.tell([Notice(live[name].queue_key, Signal(signal), decoded)])
+    It prefers the worker that went idle last. A busy one will do, because it may be going idle at
+    this moment without having seen the work; it answers, and passes on what it can't take. Everyone
+    is told if nobody can be told alone, or if a worker of format 1 is live.
+    """
+    return _wake(prefix, key, but, least=BUSY, news="true", nobody="NOT EXISTS (TABLE chosen)")
 
-    connection.add_termination_listener(lambda _: listeners.changed.set())
-    while True:
-        topics, newcomers = listeners.survey()
-        wanted = {channel(prefix, topic): topic for topic in topics}
-        for name in wanted.keys() - live.keys():
-            live[name] = wanted[name]
-            newcomers.add(wanted[name])
-            async with asyncio.timeout(PING_DEADLINE):
-                await connection.add_listener(name, hear)
-        listeners.reset(newcomers)
-        for name in live.keys() - wanted.keys():
-            async with asyncio.timeout(PING_DEADLINE):
-                await connection.remove_listener(name, hear)
-            del live[name]
-        with suppress(TimeoutError):
-            async with asyncio.timeout(PING_INTERVAL):
-                await listeners.changed.wait()
-        if connection.is_closed() or not listeners.changed.is_set():
-            async with asyncio.timeout(PING_DEADLINE):
-                await connection.execute("SELECT")
+
+def pass_on(prefix: str, key: str, but: str, news: str = "false") -> str:
+    """A query that tells an idle worker, if there is one, of the work that `but` leaves behind.
+
+    With `news` it also tells the workers of format 1, which have heard of any other work already.
+    """
+    return _wake(prefix, key, but, least=FULL, news=news, nobody="false")
+
+
+def _wake(prefix: str, key: str, but: str, **rules: object) -> str:
+    return _WAKE.format(
+        workers="{workers}",
+        now="{now}",
+        key=key,
+        but=but,
+        lock=listening_lock(prefix, "id"),
+        personal=personal_channel(prefix, ""),
+        shared=shared_stem(prefix, watching=False),
+        **rules,
+    )

@@ -1,82 +1,125 @@
-"""Signals for a database that can't push them: watch each queue's counters and its inbox."""
+"""Signals for a database that can't push them.
+
+A poll reads each queue's counters and inbox for workers, and the log of changes for watchers.
+"""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
+from time import monotonic
+from typing import Protocol
 
 from asyncqueue.errors import AsyncQueueError
 from asyncqueue.stores.contract.records import Signal
 from asyncqueue.stores.contract.store import BATCH
-from asyncqueue.stores.sql.dialects.base import Connection, Work
-from asyncqueue.stores.sql.signals import subscribers
+from asyncqueue.stores.sql.dialects.base import Connection, T, Work
+from asyncqueue.stores.sql.signals import changes, subscribers
 from asyncqueue.stores.sql.signals.subscribers import Notice, Subscribers, Topic
 
-ChangeCounters = dict[tuple[int, Signal], object]
-"""For each queue and signal, a value that changes whenever the signal is due."""
-Read = Callable[[Work[ChangeCounters | None]], Awaitable[ChangeCounters | None]]
-
 RETRY = 0.5
+MANY_QUEUES = 20
+"""With more than this, a poll first asks whether anything has happened on any queue."""
+
+_TOTALS = (
+    "SELECT arrived, latest, (SELECT SUM(added + revoked + changed) FROM {queues}) FROM (SELECT "
+    "COUNT(*) AS arrived, MAX(seq) AS latest FROM {jobs@inbox} WHERE state = 'new') AS inbox"
+)
+_INBOXES = (
+    "SELECT queue_key, COUNT(*), MAX(seq) FROM {jobs@inbox} "
+    "WHERE state = 'new' AND queue_key IN :keys GROUP BY queue_key"
+)
+_COUNTERS = "SELECT queue_key, added, revoked, changed FROM {queues} WHERE queue_key IN :keys"
 
 
-async def _read_counters(db: Connection, topics: set[Topic], force: bool) -> ChangeCounters | None:
-    if not await db.may_have_news() and not force:
-        return None
-    counts: ChangeCounters = {}
+class Read(Protocol):
+    """Runs work that only reads."""
+
+    def __call__(self, work: Work[T], /) -> Awaitable[T]: ...
+
+
+@dataclass(frozen=True)
+class _Seen:
+    """What one poll found, for the next to compare with."""
+
+    totals: tuple[object, ...] | None = None
+    counters: dict[tuple[int, Signal], object] = field(default_factory=dict)
+    """For each queue and signal, a value that changes whenever the signal is due."""
+    place: changes.Place | None = None
+    """How far the log of changes has been read, while anybody watches."""
+
+
+async def _look(
+    db: Connection, topics: set[Topic], last: _Seen, *, afresh: bool
+) -> tuple[_Seen, list[Notice]]:
+    if not await db.may_have_news() and not afresh:
+        return replace(last, place=last.place and replace(last.place, at=monotonic())), []
     keys = sorted({topic.queue_key for topic in topics})
+    totals = tuple((await db.fetch(_TOTALS))[0]) if len(keys) > MANY_QUEUES else None
+    counters = last.counters
+    news: list[Notice] = []
+    if afresh or totals is None or totals != last.totals:
+        counters = await _read_counters(db, keys, topics)
+        news += [Notice(*at) for at, was in last.counters.items() if counters.get(at, was) != was]
+    place = None
+    if watched := {topic.queue_key for topic in topics if topic.watching}:
+        place, changed = await changes.read(db, watched, last.place)
+        news += changed
+    return _Seen(totals, counters, place), news
+
+
+async def _read_counters(
+    db: Connection, keys: list[int], topics: set[Topic]
+) -> dict[tuple[int, Signal], object]:
+    counters: dict[tuple[int, Signal], object] = {}
     for start in range(0, len(keys), BATCH):
         some = keys[start : start + BATCH]
         # The inbox comes first: whoever empties it meanwhile also raises the counter.
         served = [key for key in some if Topic(key, False) in topics]
-        sql = (
-            "SELECT queue_key, COUNT(*), MAX(seq) FROM {jobs@inbox} "
-            "WHERE state = 'new' AND queue_key IN :keys GROUP BY queue_key"
-        )
-        inbox = {r[0]: (r[1], r[2]) for r in await db.fetch(sql, keys=served)} if served else {}
-        sql = "SELECT queue_key, added, revoked, changed FROM {queues} WHERE queue_key IN :keys"
-        counters = {row[0]: row[1:] for row in await db.fetch(sql, keys=some)}
+        rows = await db.fetch(_INBOXES, keys=served) if served else ()
+        inboxes = {key: (arrived, latest) for key, arrived, latest in rows}
+        queues = {key: values for key, *values in await db.fetch(_COUNTERS, keys=some)}
         for key in some:
-            added, revoked, changed = counters.get(key, (0, 0, 0))
-            counts[key, Signal.ADDED] = added, inbox.get(key)
-            counts[key, Signal.REVOKED] = revoked
-            counts[key, Signal.CHANGED] = changed
-    return counts
+            added, revoked, changed = queues.get(key, (0, 0, 0))
+            counters[key, Signal.ADDED] = added, inboxes.get(key)
+            counters[key, Signal.REVOKED] = revoked
+            # This counter moves only while the store admits the code of format 1.
+            counters[key, Signal.CHANGED] = changed
+    return counters
 
 
 async def poll(
     listeners: Subscribers, read: Read, place: object, quickest: float, slowest: float
 ) -> None:
-    """Signal an listeners until cancelled, looking less often the longer nothing happens."""
-    last: ChangeCounters | None = None
+    """Signal the listeners until cancelled, looking less often the longer nothing happens."""
+    last: _Seen | None = None
     interval = quickest
     subscribers.join(place, listeners)
     try:
         while True:
             topics, newcomers = listeners.survey()
             if not topics:
+                last = None
                 await listeners.changed.wait()
                 continue
-            force = bool(newcomers) or last is None
+            afresh = bool(newcomers) or last is None
             try:
-                counts = await read(partial(_read_counters, topics=topics, force=force))
+                seen, news = await read(
+                    partial(_look, topics=topics, last=last or _Seen(), afresh=afresh)
+                )
             except AsyncQueueError:
                 # Listeners meet the error themselves when they react to this.
                 listeners.reset(newcomers if last is None else topics)
                 last = None
                 await asyncio.sleep(RETRY)
                 continue
-            interval = min(slowest, interval * 1.25)
-            if counts is not None:
-                news = [
-                    Notice(*at) for at, was in (last or {}).items() if counts.get(at, was) != was
-                ]
-                listeners.reset(topics if last is None else newcomers)
-                last = counts
-                listeners.tell(news)
-                if news or newcomers:
-                    interval = quickest
+            listeners.reset(topics if last is None else newcomers)
+            last = seen
+            listeners.tell(news)
+            interval = quickest if news or newcomers else min(slowest, interval * 1.25)
             with suppress(TimeoutError):
                 async with asyncio.timeout(interval):
                     await listeners.changed.wait()

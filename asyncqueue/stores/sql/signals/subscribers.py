@@ -54,6 +54,10 @@ class Subscribers:
         newcomers, self._newcomers = self._newcomers, set()
         return set(self.topics), newcomers
 
+    def workers(self) -> set[str]:
+        """The workers that listen, on whatever queue."""
+        return {worker for each in self.topics.values() for _, worker in each.values() if worker}
+
     def reset(self, topics: Iterable[Topic]) -> None:
         for topic in list(topics):
             for listener, _ in list(self.topics.get(topic, {}).values()):
@@ -68,6 +72,11 @@ class Subscribers:
                 elif not names or (worker in names) == (signal is Signal.REVOKED):
                     listener(signal, ())
 
+    def tell_worker(self, queue_key: int, worker: str, signal: Signal) -> None:
+        for listener, name in list(self.topics.get(Topic(queue_key, False), {}).values()):
+            if name == worker:
+                listener(signal, ())
+
 
 # Each step on this list is atomic, so threads need no lock that a fork could leave held.
 _local: list[tuple[object, Subscribers]] = []
@@ -76,7 +85,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def join(place: object, listeners: Subscribers) -> None:
-    """Let an listeners hear at once of what this process commits in `place`."""
+    """Let a store's listeners hear at once of what this process commits in `place`."""
     _local.append((place, listeners))
 
 

@@ -1,0 +1,70 @@
+"""One of the store's own connections to a database server, and the deadlines that it keeps."""
+
+from __future__ import annotations
+
+import asyncio
+from abc import abstractmethod
+from collections.abc import Awaitable, Sequence
+
+from asyncqueue.stores.sql.dialects.base import Connection, Row, Statement, T
+from asyncqueue.stores.sql.store import Mode
+
+ABANDONED = 5
+"""Seconds after which a transaction is ended if its client has frozen or been cut off."""
+LOCK_WAIT = ABANDONED + 1
+"""Seconds for which a statement waits for a lock."""
+NOWAIT_MS = 10
+PATIENCE = LOCK_WAIT + 2
+"""Seconds that one round trip may take."""
+MIGRATION_PATIENCE = 3600
+
+
+class Conflict(Exception):
+    """The server chose this transaction to end a deadlock. It can simply run again."""
+
+
+class ServerConnection(Connection):
+    patience: float = PATIENCE
+    idle_since = 0.0
+    answered = False
+    """Whether the server has answered since the connection left the pool."""
+    called = False
+    """Whether the current work is a `call`."""
+
+    def prepare(self) -> None:
+        """Forget the previous work."""
+        self.notices = []
+        self.patience = PATIENCE
+        self.answered = self.called = False
+
+    @abstractmethod
+    async def begin(self, mode: Mode) -> None:
+        """Start a transaction, unless work of this mode needs none."""
+
+    @abstractmethod
+    async def commit(self) -> None: ...
+
+    @abstractmethod
+    async def rollback(self) -> None: ...
+
+    @abstractmethod
+    async def close(self) -> None:
+        """Hang up without waiting for the server, which rolls back whatever is open."""
+
+    def is_closed(self) -> bool:
+        """Whether the server is known to have hung up."""
+        return False
+
+    async def call(self, statement: Statement) -> Sequence[Row]:
+        """Send a whole verb, which commits and signals by itself and is safe to send again."""
+        self.called = True
+        return await self.query(statement)
+
+    def note_turn(self, key: int, worker: str, *, spare_slots: bool, more: bool) -> None:
+        """Take note of how a worker's exchange ends, on a server that wakes workers one by one."""
+
+    async def in_time(self, round_trip: Awaitable[T]) -> T:
+        async with asyncio.timeout(self.patience):
+            answer = await round_trip
+        self.answered = True
+        return answer

@@ -1,0 +1,230 @@
+"""A server's connections, and the thread on which they are used.
+
+A transaction holds its queue's lock over several round trips. On the application's event loop, a
+handler that blocked in the middle of one would stall every other worker of the queue.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from contextvars import Context
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from asyncqueue.errors import AsyncQueueError, StoreUnavailable
+from asyncqueue.stores.sql.dialects.base import RowLocked, T, Work
+from asyncqueue.stores.sql.engines.connection import (
+    MIGRATION_PATIENCE,
+    PATIENCE,
+    Conflict,
+    ServerConnection,
+)
+from asyncqueue.stores.sql.signals import subscribers
+from asyncqueue.stores.sql.store import Mode
+from asyncqueue.values.backoff import backoff
+
+if TYPE_CHECKING:
+    from asyncqueue.stores.sql.engines.server import ServerBackend
+
+POOL_SIZE = 4
+"""Besides these there is one connection for renewing locks, and perhaps one that listens."""
+IDLE_TIME = 30
+"""Seconds after which an unused connection is closed."""
+STALL_CHECK = 0.5
+"""Seconds between looks for a stalled transaction, while a verb has waited for twice as long."""
+
+
+class _Stale(Exception):
+    """The server had closed a connection while it was idle, which is no outage."""
+
+
+class Pool:
+    """Apart from `submit`, `soon` and `stop`, everything here runs on the pool's own thread."""
+
+    def __init__(self, backend: ServerBackend) -> None:
+        self._backend = backend
+        self._idle: list[ServerConnection] = []
+        self._slots = asyncio.Semaphore(POOL_SIZE)
+        self._urgent_slot = asyncio.Semaphore(1)
+        self._stopped = asyncio.Event()
+        self._verbs: dict[asyncio.Task[None], float] = {}
+        """The verbs under way and when each began, oldest first."""
+        self._has_written = False
+        self._stall_watch: asyncio.Task[None] | None = None
+        self._closing: set[asyncio.Task[None]] = set()
+        self._loop = asyncio.SelectorEventLoop()
+        self.thread = threading.Thread(target=self._main, name="asyncqueue-sql", daemon=True)
+        self.thread.start()
+
+    def submit(self, work: Work[T], mode: Mode) -> asyncio.Future[T]:
+        answer: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self.soon(partial(self._start, work, mode, answer))
+        return answer
+
+    def soon(self, callback: Callable[[], object]) -> None:
+        _call_soon(self._loop, callback)
+
+    def stop(self) -> None:
+        self.soon(self._stopped.set)
+
+    def _main(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(self._serve())
+
+    async def _serve(self) -> None:
+        upkeep = self._loop.create_task(self._keep_up())
+        await self._stopped.wait()
+        tasks = [upkeep, *self._verbs, *filter(None, [self._stall_watch])]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        self.drop_idle()
+        await asyncio.gather(*self._closing, return_exceptions=True)
+
+    async def _keep_up(self) -> None:
+        while True:
+            await asyncio.sleep(IDLE_TIME / 2)
+            self.drop_idle(IDLE_TIME)
+            if self._has_written:
+                # Nobody waits for a stalled renewal, because claims skip the rows that it holds.
+                self._has_written = False
+                await self._end_stalled()
+
+    async def _watch_for_stalls(self) -> None:
+        while self._verbs:
+            await asyncio.sleep(STALL_CHECK)
+            now = self._loop.time()
+            if now - next(iter(self._verbs.values()), now) > 2 * STALL_CHECK:
+                await self._end_stalled()
+        self._stall_watch = None
+
+    async def _end_stalled(self) -> None:
+        if (work := self._backend.end_stalled) is not None:
+            # The verb that waits reports whatever is wrong with the server.
+            with suppress(AsyncQueueError, Conflict, _Stale):
+                await self._attempt(work, "autocommit")
+
+    def _start(self, work: Work[T], mode: Mode, answer: asyncio.Future[T]) -> None:
+        def finish(verb: asyncio.Task[None]) -> None:
+            del self._verbs[verb]
+            if verb.cancelled():
+                closed = f"the connection to {self._backend.description} was closed"
+                _reply(answer, answer.set_exception, StoreUnavailable(closed))
+            elif error := verb.exception():
+                _reply(answer, answer.set_exception, error)
+
+        # A verb whose caller gives up half-way runs on, which is cheaper than a new connection.
+        verb = self._loop.create_task(self._run(work, mode, answer))
+        self._verbs[verb] = self._loop.time()
+        verb.add_done_callback(finish)
+        self._has_written |= mode != "read"
+        self._stall_watch = self._stall_watch or self._loop.create_task(self._watch_for_stalls())
+
+    async def _run(self, work: Work[T], mode: Mode, answer: asyncio.Future[T]) -> None:
+        slots = self._urgent_slot if mode == "urgent" else self._slots
+        description, deadline = self._backend.description, self._loop.time() + PATIENCE
+        try:
+            async with asyncio.timeout_at(deadline if slots.locked() else None):
+                await slots.acquire()
+        except TimeoutError:
+            raise StoreUnavailable(f"{description} did not answer in time") from None
+        try:
+            pauses = backoff(0.002, 0.1)
+            while not answer.cancelled():
+                try:
+                    result = await self._attempt(work, mode)
+                except _Stale:
+                    pass
+                except Conflict:
+                    if self._loop.time() > deadline:
+                        raise StoreUnavailable(
+                            f"{description} kept ending the transaction in a deadlock"
+                        ) from None
+                    await asyncio.sleep(next(pauses))
+                else:
+                    _reply(answer, answer.set_result, result)
+                    return
+        finally:
+            slots.release()
+
+    async def _attempt(self, work: Work[T], mode: Mode) -> T:
+        connection = self._take_idle()
+        reused = connection is not None
+        try:
+            if connection is None:
+                async with asyncio.timeout(PATIENCE):
+                    connection = await self._backend.connect()
+            connection.prepare()
+            await connection.begin(mode)
+            if mode == "schema":
+                connection.patience = MIGRATION_PATIENCE
+            result = await work(connection)
+            await connection.commit()
+        except BaseException as error:
+            explained = self._backend.explain(error) if isinstance(error, Exception) else error
+            if connection is not None and isinstance(explained, RowLocked) and mode != "schema":
+                await self._salvage(connection)
+            else:
+                self._discard([] if connection is None else [connection])
+                if isinstance(explained, StoreUnavailable):
+                    self.drop_idle()  # or each of them would cost a timeout of its own
+                    if reused and connection and _was_stale(connection, mode, error):
+                        raise _Stale from None
+            if explained is error:
+                raise
+            raise explained from None
+        subscribers.publish(self._backend.place, connection.notices)
+        self._keep(connection)
+        return result
+
+    def _take_idle(self) -> ServerConnection | None:
+        while self._idle:
+            connection = self._idle.pop()
+            if not connection.is_closed():
+                return connection
+            self._discard([connection])
+        return None
+
+    def _keep(self, connection: ServerConnection) -> None:
+        connection.idle_since = self._loop.time()
+        self._idle.append(connection)
+
+    async def _salvage(self, connection: ServerConnection) -> None:
+        try:
+            await connection.rollback()
+        except BaseException as error:
+            self._discard([connection])
+            if not isinstance(error, Exception):
+                raise
+        else:
+            self._keep(connection)
+
+    def drop_idle(self, for_longer_than: float = -1) -> None:
+        limit = self._loop.time() - for_longer_than
+        self._discard([connection for connection in self._idle if connection.idle_since < limit])
+        self._idle = [connection for connection in self._idle if connection.idle_since >= limit]
+
+    def _discard(self, connections: Sequence[ServerConnection]) -> None:
+        for connection in connections:
+            task = self._loop.create_task(connection.close())
+            self._closing.add(task)
+            task.add_done_callback(self._closing.discard)
+
+
+def _was_stale(connection: ServerConnection, mode: Mode, error: BaseException) -> bool:
+    """Whether a connection broke on its first round trip, and that is safe to send again."""
+    if connection.answered or isinstance(error, TimeoutError | AsyncQueueError):
+        return False
+    return mode != "autocommit" or connection.called
+
+
+def _reply(answer: asyncio.Future[Any], setter: Callable[[Any], None], value: object) -> None:
+    _call_soon(answer.get_loop(), lambda: answer.cancelled() or setter(value))
+
+
+def _call_soon(loop: asyncio.AbstractEventLoop, callback: Callable[[], object]) -> None:
+    with suppress(RuntimeError):  # the loop has ended
+        loop.call_soon_threadsafe(callback, context=Context())
