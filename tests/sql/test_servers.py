@@ -18,8 +18,8 @@ from asyncqueue import (
     current_job,
 )
 from asyncqueue.stores.contract.records import Exchange, Signal
-from asyncqueue.stores.sql.engines import server
-from asyncqueue.stores.sql.signals import channels
+from asyncqueue.stores.sql.engines import connection, pool
+from asyncqueue.stores.sql.signals import listening
 from asyncqueue.stores.sql.verbs.locked_queue import LockedQueue
 from tests.conformance.contract.driver import HOUR, Claimer, add, find, job, let_pass, listed
 from tests.sql.helpers import SERVERS, hearing, opened, program
@@ -187,8 +187,9 @@ async def test_a_silent_server_costs_a_bounded_time(admin, prefix, monkeypatch):
             await asyncio.gather(*(add(store, number) for number in range(4)))
             heard = await hearing(store)
             with monkeypatch.context() as patch:
-                patch.setattr(server, "PATIENCE", 0.3)
-                patch.setattr(channels, "PING_DEADLINE", 0.3)
+                patch.setattr(connection, "PATIENCE", 0.3)
+                patch.setattr(pool, "PATIENCE", 0.3)
+                patch.setattr(listening, "PING_DEADLINE", 0.3)
                 proxy.silence()
                 verbs = [store.inspect("q") for _ in range(20)]
                 for error in await asyncio.gather(*verbs, return_exceptions=True):

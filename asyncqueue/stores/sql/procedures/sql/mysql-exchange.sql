@@ -43,9 +43,6 @@ BEGIN
     FROM {queues} WHERE queue_key = in_key FOR UPDATE;
 
     common: BEGIN
-        -- Somebody else has locked a job's row.
-        DECLARE EXIT HANDLER FOR 1205, 3572 BEGIN END;
-
         SELECT {now}, (SELECT MAX(version) FROM {format}),
             (SELECT COALESCE(MIN(due_at), {NEVER}) FROM {schedules@due} WHERE queue_key = in_key),
             (SELECT MIN(seq) FROM {jobs@inbox} WHERE state = 'new' AND queue_key = in_key),
@@ -170,12 +167,16 @@ BEGIN
                     INTO v_shared_turns;
                 END IF;
                 REPEAT
+                    -- The job isn't the lane's first if somebody else has locked that one's row.
                     SELECT seq, id, pos, watched, LENGTH(payload),
-                        extras IS NOT NULL OR requeued_by IS NOT NULL
+                        extras IS NOT NULL OR requeued_by IS NOT NULL OR pos > (
+                            SELECT MIN(pos) FROM {jobs@waiting} WHERE queue_key = in_key
+                                AND state = 'waiting' AND tier = l_tier AND grp = l_group
+                                AND pos >= l_head)
                     INTO j_seq, j_id, j_pos, j_watched, j_bytes, j_special
                     FROM {jobs@waiting} WHERE queue_key = in_key AND state = 'waiting'
                         AND tier = l_tier AND grp = l_group AND pos >= l_head
-                    ORDER BY pos LIMIT 1 FOR UPDATE NOWAIT;
+                    ORDER BY pos LIMIT 1 FOR UPDATE SKIP LOCKED;
                     IF v_missing OR j_special THEN
                         LEAVE common;
                     END IF;
