@@ -12,7 +12,7 @@ from typing import ClassVar, NamedTuple, Self
 
 from asyncqueue.errors import StoreError
 from asyncqueue.stores.contract.records import ClaimedJob, Exchange, ExchangeResult, NewJob, Signal
-from asyncqueue.stores.contract.store import BATCH, FORMAT
+from asyncqueue.stores.contract.store import BATCH, FAR_FUTURE, FORMAT
 from asyncqueue.stores.sql.dialects.base import Connection, Dialect, Statement
 from asyncqueue.stores.sql.engines.connection import ServerConnection
 from asyncqueue.stores.sql.schema.encoding import blob
@@ -23,13 +23,26 @@ from asyncqueue.stores.sql.verbs.exchange import RECEIPT_TIME
 from asyncqueue.stores.sql.verbs.locked_queue import ADMIT, STRIDE
 from asyncqueue.stores.sql.verbs.writing import CROWD
 
-_CONSTANTS = {
+_LAPSING = {
+    "{jobs@expiry}": "expires_at",
+    "{rates@spent}": "spent_at",
+    "{holds@held}": "held_until",
+    "{keys@vacant}": "keep_until",
+    "{receipts@outdated}": "keep_until",
+}
+_TERMS = {
     "ADMIT": ADMIT,
     "CLAIM_BYTES": CLAIM_BYTES,
     "CROWD": CROWD,
+    "FAR_FUTURE": FAR_FUTURE,
     "FORMAT": FORMAT,
     "MOST_BLOCKED": 2 * BATCH,
     "NEVER": NEVER,
+    "PRUNABLE": " OR ".join(
+        f"(SELECT true FROM {table} WHERE queue_key = in_key AND {time} <= clock ORDER BY {time} "
+        "LIMIT 1)"
+        for table, time in _LAPSING.items()
+    ),
     "RECEIPT_TIME": RECEIPT_TIME,
     "STRIDE": STRIDE,
 }
@@ -87,7 +100,7 @@ class Procedures(ABC):
         return cls(db.dialect)
 
     def terms(self) -> Mapping[str, object]:
-        return _CONSTANTS
+        return _TERMS
 
     def _spell(self, source: str) -> str:
         terms, dialect = self.terms(), self.dialect

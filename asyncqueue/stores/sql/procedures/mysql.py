@@ -17,6 +17,9 @@ from asyncqueue.stores.sql.schema.tables import key_of
 from asyncqueue.stores.sql.signals.subscribers import Notice
 from asyncqueue.stores.sql.verbs.writing import CROWD
 
+MOST_JOBS = 24
+"""MySQL plans a procedure's statements anew for each job. For a larger batch than this, the portable
+verb's round trips cost less."""
 _MOST_BYTES = PACKET // 4
 """More than this in payloads or results takes the portable verb, which splits and checks them."""
 _INSTALLED = (
@@ -52,7 +55,7 @@ class MySqlProcedures(Procedures):
     dialect: MySql
 
     def terms(self) -> Mapping[str, object]:
-        return {**super().terms(), "EXACT": EXACT}
+        return {**super().terms(), "EXACT": EXACT, "MOST_JOBS": MOST_JOBS}
 
     async def _installed(self, db: Connection, names: Sequence[str]) -> set[str]:
         return {row[0] for row in await db.fetch(_INSTALLED, names=names)}
@@ -86,7 +89,7 @@ class MySqlProcedures(Procedures):
         self, db: ServerConnection, key: int, request: Exchange
     ) -> ExchangeResult | None:
         outcomes, presence = request.outcomes, request.presence
-        if sum([len(outcome.result) for outcome in outcomes]) > _MOST_BYTES:
+        if len(outcomes) > MOST_JOBS or sum([len(each.result) for each in outcomes]) > _MOST_BYTES:
             return None
         rows = await db.call(
             self._call(

@@ -21,7 +21,7 @@ BEGIN
     DECLARE j_token VARCHAR(64) {EXACT};
     DECLARE j_special BOOL;
 
-    DECLARE v_now, v_oldest, v_next_schedule, v_first_new, v_last_exchange, v_live_until BIGINT;
+    DECLARE clock, v_oldest, v_next_schedule, v_first_new, v_last_exchange, v_live_until BIGINT;
     DECLARE v_queue_limit, v_group_limit, v_slots, v_run, v_id_size, v_token_size BIGINT;
     DECLARE v_admitted, v_settled, v_claimed, v_bytes, v_blocked, v_peers BIGINT DEFAULT 0;
     DECLARE v_at BIGINT DEFAULT 1;
@@ -30,7 +30,7 @@ BEGIN
 
     DECLARE inbox CURSOR FOR
         SELECT seq, tier, grp, extras IS NOT NULL OR ready_at > enqueued_at FROM {jobs@inbox}
-        WHERE state = 'new' AND queue_key = in_key ORDER BY seq LIMIT {ADMIT};
+        WHERE state = 'new' AND queue_key = in_key ORDER BY seq LIMIT {MOST_JOBS};
     DECLARE CONTINUE HANDLER FOR NOT FOUND SET v_missing = TRUE;
     DECLARE EXIT HANDLER FOR SQLEXCEPTION BEGIN ROLLBACK; RESIGNAL; END;
 
@@ -47,11 +47,12 @@ BEGIN
             (SELECT COALESCE(MIN(due_at), {NEVER}) FROM {schedules@due} WHERE queue_key = in_key),
             (SELECT MIN(seq) FROM {jobs@inbox} WHERE state = 'new' AND queue_key = in_key),
             last_exchange, live_until
-        INTO v_now, v_oldest, v_next_schedule, v_first_new, v_last_exchange, v_live_until
+        INTO clock, v_oldest, v_next_schedule, v_first_new, v_last_exchange, v_live_until
         FROM (SELECT 1) AS one LEFT JOIN {workers} ON queue_key = in_key AND id = in_worker;
         IF v_missing OR v_oldest > {FORMAT} OR v_last_exchange >= in_sequence
-            OR (in_ttl IS NOT NULL AND COALESCE(v_live_until, 0) <= v_now) OR q_stopped_until > v_now
-            OR LEAST(q_next_due, q_next_expiry, q_next_reopening, v_next_schedule) <= v_now
+            OR (in_ttl IS NOT NULL AND COALESCE(v_live_until, 0) <= clock) OR q_stopped_until > clock
+            OR LEAST(q_next_due, q_next_expiry, q_next_reopening, v_next_schedule) <= clock
+            OR LEAST(in_count, q_waiting) > {MOST_JOBS}
         THEN
             LEAVE common;
         END IF;
@@ -72,7 +73,7 @@ BEGIN
             FETCH inbox INTO j_seq, l_tier, l_group, j_special;
             WHILE NOT v_missing DO
                 SET v_admitted = v_admitted + 1, q_tick = q_tick + {STRIDE};
-                IF j_special OR v_admitted = {ADMIT} THEN
+                IF j_special OR v_admitted = {MOST_JOBS} THEN
                     LEAVE common;
                 END IF;
                 UPDATE {jobs@seq} SET state = 'waiting', pos = q_tick WHERE seq = j_seq;
@@ -86,8 +87,8 @@ BEGIN
 
         -- Settle. The tally is [minute, completed, failed, retried, waited].
         IF LENGTH(in_outcomes) > 0 THEN
-            SET q_tally = COALESCE(q_tally, JSON_ARRAY(v_now DIV 60000, 0, 0, 0, 0));
-            IF CAST(JSON_EXTRACT(q_tally, '$[0]') AS SIGNED) < v_now DIV 60000 THEN
+            SET q_tally = COALESCE(q_tally, JSON_ARRAY(clock DIV 60000, 0, 0, 0, 0));
+            IF CAST(JSON_EXTRACT(q_tally, '$[0]') AS SIGNED) < clock DIV 60000 THEN
                 LEAVE common;
             END IF;
             REPEAT
@@ -105,10 +106,10 @@ BEGIN
                 IF v_missing THEN
                     LEAVE common;
                 END IF;
-                UPDATE {jobs@seq} SET state = 'completed', state_at = v_now, pos = q_tick,
+                UPDATE {jobs@seq} SET state = 'completed', state_at = clock, pos = q_tick,
                     token = NULL, locked_until = NULL, watched = NULL, note = '',
                     result = SUBSTRING(in_outcomes, v_at - j_bytes, j_bytes),
-                    expires_at = v_now + NULLIF(j_keep, -1)
+                    expires_at = clock + NULLIF(j_keep, -1)
                 WHERE seq = j_seq;
                 IF j_watched IS NOT NULL OR v_oldest < {FORMAT} THEN
                     SET v_changed = CONCAT_WS('\n', v_changed, j_id);
@@ -130,7 +131,8 @@ BEGIN
         END IF;
         IF q_next_due < {NEVER} THEN
             SELECT COALESCE(MIN(state_at), {NEVER}) INTO q_next_due FROM {jobs@timeline}
-            WHERE queue_key = in_key AND state = 'scheduled' AND state_at >= q_next_due;
+            WHERE queue_key = in_key AND state = 'scheduled' AND state_at >= q_next_due
+                AND state_at < {FAR_FUTURE};
         END IF;
         IF q_next_expiry = {NEVER} AND q_active > 0 THEN  -- somebody deleted a job's row
             LEAVE common;
@@ -157,10 +159,11 @@ BEGIN
                 SET v_more = TRUE;
                 LEAVE claim;
             ELSE
-                -- A lane that is alone at its priority takes all its turns at once.
+                -- A lane that is alone at its priority takes all its turns at once. One at a time
+                -- is always right, so once a lane has had company that isn't asked again.
                 SET v_run = LEAST(in_count - v_claimed, l_size, v_slots,
-                    COALESCE(v_queue_limit - q_active, {NEVER})), v_shared_turns = FALSE;
-                IF v_run > 1 AND l_size < q_waiting THEN
+                    COALESCE(v_queue_limit - q_active, {NEVER}));
+                IF v_run > 1 AND l_size < q_waiting AND NOT v_shared_turns THEN
                     SELECT (SELECT turn FROM {lanes@rotation} WHERE queue_key = in_key
                         AND blocked_until IS NULL AND tier = l_tier ORDER BY turn LIMIT 1 OFFSET 1)
                         IS NOT NULL
@@ -184,15 +187,15 @@ BEGIN
                         v_slots = v_slots - 1, v_run = v_run - 1, v_claimed = v_claimed + 1,
                         v_bytes = v_bytes + COALESCE(j_bytes, 0), v_seqs = CONCAT_WS(',', v_seqs, j_seq),
                         q_waiting = q_waiting - 1, q_active = q_active + 1;
-                    UPDATE {jobs@seq} SET state = 'active', state_at = v_now, started_at = v_now,
+                    UPDATE {jobs@seq} SET state = 'active', state_at = clock, started_at = clock,
                         pos = q_tick, attempts = attempts + 1, token = in_token,
-                        locked_until = v_now + in_lease
+                        locked_until = clock + in_lease
                     WHERE seq = j_seq;
                     IF j_watched = 2 OR v_oldest < {FORMAT} THEN
                         SET v_changed = CONCAT_WS('\n', v_changed, j_id);
                     END IF;
                 UNTIL v_shared_turns OR v_run <= 0 OR v_bytes >= {CLAIM_BYTES} END REPEAT;
-                SET q_next_expiry = LEAST(q_next_expiry, v_now + in_lease);
+                SET q_next_expiry = LEAST(q_next_expiry, clock + in_lease);
             END IF;
             IF l_size <= 0 THEN
                 DELETE FROM {lanes} WHERE grp = l_group AND queue_key = in_key AND tier = l_tier;
@@ -206,21 +209,19 @@ BEGIN
         END WHILE;
 
         IF in_ttl IS NOT NULL THEN
-            SELECT COUNT(*),
-                (SELECT MIN(expires_at) FROM {jobs@expiry} WHERE queue_key = in_key) <= v_now
-                OR (SELECT MIN(spent_at) FROM {rates@spent} WHERE queue_key = in_key) <= v_now
-            INTO v_peers, v_prunable FROM {workers} WHERE queue_key = in_key AND live_until > v_now;
+            SELECT COUNT(*), {PRUNABLE} INTO v_peers, v_prunable
+            FROM {workers} WHERE queue_key = in_key AND live_until > clock;
         END IF;
         IF v_claimed OR v_settled OR in_ttl IS NOT NULL THEN
             SET v_seqs = CONCAT('[[],[', COALESCE(v_seqs, ''), ']]');
             INSERT INTO {workers} (queue_key, id, keep_until, last_exchange, receipt)
-            VALUES (in_key, in_worker, v_now + {RECEIPT_TIME}, in_sequence, v_seqs)
-            ON DUPLICATE KEY UPDATE keep_until = v_now + {RECEIPT_TIME}, last_exchange = in_sequence,
-                receipt = v_seqs, seen_at = IF(in_ttl IS NULL, seen_at, v_now),
-                live_until = COALESCE(v_now + in_ttl, live_until), info = COALESCE(in_info, info);
+            VALUES (in_key, in_worker, clock + {RECEIPT_TIME}, in_sequence, v_seqs)
+            ON DUPLICATE KEY UPDATE keep_until = clock + {RECEIPT_TIME}, last_exchange = in_sequence,
+                receipt = v_seqs, seen_at = IF(in_ttl IS NULL, seen_at, clock),
+                live_until = COALESCE(clock + in_ttl, live_until), info = COALESCE(in_info, info);
         END IF;
         IF v_changed IS NOT NULL AND v_oldest = {FORMAT} THEN
-            INSERT INTO {changes} (queue_key, noted_at, names) VALUES (in_key, v_now, v_changed);
+            INSERT INTO {changes} (queue_key, noted_at, names) VALUES (in_key, clock, v_changed);
         END IF;
         SET v_freed = v_more AND v_settled AND COALESCE(v_queue_limit, v_group_limit) IS NOT NULL;
         UPDATE {queues} SET tick = q_tick, next_due = q_next_due, next_expiry = q_next_expiry,
@@ -233,13 +234,13 @@ BEGIN
 
     IF v_done THEN
         COMMIT;
-        SELECT v_now, v_more, q_waiting > 0, NULLIF(LEAST(v_next_schedule, q_next_due, q_next_expiry,
-            IF(q_waiting > 0, q_next_reopening, {NEVER})), {NEVER}) - v_now,
+        SELECT clock, v_more, q_waiting > 0, NULLIF(LEAST(v_next_schedule, q_next_due, q_next_expiry,
+            IF(q_waiting > 0, q_next_reopening, {NEVER})), {NEVER}) - clock,
             v_prunable, v_peers, v_freed, v_changed;
         IF v_claimed THEN
             -- The bodies are sent once the queue is free. A job that was cancelled since is left out.
             SELECT id, task, payload, meta, attempts, tier, grp, enqueued_at, ready_at, note
-            FROM {jobs@timeline} WHERE queue_key = in_key AND state = 'active' AND state_at = v_now
+            FROM {jobs@timeline} WHERE queue_key = in_key AND state = 'active' AND state_at = clock
                 AND token = in_token
             ORDER BY pos;
         END IF;

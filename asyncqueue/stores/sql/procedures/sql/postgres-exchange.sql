@@ -151,7 +151,8 @@ BEGIN
             SELECT COALESCE((SELECT locked_until FROM {jobs} WHERE queue_key = in_key
                     AND locked_until >= q.next_expiry ORDER BY locked_until LIMIT 1), {NEVER}),
                 COALESCE((SELECT state_at FROM {jobs} WHERE queue_key = in_key AND state = 'scheduled'
-                    AND state_at >= q.next_due ORDER BY state_at LIMIT 1), {NEVER})
+                    AND state_at >= q.next_due AND state_at < {FAR_FUTURE} ORDER BY state_at LIMIT 1),
+                    {NEVER})
             INTO q.next_expiry, q.next_due;
         END IF;
         EXIT common WHEN q.next_expiry = {NEVER} AND q.active > 0;  -- somebody deleted a job's row
@@ -279,11 +280,7 @@ BEGIN
         END LOOP;
 
         IF in_ttl IS NOT NULL THEN
-            SELECT count(*), (SELECT true FROM {jobs} WHERE queue_key = in_key
-                    AND expires_at <= clock ORDER BY expires_at LIMIT 1)
-                OR (SELECT true FROM {rates} WHERE queue_key = in_key AND spent_at <= clock
-                    ORDER BY spent_at LIMIT 1)
-            INTO out_peers, out_prunable
+            SELECT count(*), {PRUNABLE} INTO out_peers, out_prunable
             FROM {workers} WHERE queue_key = in_key AND live_until > clock;
         END IF;
         idle := CASE WHEN out_more THEN {BUSY}

@@ -1,0 +1,123 @@
+"""A client that freezes or falls silent, at whatever point and for good, stops nobody for long."""
+
+import asyncio
+import contextlib
+import re
+import sys
+
+import pytest
+
+from asyncqueue import StoreUnavailable
+from asyncqueue.stores.sql.dialects import postgres
+from asyncqueue.stores.sql.engines import pool
+from asyncqueue.stores.sql.engines import postgres as postgres_engine
+from tests.conformance.contract.driver import HOUR, Claimer, add
+from tests.sql.helpers import SERVERS, opened
+from tests.support import Process, Proxy, eventually
+from tests.support.programs import ROOT
+
+# It stops itself as soon as the server begins to answer with the jobs.
+FREEZE_AMID_THE_REPLY = """
+import asyncio, os, signal, sys
+from asyncqueue.stores.sql.engines.connection import ServerConnection
+from tests.conformance.contract.driver import Claimer
+from tests.sql.helpers import opened
+
+async def main(url, prefix):
+    async with opened(url, prefix=prefix) as store:
+        claimer = Claimer(store, "frozen")
+        await claimer.take(1)
+        await claimer.take(1)
+        armed.append(True)
+        await claimer.take(20)
+
+def freezing(send):
+    async def sending(db, statement):
+        if armed and (statement.text.startswith("CALL") or "seq, payload" in statement.text):
+            print("freezing", flush=True)
+            asyncio.get_running_loop().call_soon(signal.raise_signal, signal.SIGSTOP)
+        return await send(db, statement)
+    return sending
+
+armed = []
+import asyncqueue.stores.sql.engines.mysql, asyncqueue.stores.sql.engines.postgres
+for kind in ServerConnection.__subclasses__():
+    kind.query = freezing(kind.query)
+asyncio.run(main(*sys.argv[1:]))
+"""
+
+
+def url_with(url, procedures):
+    return f"{url.partition('?')[0]}?procedures={procedures}"
+
+
+@pytest.mark.slow
+@pytest.mark.stores(*SERVERS)
+@pytest.mark.parametrize("procedures", ["on", "off"])
+async def test_a_worker_that_freezes_while_it_receives_jobs(store, admin, prefix, procedures):
+    for number in range(22):
+        await add(store, number, payload=b"x" * 700_000)
+    await add(store, "small")
+    command = [sys.executable, "-c", FREEZE_AMID_THE_REPLY, url_with(admin.url, procedures), prefix]
+    with Process(command, cwd=ROOT) as frozen:
+        await eventually(lambda: "freezing" in frozen.output)
+        if procedures == "on":
+            # The claim is committed, and so the queue is free, though the jobs never arrive.
+            await eventually(lambda: count_active(store), 22)
+            assert await Claimer(store).take() == ["small"]
+        else:
+            # One try: it would fail if the wait for the queue's lock timed out.
+            assert await Claimer(store).take() == ["2"]
+
+
+async def count_active(store):
+    return (await store.inspect("q")).counts["active"]
+
+
+@pytest.mark.slow
+@pytest.mark.stores("postgres")
+async def test_a_link_that_falls_silent_in_the_middle_of_a_statement(store, admin, prefix):
+    await add(store, "a")
+    with Proxy(admin.server) as proxy:
+        async with opened(url_with(proxy.url, "off"), prefix=prefix) as silent:
+            await silent.queues()
+            # The statement is prepared under the queue's lock, and never run.
+            rule = proxy.drop_reply(b"last_exchange", cut=False)
+            stuck = asyncio.create_task(Claimer(silent, "silent").take())
+            await eventually(lambda: rule.hits)
+            assert await Claimer(store).take() == ["a"]
+        with pytest.raises(StoreUnavailable):
+            await stuck
+
+
+@pytest.mark.slow
+@pytest.mark.stores("postgres")
+async def test_a_renewal_that_stalls_is_ended_though_nobody_waits_for_it(
+    admin, prefix, monkeypatch
+):
+    monkeypatch.setattr(pool, "IDLE_TIME", 0.5)
+    sooner = re.sub(r"'\d seconds'", "'0.5 seconds'", postgres_engine._END_STALLED)
+    monkeypatch.setattr(postgres_engine, "_END_STALLED", sooner)
+    with Proxy(admin.server) as proxy:
+        async with opened(admin.url, prefix=prefix) as store:
+            claimer = Claimer(store)
+            await add(store, "a")
+            await claimer.take(lease=1)
+            async with opened(proxy.url, prefix=prefix) as silent:
+                rule = proxy.drop_reply(b"SET locked_until", cut=False)
+                stuck = asyncio.create_task(silent.extend("q", [*claimer.tokens.items()], HOUR))
+                await eventually(lambda: rule.hits)
+                await eventually(claimer.take, ["a"])
+            with pytest.raises(StoreUnavailable):
+                await stuck
+
+
+@pytest.mark.stores("postgres")
+async def test_a_transaction_that_has_long_been_open_is_named(store, admin, monkeypatch):
+    monkeypatch.setattr(postgres, "OLD_TRANSACTION", 0)
+    await store.queues()
+    with contextlib.closing(admin.connect()) as connection:
+        connection.execute("SELECT txid_current()")
+        [found] = [each for each in await store.diagnose() if each.check == "transactions"]
+        assert found.level == "warning"
+        assert re.search(r"process \d+ \(user postgres.* pg_terminate_backend", found.message)
