@@ -68,10 +68,10 @@ async def test_a_deadlock_is_retried_inside_the_store(store, store_url, prefix):
 
     async def lock(db, first, second):
         tries.append(first)
-        await LockedQueue.open(db, first)
+        await LockedQueue(db, first).lock()
         holding.add(first)
         await eventually(lambda: len(holding), 2)
-        await LockedQueue.open(db, second)
+        await LockedQueue(db, second).lock()
         return first
 
     both = store.run(lambda db: lock(db, "a", "b")), store.run(lambda db: lock(db, "b", "a"))

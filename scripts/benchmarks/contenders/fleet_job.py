@@ -17,7 +17,7 @@ async def work(due):
             _has_reported = True
             report(ready=True)
         await asyncio.sleep(0.1)
-        _started = os.path.exists(ORDERS.gate)  # noqa: ASYNC240
+        _started = os.path.exists(ORDERS.gate)
     if ORDERS.sleep:
         await asyncio.sleep(ORDERS.sleep)
     return handle(due)

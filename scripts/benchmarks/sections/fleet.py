@@ -159,7 +159,9 @@ def targets(run):
             for row, server in [(OURS.title, "PostgreSQL"), (ON_MARIADB, "MariaDB")]
         ),
         *(
-            against_peer(f"Start of a lone job, {size} idle", OURS.title, f"wake{size}", "at most", 1)
+            against_peer(
+                f"Start of a lone job, {size} idle", OURS.title, f"wake{size}", "at most", 1
+            )
             for size in IDLE_FLEETS
         ),
     ]

@@ -18,10 +18,11 @@ from asyncqueue.stores.sql.engines.connection import ServerConnection
 from asyncqueue.stores.sql.schema.encoding import blob
 from asyncqueue.stores.sql.schema.tables import NEVER
 from asyncqueue.stores.sql.signals.subscribers import Notice
-from asyncqueue.stores.sql.verbs.claim import CLAIM_BYTES
+from asyncqueue.stores.sql.verbs.adding import CROWD
 from asyncqueue.stores.sql.verbs.exchange import RECEIPT_TIME
-from asyncqueue.stores.sql.verbs.locked_queue import ADMIT, STRIDE
-from asyncqueue.stores.sql.verbs.writing import CROWD
+from asyncqueue.stores.sql.verbs.locked_queue import STRIDE
+from asyncqueue.stores.sql.verbs.taking import CLAIM_BYTES
+from asyncqueue.stores.sql.verbs.transaction import ADMIT
 
 _LAPSING = {
     "{jobs@expiry}": "expires_at",
@@ -88,7 +89,9 @@ class Procedures(ABC):
 
     def __init__(self, dialect: Dialect) -> None:
         self.dialect = dialect
-        self._texts = {verb: self._spell(_source(f"{self.server}-{verb}.sql")) for verb in self.verbs}
+        self._texts = {
+            verb: self._spell(_source(f"{self.server}-{verb}.sql")) for verb in self.verbs
+        }
         self._words = {
             verb: f"{verb[:4]}_{blake2b(text.encode(), digest_size=4).hexdigest()[:7]}"
             for verb, text in self._texts.items()
@@ -159,7 +162,16 @@ def claimed_job(
     """A job from the columns that the procedure `exchange` answers for it."""
     text = note.decode(errors="replace") if note else ""
     return ClaimedJob(
-        name, task or "", blob(payload), blob(meta), attempt, -tier, group, enqueued_at, ready_at, text
+        name,
+        task or "",
+        blob(payload),
+        blob(meta),
+        attempt,
+        -tier,
+        group,
+        enqueued_at,
+        ready_at,
+        text,
     )
 
 

@@ -15,7 +15,7 @@ from asyncqueue.stores.sql.engines.connection import LOCK_WAIT, ServerConnection
 from asyncqueue.stores.sql.procedures.base import Procedures, Summary, claimed_job, exchange_result
 from asyncqueue.stores.sql.schema.tables import key_of
 from asyncqueue.stores.sql.signals.subscribers import Notice
-from asyncqueue.stores.sql.verbs.writing import CROWD
+from asyncqueue.stores.sql.verbs.adding import CROWD
 
 MOST_JOBS = 24
 """MySQL plans a procedure's statements anew for each job. For a larger batch than this, the portable

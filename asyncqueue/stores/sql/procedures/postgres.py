@@ -83,7 +83,9 @@ class PostgresProcedures(Procedures):
         await super().install(db)
 
     async def _installed(self, db: Connection, names: Sequence[str]) -> set[str]:
-        return {row[0] for row in await db.fetch(_INSTALLED, names=names, schema=self.dialect.schema)}
+        return {
+            row[0] for row in await db.fetch(_INSTALLED, names=names, schema=self.dialect.schema)
+        }
 
     async def _call(self, db: ServerConnection, verb: str, *args: Any) -> Row:
         marks = ", ".join([f"${number}" for number in range(1, len(args) + 1)])
@@ -92,7 +94,9 @@ class PostgresProcedures(Procedures):
 
     async def add(self, db: ServerConnection, queue: str, jobs: Sequence[NewJob]) -> bool | None:
         key = key_of(queue)
-        rows = [(j.id, j.task, -j.priority, j.group, j.meta, j.payload, j.delay, j.at) for j in jobs]
+        rows = [
+            (j.id, j.task, -j.priority, j.group, j.meta, j.payload, j.delay, j.at) for j in jobs
+        ]
         if not (await self._call(db, "add", key, queue, *zip(*rows, strict=True)))["out_added"]:
             return None
         db.notices.append(Notice(key, Signal.ADDED))

@@ -13,7 +13,7 @@ from asyncqueue.stores.sql.engines.connection import ServerConnection
 from asyncqueue.stores.sql.procedures.base import NoProcedure, Procedures
 from asyncqueue.stores.sql.schema.tables import key_of
 from asyncqueue.stores.sql.store import MissingSchema, SqlBackend, SqlStore
-from asyncqueue.stores.sql.verbs.writing import CROWD
+from asyncqueue.stores.sql.verbs.adding import CROWD
 from asyncqueue.values.model import Finding
 
 LOOK_AGAIN = 60
@@ -60,7 +60,11 @@ class ProcedureStore(SqlStore):
         self._declines: dict[tuple[str, str], _Declines] = {}
 
     async def add(self, queue: str, jobs: Sequence[NewJob]) -> list[Added]:
-        if 0 < len(jobs) <= CROWD and monotonic() > self._id_held_until and all(map(_is_plain, jobs)):
+        if (
+            0 < len(jobs) <= CROWD
+            and monotonic() > self._id_held_until
+            and all(map(_is_plain, jobs))
+        ):
             try:
                 if await self._call("add", queue, lambda them, db: them.add(db, queue, jobs)):
                     return [True] * len(jobs)
