@@ -15,6 +15,8 @@ from tests.support.programs import ROOT
 FORMAT_1 = ROOT / "asyncqueue/stores/sql/schema/format1/postgresql.sql"
 SESSION = (
     "SELECT name, setting FROM pg_settings WHERE source = 'session' "
+    # PgBouncer itself sets these for each client.
+    "AND name NOT IN ('application_name', 'client_encoding') "
     "UNION ALL SELECT 'listening', pg_listening_channels() "
     "UNION ALL SELECT 'lock', objid::text FROM pg_locks WHERE pid = pg_backend_pid() "
     "AND locktype = 'advisory'"
@@ -52,7 +54,6 @@ async def test_a_pooler_in_session_mode_is_listened_through(postgres_server, pre
 @pytest.mark.parametrize("procedures", ["on", "off"])
 async def test_nothing_stays_behind_in_a_pooled_session(postgres_server, prefix, procedures):
     with PgBouncer(postgres_server, default_pool_size=1) as pooler:
-        before = pooler.sql(SESSION)
         url = f"{pooler.url}?schema={prefix}&procedures={procedures}"
         async with opened(url, prefix=prefix) as store:
             await hearing(store)
@@ -60,7 +61,7 @@ async def test_nothing_stays_behind_in_a_pooled_session(postgres_server, prefix,
             assert await listed(store, "completed") == ["a", "b"]
             found = await levels(store)
             assert (found["wake-ups"], found["procedures"]) == ("warning", "ok")
-        assert set(pooler.sql(SESSION)) - set(before) <= {("application_name", "")}
+        assert pooler.sql(SESSION) == []
 
 
 @pytest.mark.parametrize("query", ["options=-c%20search_path%3Djobs", "search_path=jobs"])
@@ -94,6 +95,7 @@ async def test_a_callers_transaction_adds_to_the_schema(postgres_server):
 async def test_tables_that_format_1_made_in_spite_of_the_schema_are_found(postgres_server):
     url = postgres_server.create_database()
     script = Template(FORMAT_1.read_text()).substitute(prefix="asyncqueue")
+    script += "INSERT INTO asyncqueue_format VALUES (1)"
     postgres_server.sql(script, database=url.rpartition("/")[2])
     for id in "ab":
         async with opened(f"{url}?schema=jobs") as store:

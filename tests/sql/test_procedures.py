@@ -61,6 +61,7 @@ async def play(store, seed):
     pick, seen = random.Random(seed), []
     claimers = [Claimer(store, "one"), Claimer(store, "two")]
     held = {claimer: [] for claimer in claimers}
+    group_limit = Limit()
     ids = (f"é'{number}" for number in range(10_000))
     for _ in range(120):
         step = pick.random()
@@ -77,8 +78,8 @@ async def play(store, seed):
             ]
             seen.append(await store.add("q", jobs))
         elif step < 0.35:
-            own, each = (Limit(concurrency=pick.choice([None, 1, 2, 9])) for _ in range(2))
-            await store.set_limits("q", "declared", Limits(limit=own, group_limit=each))
+            own, group_limit = (Limit(concurrency=pick.choice([None, 1, 2, 9])) for _ in range(2))
+            await store.set_limits("q", "declared", Limits(limit=own, group_limit=group_limit))
         else:
             claimer = pick.choice(claimers)
             ended = pick.sample(held[claimer], pick.randint(0, len(held[claimer])))
@@ -98,6 +99,8 @@ async def play(store, seed):
                 assert (await claimer.replay()).jobs == claim.jobs
             held[claimer] = [id for id in held[claimer] if id not in ended]
             held[claimer] += [each.id for each in claim.jobs]
+            if group_limit.concurrency and claim.jobs:
+                claim.more = None  # the portable verb may not yet have seen that no lane has room
             jobs = [dataclasses.replace(each, enqueued_at=0, ready_at=0) for each in claim.jobs]
             seen.append(dataclasses.replace(claim, now=0, jobs=jobs, wait=claim.wait is None))
     for state in STATES:

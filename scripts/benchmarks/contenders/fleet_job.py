@@ -1,4 +1,4 @@
-"""The job that a fleet runs. `sleep` is how long it takes, and `gate` a file that starts the run."""
+"""A fleet's job. `sleep` is how long it takes, and `gate` a file that starts the run."""
 
 import asyncio
 import os

@@ -32,7 +32,7 @@ _MODES = {
     "verifyca": Tls.VERIFY_CA,
     **dict.fromkeys(["verifyidentity", "verifyfull"], Tls.VERIFY_IDENTITY),
 }
-# Without an ssl-mode these choose it. A value that is no mode, such as `true` or JSON, gets the most.
+# Without an ssl-mode these choose it. Any value but a mode, such as `true` or JSON, gets the most.
 _SWITCHES = ("sslverifyidentity", "sslverifycert", "sslaccept", "ssl", "tls", "usessl")
 # Whatever the mode, each of these asks for at least so much.
 _DEMANDS = {

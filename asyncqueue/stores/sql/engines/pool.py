@@ -7,7 +7,6 @@ handler that blocked in the middle of one would stall every other worker of the 
 from __future__ import annotations
 
 import asyncio
-import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from contextvars import Context
@@ -15,6 +14,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from asyncqueue.errors import AsyncQueueError, StoreUnavailable
+from asyncqueue.stores.loop_thread import LoopThread
 from asyncqueue.stores.sql.dialects.base import RowLocked, T, Work
 from asyncqueue.stores.sql.engines.connection import (
     MIGRATION_PATIENCE,
@@ -55,9 +55,9 @@ class Pool:
         self._has_written = False
         self._stall_watch: asyncio.Task[None] | None = None
         self._closing: set[asyncio.Task[None]] = set()
-        self._loop = asyncio.SelectorEventLoop()
-        self.thread = threading.Thread(target=self._main, name="asyncqueue-sql", daemon=True)
-        self.thread.start()
+        self.thread = LoopThread("asyncqueue-sql", asyncio.SelectorEventLoop)
+        self._loop = self.thread.loop
+        self.thread.start(self._main)
 
     def submit(self, work: Work[T], mode: Mode) -> asyncio.Future[T]:
         answer: asyncio.Future[T] = asyncio.get_running_loop().create_future()

@@ -91,9 +91,10 @@ WHERE EXISTS (
     SELECT FROM pg_locks WHERE NOT granted AND stalled.pid = ANY(pg_blocking_pids(pg_locks.pid))
 ))
 """
+# One time is as good as another, so a worker that stays idle writes nothing.
 _NOTE_IDLE = (
     "UPDATE {{workers}} SET idle_since = {since} WHERE queue_key = {key} AND id = {worker} "
-    "AND COALESCE(LEAST(idle_since, 2), -1) <> LEAST({since}, 2)"
+    "AND (idle_since IS NULL OR LEAST(idle_since, 2) <> LEAST({since}, 2))"
 )
 # Format 1 ignored ?schema= and used the search path. Tables that were made later carry a comment,
 # and those belong to an app that meant to have them there.

@@ -34,7 +34,7 @@ __all__ = [
 ]
 
 POLL = (0.02, 0.25)
-"""Seconds between looks for news, when there was some just now and when there has long been none."""
+"""Seconds between looks for news, just after there was some and after long silence."""
 
 
 class ServerBackend(SqlBackend):

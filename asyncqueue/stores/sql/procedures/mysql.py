@@ -18,16 +18,16 @@ from asyncqueue.stores.sql.signals.subscribers import Notice
 from asyncqueue.stores.sql.verbs.adding import CROWD
 
 MOST_JOBS = 24
-"""MySQL plans a procedure's statements anew for each job. For a larger batch than this, the portable
-verb's round trips cost less."""
+"""MySQL plans a procedure's statements anew for each job. For a larger batch than this, the
+portable verb's round trips cost less."""
 _MOST_BYTES = PACKET // 4
 """More than this in payloads or results takes the portable verb, which splits and checks them."""
 _INSTALLED = (
     "SELECT routine_name FROM information_schema.routines "
     "WHERE routine_schema = DATABASE() AND routine_name IN :names"
 )
-# Adding needs no procedure. With a newer format or a crowded inbox the key is null, which the insert
-# refuses as it does a duplicate id.
+# Adding needs no procedure. With a newer format or a crowded inbox the key is null, which the
+# insert refuses as it does a duplicate id.
 _BEFORE_ADDING = (
     "SET SESSION innodb_lock_wait_timeout = :wait; "
     f"SELECT {{now}}, IF((SELECT MAX(version) FROM {{format}}) <= {FORMAT} AND (SELECT seq FROM "

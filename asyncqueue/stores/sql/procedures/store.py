@@ -24,8 +24,8 @@ MOST_SKIPPED = 32
 
 _MISSING = (
     "the stored procedures of this release aren't installed, or this user may not call them, so "
-    "workers take turns more slowly; run `asyncqueue migrate` as a user who may create them, and on "
-    "MySQL grant EXECUTE"
+    "workers take turns more slowly; run `asyncqueue migrate` as a user who may create them, and "
+    "on MySQL grant EXECUTE"
 )
 
 
@@ -133,11 +133,11 @@ class ProcedureStore(SqlStore):
         if self._kind is None or monotonic() < self._look_at:
             return None
         procedures = await self.run(self._kind.of, "read")
-        if await self.run(procedures.missing, "read"):
-            if not self._backend.options.migrate or not await self._install(procedures):
-                procedures = None
-        self._procedures, self._look_at = procedures, monotonic() + LOOK_AGAIN
-        return procedures
+        usable = not await self.run(procedures.missing, "read") or (
+            self._backend.options.migrate and await self._install(procedures)
+        )
+        self._procedures, self._look_at = procedures if usable else None, monotonic() + LOOK_AGAIN
+        return self._procedures
 
     async def _install(self, procedures: Procedures) -> bool:
         try:
