@@ -211,7 +211,8 @@ class MySqlBackend(ServerBackend):
 
     async def _try_login(self, *, secure: bool, **arguments: object) -> Any:
         context = self._context if secure else None
-        raw: Any = asyncmy.Connection(**{**self._arguments, **arguments}, ssl=context)
+        arguments = {**self._arguments, **arguments, "ssl": context}
+        raw: Any = asyncmy.Connection(**arguments)  # type: ignore[no-untyped-call]
         try:
             await raw.connect()
         except asyncmy.errors.MySQLError:

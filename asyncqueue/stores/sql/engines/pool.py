@@ -222,7 +222,7 @@ def _was_stale(connection: ServerConnection, mode: Mode, error: BaseException) -
 
 
 def _reply(answer: asyncio.Future[Any], setter: Callable[[Any], None], value: object) -> None:
-    _call_soon(answer.get_loop(), lambda: answer.cancelled() or setter(value))
+    _call_soon(answer.get_loop(), lambda: None if answer.cancelled() else setter(value))
 
 
 def _call_soon(loop: asyncio.AbstractEventLoop, callback: Callable[[], object]) -> None:
