@@ -125,11 +125,15 @@ async def test_long_queue_names_that_differ_at_the_end_have_their_own_wake_ups(s
 async def test_watchers_hear_every_id_of_a_batch_too_large_for_one_notification(store):
     ids = [f"{number}'{'😀' * 250}" for number in range(100)]
     await add(store, *ids)
+    await store.find("q", ids, bodies=False, watch=True)
     changed = []
     store.listen("q", lambda signal, names: changed.extend(names or [signal]))
     await eventually(lambda: changed)
     await Claimer(store).take(100)
     await eventually(lambda: changed, [Signal.RESET, *ids])
+    changed.clear()
+    await store.change("q", "cancel", ids)
+    await eventually(lambda: changed, ids)
 
 
 @pytest.mark.slow
