@@ -96,7 +96,7 @@ class Codec:
         except ValidationError as error:
             raise self._misfit(error, show_value=True) from None
         for name, value in (given or {}).items():
-            if is_misread(value, back[name]):
+            if name in back and is_misread(value, back[name]):
                 raise self._changed({name: value}, back)
 
     def decode(self, payload: bytes) -> tuple[tuple[Any, ...], dict[str, Any]]:

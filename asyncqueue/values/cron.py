@@ -75,12 +75,6 @@ class Cron:
         tick = tick_after(self, rounded_up - 1 if moment.microsecond % 1000 else rounded_up)
         return checks.to_datetime(tick).astimezone(ZoneInfo(str(self.tz)))
 
-    def _after(self, moment: int) -> int:
-        return tick_after(self, moment)
-
-    def _last_before(self, moment: int, known: int) -> int:
-        return last_tick_before(self, moment, known)
-
 
 def tick_after(cron: Cron, moment: int) -> int:
     """The first tick after `moment`. Both are milliseconds since the epoch."""

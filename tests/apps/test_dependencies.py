@@ -2,7 +2,9 @@
 
 import asyncio
 import functools
+import gc
 import threading
+import weakref
 from contextlib import AbstractContextManager, asynccontextmanager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Annotated
@@ -263,6 +265,23 @@ async def test_what_a_thread_opens_after_a_cancellation_is_still_closed(app):
     proceed.set()
     await asyncio.wait([call])
     assert events == ["open", "CancelledError"]
+
+
+@pytest.mark.parametrize("kind", ["generator", "async generator"])
+async def test_a_failed_handlers_variables_are_freed_without_a_collection(app, task, kind):
+    held = weakref.WeakSet()
+
+    def handler(_=Depends(resources([])[kind])):
+        held.add(large := threading.Event())
+        raise KeyError(large.is_set())
+
+    gc.disable()
+    try:
+        with pytest.raises(JobFailed, match="KeyError"):
+            await run(app, await task(handler).enqueue())
+        await eventually(lambda: not held, timeout=5)
+    finally:
+        gc.enable()
 
 
 async def test_fastapis_own_markers_work(app, task):
