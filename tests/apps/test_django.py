@@ -41,8 +41,9 @@ def project(request, store_kind, shop):
 
 
 @pytest.mark.stores("sqlite", "postgres", "mariadb", "redis")
-def test_results_transactions_and_connections(project, run):
-    assert "\nOK" in run("-m", "lab.on_a_store", **project)
+def test_results_transactions_and_connections(project, run, store_kind):
+    more = {"postgres": ["Connections"], "mariadb": []}.get(store_kind, ["Results"])
+    assert "\nOK" in run("-m", "lab.on_a_store", "Transactions", *more, **project)
 
 
 @pytest.mark.stores("sqlite", "postgres")

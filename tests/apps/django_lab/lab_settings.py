@@ -24,6 +24,7 @@ TASKS = {
         "QUEUES": ["default", "mail"],
         "OPTIONS": {
             "retry": Retry(attempts=2, base=0),
+            "max_payload": 10_000,
             "lifespan": "lab.tasks.lifespan",
             "middleware": ["lab.tasks.middleware"],
         },

@@ -104,6 +104,11 @@ class Results(Case):
             with self.assertRaises(TaskResultDoesNotExist):
                 tasks.echo.get_result(id)
 
+    @unittest.skipIf(django.VERSION[:2] == (6, 0), "its decorator takes no further keywords")
+    def test_a_task_has_its_own_options_and_the_backends(self):
+        task = app.tasks["lab.tasks.broken"]
+        assert (task.timeout, task.retry.attempts) == (60, 2)
+
     def test_another_backends_task_can_be_sent_here(self):
         assert "lab.tasks.elsewhere" in app.tasks
         result = tasks.elsewhere.using(backend="default").enqueue()
@@ -137,7 +142,7 @@ class Transactions(Case):
 
     def test_arguments_that_are_too_large_are_refused_before_the_commit(self):
         with transaction.atomic("other"), self.assertRaises(PayloadTooLarge):
-            tasks.echo.enqueue("x" * (17 << 20))
+            tasks.echo.enqueue("x" * 10_000)
 
     @unittest.skipUnless(SAME_DATABASE, "jobs are on another store")
     def test_tx_takes_djangos_connection(self):

@@ -3,6 +3,7 @@ import time
 from contextlib import asynccontextmanager
 from pathlib import Path
 
+import django
 from django.db import transaction
 from shop.models import Order
 from shop.tasks import task
@@ -42,7 +43,7 @@ async def flaky(context):
     return [context.attempt, context.task_result.id, current_job().state]
 
 
-@task
+@task(**({} if django.VERSION[:2] == (6, 0) else {"timeout": 60}))
 def broken():
     raise ValueError("no")
 
