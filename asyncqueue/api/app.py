@@ -241,7 +241,7 @@ class App(TaskSet):
             raise ConfigurationError(
                 f"copy_to() takes an App, such as App(url), got a {type(other).__name__}"
             )
-        return await transfer.copy_store(self._client, state_of(other).client)
+        return transfer.reported(await transfer.copy_store(self._client, state_of(other).client))
 
     def _add(
         self, tasks: dict[str, Task[..., Any]], crons: dict[str, tuple[Cron, Task[..., Any]]]

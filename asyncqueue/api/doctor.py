@@ -48,6 +48,7 @@ async def _wake_up(client: Client, queue: str) -> Finding:
             await asyncio.wait_for(heard.wait(), _PATIENCE)
             await store.add(queue, [probe])
             try:
+                await store.find(queue, [probe.id], bodies=False, watch=True)
                 heard.clear()
                 began = time.monotonic()
                 await store.change(queue, "cancel", [probe.id], keep=0)

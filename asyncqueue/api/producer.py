@@ -12,10 +12,11 @@ from asyncqueue.api.context import CURRENT
 from asyncqueue.api.durable import DURABLE
 from asyncqueue.api.job import Job
 from asyncqueue.client import Client, blocking
-from asyncqueue.client.batching import batches
 from asyncqueue.errors import ConfigurationError, PayloadTooLarge
 from asyncqueue.stores.contract.records import Added, NewJob
+from asyncqueue.stores.contract.store import BATCH, BATCH_BYTES
 from asyncqueue.values import checks
+from asyncqueue.values.meta import Meta
 
 EnqueueHook = Callable[[Sequence[JobSpec], dict[str, str]], AbstractContextManager[Any]]
 """Wraps an enqueue. The headers that it sets on entry travel with each job."""
@@ -29,6 +30,7 @@ class _Batch:
     queue: str
     jobs: list[NewJob]
     handles: list[Job[Any]]
+    size: int = 0
 
     def record(self, answers: Sequence[Added]) -> None:
         for handle, answer in zip(self.handles, answers, strict=True):
@@ -109,18 +111,21 @@ class Producer:
     def _split(
         self, specs: Sequence[JobSpec], headers: Mapping[str, str]
     ) -> tuple[list[Job[Any]], list[_Batch]]:
+        extra: Meta = {"headers": dict(headers)} if headers else {}
         handles: list[Job[Any]] = []
-        # By identity, since a connection needn't be hashable.
-        routes: dict[tuple[int, str], list[tuple[JobSpec, NewJob, Job[Any]]]] = {}
+        parts: list[_Batch] = []
+        filling: dict[tuple[int, str], _Batch] = {}  # by identity: a tx needn't be hashable
         for spec in specs:
-            options, new = spec.options, spec.new_job({"headers": dict(headers)} if headers else {})
-            handles.append(Job(self.client, options.queue, new.id, spec.decode))
-            routes.setdefault((id(options.tx), options.queue), []).append((spec, new, handles[-1]))
-        parts = []
-        for (_, queue), entries in routes.items():
-            for batch in batches(entries, lambda entry: len(entry[1].payload)):
-                sent, jobs, their_handles = zip(*batch, strict=True)
-                parts.append(_Batch(sent[0].options.tx, queue, list(jobs), list(their_handles)))
+            tx, queue, new = spec.options.tx, spec.options.queue, spec.new_job(extra)
+            part = filling.get(route := (id(tx), queue))
+            if part is None or len(part.jobs) == BATCH or part.size >= BATCH_BYTES:
+                parts.append(part := _Batch(tx, queue, [], []))
+                filling[route] = part
+            handle: Job[Any] = Job(self.client, queue, new.id, spec.decode)
+            handles.append(handle)
+            part.jobs.append(new)
+            part.handles.append(handle)
+            part.size += len(new.payload)
         return handles, parts
 
     async def _add_one(self, queue: str, job: NewJob) -> Added:

@@ -223,7 +223,7 @@ class Queue:
         """
         name = checks.name("a queue's name", to.name if isinstance(to, Queue) else to)
         selector = _selector(STATES if state is None else (state,), filters)
-        return await transfer.move(self._client, self.name, name, selector)
+        return transfer.reported(await transfer.move(self._client, self.name, name, selector))
 
     async def remove(self) -> bool:
         """Forget the queue. False if it has a job, a schedule or a live worker."""

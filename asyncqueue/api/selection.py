@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import compress
 from typing import Any
 
 from pydantic_core import to_jsonable_python
 
+from asyncqueue.api.history import prepare_retry
 from asyncqueue.api.job import change
 from asyncqueue.client import Client
 from asyncqueue.errors import ConfigurationError
@@ -204,7 +207,7 @@ async def change_listed(
     changed = 0
     for start in range(0, len(ids), BULK_BATCH):
         some = ids[start : start + BULK_BATCH]
-        if action == "cancel":
+        if action != "delete":
             jobs = [job for job in await _find(client, queue, some, bodies=False) if job]
             changed += await _change(client, queue, action, jobs, only)
         else:
@@ -215,6 +218,9 @@ async def change_listed(
 async def _change(
     client: Client, queue: str, action: Action, jobs: Sequence[StoredJob], only: State | None
 ) -> int:
+    if action == "retry":  # a workflow that has compensated for its failure must not resume
+        allowed = await asyncio.gather(*(prepare_retry(client, queue, job, None) for job in jobs))
+        jobs = list(compress(jobs, allowed))
     by_retention: dict[int | None, list[str]] = defaultdict(list)
     for job in jobs:
         keep = meta.retention(meta.load(job.meta)) if action == "cancel" else None

@@ -66,7 +66,7 @@ async def move(
         skipped["changed meanwhile"] += len(movable) - started
         if progress:
             progress(moved)
-    return _report("some jobs were not moved", moved, skipped)
+    return Transferred(moved, skipped)
 
 
 def _why_it_stays(copy: JobCopy, seen_as: State) -> str | None:
@@ -108,7 +108,7 @@ async def copy_store(
             copied, taken = copied + len(copies) - refused, taken + refused
             if progress:
                 progress(copied)
-    return _report("some jobs were not copied", copied, {_TAKEN: taken})
+    return Transferred(copied, {_TAKEN: taken})
 
 
 def _place(client: Client) -> tuple[object, str]:
@@ -198,8 +198,8 @@ async def _ids_in(client: Client, queue: str, jobs: Sequence[StoredJob]) -> set[
     return {id for id, job in zip(ids, found, strict=True) if job}
 
 
-def _report(event: str, count: int, skipped: Mapping[str, int]) -> Transferred:
-    transferred = Transferred(count, skipped)
+def reported(transferred: Transferred) -> Transferred:
+    """Log what was skipped, for callers that look only at the count."""
     if transferred.skipped:
-        log.warning(event, skipped=dict(transferred.skipped))
+        log.warning("some jobs were skipped", skipped=dict(transferred.skipped))
     return transferred
