@@ -35,6 +35,11 @@ def pytest_addoption(parser):
         metavar="NAME[,NAME]",
         help=f"run the per-store tests on these stores only: {', '.join(STORES)}",
     )
+    parser.addoption(
+        "--no-procedures",
+        action="store_true",
+        help="on PostgreSQL and MariaDB, use the portable verbs alone",
+    )
 
 
 def pytest_configure(config):
@@ -112,7 +117,9 @@ def store_kind(request):
 def store_url(request, store_kind, tmp_path):
     """The store's URL. Use it together with `prefix`."""
     if store_kind in SERVER_FIXTURES:
-        return request.getfixturevalue(SERVER_FIXTURES[store_kind]).url
+        url = request.getfixturevalue(SERVER_FIXTURES[store_kind]).url
+        portable = store_kind in ("postgres", "mariadb") and request.config.option.no_procedures
+        return url + "?procedures=off" * portable
     urls = {"memory": "memory://", "sqlite": f"sqlite:///{tmp_path}/jobs.db", "mssql": MSSQL_URL}
     return urls[store_kind]
 

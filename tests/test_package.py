@@ -81,7 +81,7 @@ def test_the_wheel_holds_the_scripts_the_templates_and_the_type_marker(installed
     with zipfile.ZipFile(installed.wheel) as wheel:
         shipped = {name for name in wheel.namelist() if ".dist-info/" not in name}
     assert shipped >= {name for name in files if not name.endswith((".py", ".pyc"))}
-    assert {Path(name).suffix for name in shipped} >= {".lua", ".html", ".typed"}
+    assert {Path(name).suffix for name in shipped} >= {".lua", ".sql", ".html", ".typed"}
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
