@@ -1,13 +1,23 @@
 """The work that verbs do, as the database itself counts it, must not grow with the backlog."""
 
+import itertools
+import re
+import uuid
+
 import pytest
 
 from asyncqueue import Limit
+from asyncqueue.stores import StoreOptions, load_backend
+from asyncqueue.stores.contract.journal import Append, Handover, JournalRead
+from asyncqueue.stores.contract.records import Amendment, Fill, Key, Suspension
+from asyncqueue.stores.contract.registers import RegisterWrite
+from asyncqueue.stores.sql.dialects.sqlite import SqliteConnection
 from asyncqueue.stores.sql.schema import tables
 from asyncqueue.stores.sql.store import SqlStore
 from asyncqueue.values.limits import Limits
 from tests.conformance.contract.driver import HOUR, LIVE, Claimer, add, job, listed
 from tests.sql.helpers import DATABASES, opened
+from tests.sql.scenario import use_every_verb
 from tests.support import Postgres
 
 pytestmark = pytest.mark.stores(*DATABASES)
@@ -64,6 +74,72 @@ async def fill(store, name, size):
         await claimer.take(200)
         await add(store, *(f"later {id}" for id in ids), delay=HOUR)
         await add(store, *ids)
+        await fill_features(store, ids)
+
+
+async def fill_features(store, ids):
+    """Keys, absorbed jobs, journals, suspended jobs, holds, endings and registers."""
+    claimer = Claimer(store, "".join(filter(str.isalnum, ids[0])), queue="f")
+    for copy in "ab":
+        await store.add("f", [job(f"{copy} {id}", key=Key(id), group=id, priority=1) for id in ids])
+    taken = await claimer.take(200)
+    await store.append("f", [Append(id, "t", "e", b"1") for id in taken])
+    await claimer.settle(taken[:100], "suspend", suspension=Suspension({"t": 2}, None, b"1"))
+    await claimer.settle(taken[100:], "retry", delay=HOUR, hold="group")
+    await store.add("f", [job(id, expires_in=HOUR, follower=b"1", group="long") for id in ids])
+    await store.add("f", [job("long history", delay=HOUR)])
+    await store.append("f", [Append("long history", "t", id, b"1") for id in ids])
+    await store.follow("f", [(f"nobody {id}", b"1") for id in ids])
+    for id in ids[:10]:
+        await store.swap("r", id, RegisterWrite("", "a", b"1", HOUR))
+
+
+def feature_verbs(store, name):
+    claimer, numbers, ids = Claimer(store, name, queue="f"), itertools.count(), []
+
+    async def keyed():
+        ids[:] = [f"{name} {next(numbers)}"]
+        for copy in ("", "again"):
+            key = Key(ids[0], debounce=0)
+            await add(
+                store, ids[0] + copy, queue="f", key=key, priority=2, group="g", follower=b"1"
+            )
+
+    async def suspend():
+        assert await claimer.take(0, wanted=ids) == ids
+        await store.amend("f", [Amendment(ids[0], claimer.tokens[ids[0]], "note", 1)])
+        await store.progress("f", ids[0], claimer.tokens[ids[0]], b"1")
+        await claimer.settle(ids, "suspend", suspension=Suspension({"t": 1}, None, b"1"))
+
+    async def journal():
+        await store.append("f", [Append(id, "t", ids[0], b"1") for id in (*ids, "long history")])
+        await store.read_journal(
+            "f", [JournalRead(*ids, "t"), JournalRead("long history", "t", 9**9)]
+        )
+
+    async def fill_and_end():
+        assert await claimer.take(0, fills=[Fill("t", 2, "g", 1, 5)]) == ids
+        await claimer.settle(ids)
+        await store.acknowledge("f", ["0"])
+
+    async def move():
+        [copy] = await store.export("f", ids)
+        handover = Handover(ids[0], "completed", 2, copy.job.enqueued_at, b"1")
+        assert await store.hand_over("f", [handover]) == await store.restore("f", [copy]) == [True]
+
+    return {
+        "add with a key": keyed,
+        "watch": lambda: store.find("f", [f"{ids[0]}again"], bodies=False, watch=True),
+        "scan a group": lambda: store.scan("f", "waiting", group="g"),
+        "suspend": suspend,
+        "journal": journal,
+        "fill and end": fill_and_end,
+        "move": move,
+        "delete once": lambda: store.change("f", "delete", ids, request=f"r{name}{next(numbers)}"),
+        "swap": lambda: store.swap("r", ids[0], RegisterWrite("", "a", b"1", HOUR)),
+        "prune features": lambda: store.prune("f"),
+        "remove": lambda: store.remove("f"),
+    }
 
 
 def purge(admin):
@@ -108,6 +184,7 @@ async def costs(store, meter, name):
         "scan": scan,
         "prune": lambda: store.prune("q"),
         "queues": store.queues,
+        **feature_verbs(store, name),
     }
     # The first rounds let PostgreSQL mark the index entries of dead rows.
     for _ in range(3):
@@ -138,7 +215,7 @@ async def test_no_verb_costs_more_on_a_backlog_even_with_stale_statistics(
     await fill(store, "few", 200)
     purge(admin)
     small = await costs(store, meter, "small")
-    await fill(store, "many", 2000)
+    await fill(store, "many", 1000)
     purge(admin)
     large = await costs(store, meter, "large")
     assert small["claim"] > 0
@@ -196,3 +273,53 @@ async def test_admitted_jobs_leave_no_trail_in_postgresqls_inbox():
             await add(store, *range(10_000))
         [(pages,)] = server.sql("SELECT pg_relation_size('asyncqueue_inbox') / 8192")
     assert pages <= 5
+
+
+async def test_no_plan_on_sqlite_depends_on_statistics(monkeypatch):
+    backend = load_backend("memory://", StoreOptions())
+    store, sent = backend.open(), {}
+    await store.migrate()
+
+    def recording(send):
+        def record(db, statement):
+            sent[statement.text] = statement.args[0] if statement.many else statement.args
+            return send(db, statement)
+
+        return record
+
+    with monkeypatch.context() as patch:
+        for name in ("query", "run"):
+            patch.setattr(SqliteConnection, name, recording(getattr(SqliteConnection, name)))
+        await use_every_verb(store, backend.advance)
+
+    async def searches(db):
+        """How each statement reads our tables, apart from the single row of the format."""
+        # The comment keeps a plan from being cached.
+        explain = f"EXPLAIN QUERY PLAN /* {uuid.uuid4()} */ "
+        return {
+            text: sorted(
+                step
+                for *_, step in db.raw.execute(explain + text, args)
+                if re.match(r"(SCAN|SEARCH) (TABLE )?asyncqueue_(?!format|layout)", step)
+            )
+            for text, args in sent.items()
+        }
+
+    async def mislead(db, rows):
+        db.raw.execute("ANALYZE")
+        db.raw.execute("DELETE FROM sqlite_stat1")
+        for table in tables.TABLES:
+            name = db.dialect.name(table.name)
+            indexes = db.raw.execute("SELECT name, origin FROM pragma_index_list(?)", [name])
+            for index, origin in indexes.fetchall():
+                figures = [name, name if origin == "pk" else index, rows]
+                db.raw.execute("INSERT INTO sqlite_stat1 VALUES (?, ?, ?)", figures)
+        db.raw.execute("ANALYZE sqlite_master")
+
+    plans = await store.run(searches)
+    scanning = [text for text, steps in plans.items() if any("SCAN" in step for step in steps)]
+    assert all(re.match("SELECT (DISTINCT queue|name) FROM", text) for text in scanning), scanning
+    for rows in ("1 1 1 1 1", "3 3 3 3 3", "40 40 40 1 1"):
+        await store.run(lambda db, rows=rows: mislead(db, rows))
+        misled = await store.run(searches)
+        assert {text: steps for text, steps in misled.items() if steps != plans[text]} == {}

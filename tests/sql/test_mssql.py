@@ -10,19 +10,14 @@ import sqlglot
 import structlog
 from sqlglot import exp
 
-from asyncqueue import Limit
 from asyncqueue.stores import StoreOptions, load_backend
-from asyncqueue.stores import sql as package
-from asyncqueue.stores.contract.records import Failure, ScheduleWrite, StoredSchedule
+from asyncqueue.stores.sql import verbs
 from asyncqueue.stores.sql.dialects import mssql
-from asyncqueue.stores.sql.dialects.base import Statement
+from asyncqueue.stores.sql.dialects.base import Connection, Statement
+from asyncqueue.stores.sql.dialects.sqlite import SqliteConnection
 from asyncqueue.stores.sql.schema import migrations
-from asyncqueue.stores.sql.schema.tables import JOBS, key_of
-from asyncqueue.stores.sql.signals import polling
-from asyncqueue.stores.sql.signals.subscribers import Topic
-from asyncqueue.stores.sql.verbs import writing
-from asyncqueue.values.limits import Limits
-from tests.conformance.contract.driver import HOUR, LIVE, Claimer, add, job, listed
+from asyncqueue.stores.sql.schema.tables import JOBS
+from tests.sql.scenario import use_every_verb
 
 DIALECT = mssql.SqlServer("asyncqueue")
 
@@ -32,51 +27,9 @@ def parse(statement):
     # The parser falls back on Command for what it doesn't know, and forgives other dialects.
     assert not tree.find(exp.Command), statement.text
     assert not re.search(r"\b(LIMIT|FOR UPDATE|SKIP LOCKED|ON CONFLICT)\b|\{|:\w", statement.text)
+    assert not re.search(r"\) [<>] \(\?", statement.text), "rows can't be compared"
     assert statement.text.count("?") == len(statement.args) <= 2098
     return tree
-
-
-async def use_every_verb(backend):
-    store = backend.open()
-    limit = Limit(concurrency=400, rate="1000/s")
-    await store.set_limits("q", "declared", Limits(limit=limit, group_limit=limit))
-    await store.add("q", [job(str(n), group="g ") for n in range(500)])
-    await store.add("q", [job("0"), job("later", delay=10), job("rated", group="h", priority=1)])
-    await store.add("q", [job("large", payload=b"1" * 100_000, priority=1)])
-    await store.run(lambda db: writing.add_in(db, "q", [job("guest")]))
-    topics = {Topic(key_of("q"), False)}
-    await store.run(lambda db: polling._take_pulse(db, topics, True))
-    claimer, peer = Claimer(store), Claimer(store, "peer")
-    await peer.exchange(presence=LIVE)
-    taken = await claimer.take(300, presence=LIVE)
-    await claimer.replay()
-    locks = [(id, claimer.tokens[id]) for id in taken]
-    await store.extend("q", locks, HOUR)
-    await store.extend("q", locks, 1000)
-    await store.progress("q", *locks[0], b"1")
-    await claimer.settle(taken[:20], "requeue", offset=1, error=Failure("E", "e"))
-    await claimer.settle(taken[20:40], keep=0)
-    await claimer.take(30)
-    backend.advance(120_000)
-    await claimer.settle(taken[40:41], "fail")
-    await store.run(lambda db: db.execute("DELETE FROM {jobs} WHERE id = '499'"))
-    await store.set_limits("q", "override", Limits())
-    await peer.take(500, leaving=True)
-    await add(store, "x", "y")
-    for state in ("waiting", "active"):
-        await listed(store, state, limit=1 if state == "waiting" else 400)
-        await listed(store, state, limit=400, reverse=True)
-    await store.change("q", "delete", ["x"])
-    await store.find("q", taken, bodies=True)
-    await store.find("q", taken, bodies=False)
-    await store.write_schedules("q", [ScheduleWrite("s", None, StoredSchedule("s", "r", 1, b""))])
-    for options in ({}, {"due": True}, {"ids": ["s"]}):
-        await store.schedules("q", **options)
-    await store.write_schedules("q", [ScheduleWrite("s", "r", None)])
-    for verb in (store.prune, store.inspect):
-        await verb("q")
-    await store.history("q", 60)
-    await store.queues()
 
 
 @pytest.fixture
@@ -88,7 +41,8 @@ async def recorded(monkeypatch):
 
     def bind(sql, params, original=own.bind):
         portable.add(sql)
-        built = DIALECT.bind(DIALECT.has_table if sql == own.has_table else sql, params)
+        respelled = {own.has_table: DIALECT.has_table, own.has_column: DIALECT.has_column}
+        built = DIALECT.bind(respelled.get(sql, sql), params)
         statements[built.text] = built
         return original(sql, params)
 
@@ -100,9 +54,13 @@ async def recorded(monkeypatch):
         return build
 
     monkeypatch.setattr(own, "bind", bind)
+    # SQL Server can't compare rows, and SQLite takes its way of paging too.
+    monkeypatch.setattr(own, "past", DIALECT.past)
+    monkeypatch.setattr(type(own), "shared", True)
+    monkeypatch.setattr(SqliteConnection, "fetch", Connection.fetch)
     for name in ("insert", "update", "delete"):
         monkeypatch.setattr(own, name, mirror(name, getattr(own, name)))
-    await use_every_verb(backend)
+    await use_every_verb(backend.open(), backend.advance)
     return portable, list(statements.values())
 
 
@@ -115,19 +73,21 @@ async def test_every_statement_of_the_verbs_parses_as_t_sql(recorded):
 
     # No piece of SQL in the verbs' source may have escaped the scenario.
     used = "\n".join(portable)
-    verbs = ("rows", "ledger", "claim", "gates", "exchange", "writing", "reading", "polling")
-    for module in verbs:
-        source = ast.parse(Path(package.__file__).with_name(f"{module}.py").read_text())
-        for node in ast.walk(source):
-            text = node.value if isinstance(node, ast.Constant) else None
-            if isinstance(text, str) and re.search(r"\b(SELECT|WHERE|UPDATE|DELETE)\b", text):
-                assert text in used, f"{module}: {text}"
+    pieces = [
+        node.value
+        for path in Path(verbs.__file__).parent.glob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Constant) and isinstance(node.value, str)
+    ]
+    pieces = [text for text in pieces if re.search(r"\b(SELECT|WHERE|UPDATE|DELETE)\b", text)]
+    assert len(pieces) > 100
+    assert [text for text in pieces if text not in used] == []
 
 
 async def test_the_schema_and_the_sessions_own_statements_parse_as_t_sql():
     sent = [Statement(text) for text in migrations.statements(DIALECT)]
 
-    class Recorder(mssql.SqlServerLink):
+    class Recorder(mssql.SqlServerConnection):
         async def _send(self, statement):
             sent.append(statement)
             return [[1]], 1
@@ -137,6 +97,7 @@ async def test_the_schema_and_the_sessions_own_statements_parse_as_t_sql():
     await link.begin("nowait")
     await link.set_nowait(False)
     await DIALECT.lock_schema(link)
+    await DIALECT.limit_lock_wait(link)
     await DIALECT.diagnose(link)
     await link.fetch(DIALECT.whereabouts)
     await link.commit()

@@ -32,6 +32,9 @@ from asyncqueue.stores.sql.signals import subscribers
 from asyncqueue.stores.sql.store import MissingSchema, Mode
 from asyncqueue.values.model import Finding
 
+_BY_SEQS = "WHERE seq IN :seqs"
+"""Where a query has this, no other parameter follows."""
+
 
 class Sqlite(RowValues):
     title = "SQLite"
@@ -81,6 +84,10 @@ class Sqlite(RowValues):
         text = f"UPDATE {self.name(table.name)} SET {assignments} WHERE seq = ?"
         yield Statement(text, rows, many=True)
 
+    def delete(self, table: Table, seqs: Sequence[int]) -> Iterator[Statement]:
+        text = f"DELETE FROM {self.name(table.name)} WHERE seq = ?"
+        yield Statement(text, [(seq,) for seq in seqs], many=True)
+
     def add_columns(self, table: Table, columns: Sequence[str]) -> list[str]:
         target = self.name(table.name)
         return [f"ALTER TABLE {target} ADD COLUMN {self.definition(table, c)}" for c in columns]
@@ -114,6 +121,15 @@ class SqliteConnection(Connection):
 
     async def query(self, statement: Statement) -> Sequence[Row]:
         return self.raw.execute(statement.text, statement.args).fetchall()
+
+    async def fetch(self, sql: str, **params: Any) -> Sequence[Row]:
+        if "seqs" not in params or _BY_SEQS not in sql:
+            return await self.query(self.dialect.bind(sql, params))
+        # With statistics from when a table was small, SQLite would scan it for a list of row ids,
+        # and no hint can forbid that. It always seeks a single one.
+        one = sql.replace(_BY_SEQS, "WHERE seq = :seq")
+        text, (*others, _), _ = self.dialect.bind(one, {**params, "seq": 0})
+        return [row for seq in params["seqs"] for row in self.raw.execute(text, (*others, seq))]
 
     async def run(self, statement: Statement) -> int:
         send = self.raw.executemany if statement.many else self.raw.execute

@@ -10,7 +10,7 @@ from asyncqueue.stores.contract.store import FORMAT
 from asyncqueue.stores.sql.dialects.base import Connection
 from asyncqueue.stores.sql.schema import migrations
 from asyncqueue.stores.sql.schema.rows import BY_ID, BY_SEQ, Watch
-from asyncqueue.stores.sql.schema.tables import key_of
+from asyncqueue.stores.sql.schema.tables import JOBS, key_of
 from asyncqueue.stores.sql.signals.subscribers import Notice
 from asyncqueue.stores.sql.verbs import changes, transaction
 from asyncqueue.stores.sql.verbs.locked_queue import LockedQueue
@@ -53,8 +53,7 @@ async def extend(
     # A later renewal may have overtaken this one, and an expiry must never be shortened here.
     seqs = [each.seq for lock, each in won.items() if lock in held and each.locked_until < until]
     if seqs:
-        sql = "UPDATE {jobs@seq} SET locked_until = :until WHERE seq IN :seqs"
-        await db.execute(sql, until=until, seqs=seqs)
+        await db.run_all([*db.dialect.update(JOBS, ["locked_until"], [(until, s) for s in seqs])])
     return lost, [lock for lock in held if lock not in won]
 
 

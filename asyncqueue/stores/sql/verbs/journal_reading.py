@@ -85,6 +85,8 @@ async def read_journal(
 async def _entries(db: Connection, seqs: Sequence[int]) -> dict[int, Entry]:
     sql = "SELECT seq, id, data, added_at FROM {entries@seq} WHERE seq IN :seqs"
     step = 4 * BATCH
-    parts = [{"seqs": seqs[start : start + step]} for start in range(0, len(seqs), step)]
-    rows = await db.fetch_each(sql, parts)
-    return {seq: Entry(name, blob(data), at) for seq, name, data, at in rows}
+    return {
+        seq: Entry(name, blob(data), at)
+        for start in range(0, len(seqs), step)
+        for seq, name, data, at in await db.fetch(sql, seqs=seqs[start : start + step])
+    }

@@ -18,6 +18,7 @@ from asyncqueue.stores.sql.verbs.locked_queue import End, LockedQueue
 from asyncqueue.values.model import FINISHED
 
 OLDEST = "{outbox} WHERE queue_key = :key ORDER BY receipt"
+_BETWEEN = "{outbox} WHERE queue_key = :key AND receipt >= :first AND receipt <= :last"
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,11 +97,13 @@ async def endings(db: Connection, key: int) -> list[Ending]:
     sizes = await db.fetch(f"SELECT receipt, {size} FROM {OLDEST} LIMIT {BATCH}", key=key)
     if not sizes:
         return []
+    receipts = next(finding.capped(sizes))
     rows = await db.fetch(
-        "SELECT receipt, follower, job, state, result, error FROM {outbox} "
-        "WHERE queue_key = :key AND receipt IN :receipts ORDER BY receipt",
+        f"SELECT receipt, follower, job, state, result, error FROM {_BETWEEN} "
+        f"ORDER BY receipt LIMIT {BATCH}",
         key=key,
-        receipts=next(finding.capped(sizes)),
+        first=receipts[0],
+        last=receipts[-1],
     )
     return [
         Ending(
@@ -111,8 +114,14 @@ async def endings(db: Connection, key: int) -> list[Ending]:
 
 
 async def acknowledge(db: Connection, key: int, receipts: Sequence[str]) -> None:
-    sql = "DELETE FROM {outbox} WHERE queue_key = :key AND receipt IN :receipts"
-    await db.execute(sql, key=key, receipts=receipts)
+    # Given only the list, PostgreSQL may read the whole of the queue's outbox.
+    await db.execute(
+        f"DELETE FROM {_BETWEEN} AND receipt IN :receipts",
+        key=key,
+        first=min(receipts),
+        last=max(receipts),
+        receipts=receipts,
+    )
 
 
 async def followed_queues(db: Connection) -> list[str]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from asyncqueue.stores.contract.store import BATCH
 from asyncqueue.stores.sql.schema import tables
 from asyncqueue.stores.sql.schema.rows import BY_ID, JobRow
+from asyncqueue.stores.sql.schema.tables import NEVER
 from asyncqueue.stores.sql.verbs import outbox, receipts, tidy
 from asyncqueue.stores.sql.verbs.locked_queue import LockedQueue
 from asyncqueue.values.model import STATES
@@ -73,10 +74,10 @@ async def _delete_lapsed(locked: LockedQueue, table: _Lapsing) -> int:
     if names and table is _RECEIPTS:
         await _renew_receipts(locked, names)
     if names:
-        # Adding 0 keeps a planner from reading through the index of times.
+        # COALESCE keeps a planner from reading through the index of times.
         await locked.db.execute(
             f"DELETE FROM {{{table.table}}} WHERE {table.name} IN :names AND queue_key = :key "
-            f"AND {table.time} + 0 <= :now",
+            f"AND COALESCE({table.time}, {NEVER}) <= :now",
             names=names,
             key=locked.key,
             now=locked.now,
@@ -102,10 +103,8 @@ async def free_ids(locked: LockedQueue, ids: Collection[str]) -> set[str]:
     """Prune those of these jobs that have outlived their retention, and return their ids."""
     if not ids:
         return set()
-    source = f"{BY_ID} AND expires_at + 0 <= :now"
-    pruned = await _delete_outlived(locked, await locked.select(source, ids=[*ids], now=locked.now))
-    await locked.flush()
-    return pruned
+    source = f"{BY_ID} AND COALESCE(expires_at, {NEVER}) <= :now"
+    return await _delete_outlived(locked, await locked.select(source, ids=[*ids], now=locked.now))
 
 
 async def _delete_outlived(locked: LockedQueue, jobs: Sequence[JobRow]) -> set[str]:
@@ -113,6 +112,7 @@ async def _delete_outlived(locked: LockedQueue, jobs: Sequence[JobRow]) -> set[s
     held = await locked.db.dialect.undeletable(locked.db, locked.key, [job.id for job in jobs])
     jobs = [job for job in jobs if job.id not in held]
     locked.delete(jobs, silently=True)
+    await locked.flush()
     return {job.id for job in jobs}
 
 

@@ -18,10 +18,10 @@ joined    the same for a job from a caller's transaction, which never learned th
 change    leads from a request to the count that it got
 """
 
-# Adding 0 keeps a planner from reading through the index of times.
 _BY_ID = "{receipts} WHERE id IN :ids AND queue_key = :key"
-_FRESH = "keep_until + 0 > {now}"
-ABSORBED = f"{_BY_ID} AND (kind = 'joined' OR (kind = 'absorbed' AND {_FRESH}))"
+# COALESCE keeps a planner from reading through the index of times.
+_FRESH = "COALESCE(keep_until, 0) > {now}"
+ABSORBED = f"{_BY_ID} AND kind <> 'change' AND (kind = 'joined' OR {_FRESH})"
 
 
 async def absorbing_jobs(db: Connection, key: int, ids: Sequence[str]) -> dict[str, str]:

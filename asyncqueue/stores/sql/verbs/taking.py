@@ -156,7 +156,7 @@ class Taker:
         await checks.load(job.grp for job in waiting)
         for job in await self._read([job.seq for job in waiting], " FOR UPDATE SKIP LOCKED"):
             own, group = checks.queue, checks.of(job.grp)
-            if own.out_of_slots or group.out_of_slots:
+            if (own.out_of_slots or group.out_of_slots) and not group.held:
                 self._answer.held_back.append(job.id)
             elif own.room > 0 and group.room > 0 and not self.exhausted:
                 self.take(job)

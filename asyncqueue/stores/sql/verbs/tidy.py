@@ -1,4 +1,4 @@
-"""What time alone does to jobs: locks expire, unstarted jobs expire, and scheduled ones fall due."""
+"""What time alone does to jobs: locks and unstarted jobs expire, and scheduled jobs fall due."""
 
 from __future__ import annotations
 
