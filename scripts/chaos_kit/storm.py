@@ -61,7 +61,14 @@ class Storm(ExitStack):
                 report(fault)
 
     def replace_the_dead(self):
-        """Restart the workers that a job has killed, as a platform would."""
+        """Restart the workers that a job has killed, as a platform would.
+
+        One that a job has hung may be holding SQLite's write lock, as a frozen one may.
+        """
+        began, living = time.time(), [each for each in self._all if each.code is None]
+        hung = any((self.folder / f"{each.pid}.hang").exists() for each in living)
+        if hung and self.store.is_blocked():
+            self._note(records.Hindered(STORE, began, time.time() + _TICK))
         for name in WORKERS:
             if self._current[name].code is not None:
                 self._spawn(name)

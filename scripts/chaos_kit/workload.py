@@ -7,6 +7,7 @@ import os
 import resource
 import time
 import uuid
+from pathlib import Path
 
 from asyncqueue import App, Fail, Limit, Retry, current_job
 from asyncqueue.api.app import state_of
@@ -102,6 +103,7 @@ def _harm(how):
 async def poison(how: str) -> None:
     _start()
     write(records.Poisoned(current_job().id, os.getpid(), time.time()))
+    Path(f"{os.getpid()}.{how}").touch()
     _harm(how)
 
 
