@@ -9,7 +9,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -20,8 +20,9 @@ from asyncqueue.cli import process, stalls
 from asyncqueue.cli.process import DRAIN, HAND_BACK, MISCONFIGURED, SPENT, Settings
 from asyncqueue.cli.shutdown import OVERTIME, deferring_ctrl_c, on_signals
 from asyncqueue.logs import log
+from asyncqueue.values.backoff import backoff
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 10.0
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.2, 10.0
 _STEADY = 10.0
 """A child that lived this many seconds wasn't in a crash loop."""
 _BURST_CRASHES = 5
@@ -36,6 +37,8 @@ class _Slot:
     """Where the child writes its stacks if it stalls, or dies of a fault."""
     started_at: float = 0
     crashes: int = 0
+    """How many of its children in a row have crashed soon after they started."""
+    pauses: Iterator[float] = field(default_factory=backoff)
     due: float = 0
     """When to start a child if there is none, or else when to kill the one there is."""
 
@@ -130,12 +133,14 @@ class Supervisor:
     def _crashed(self, slot: _Slot, **details: object) -> None:
         now = time.monotonic()
         slot.crashes = 1 if now - slot.started_at > _STEADY else slot.crashes + 1
+        if slot.crashes == 1:
+            slot.pauses = backoff(_FIRST_PAUSE, _LONGEST_PAUSE)
         if self._settings.burst and slot.crashes >= _BURST_CRASHES:
             log.error("process keeps crashing; giving up", **details)
             self._code = 1
             self._slots.remove(slot)
             return
-        pause = min(_FIRST_PAUSE * 2 ** min(slot.crashes - 1, 20), _LONGEST_PAUSE)
+        pause = round(next(slot.pauses), 3)
         log.error("process crashed", **details, restart_in=pause)
         slot.due = now + pause
 

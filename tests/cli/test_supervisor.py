@@ -74,12 +74,8 @@ async def test_a_crash_loop_slows_down_and_ends_a_burst(spawn_worker, write, sto
     )
     supervisor = spawn_worker("broken:app", "-q", "a", "--processes", "1", "--burst")
     assert await supervisor.wait(90) == 1
-    assert [line["restart_in"] for line in supervisor.logs("process crashed")] == [
-        0.1,
-        0.2,
-        0.4,
-        0.8,
-    ]
+    pauses = [line["restart_in"] for line in supervisor.logs("process crashed")]
+    assert all(most / 2 <= p <= most for p, most in zip(pauses, [0, 0.2, 0.4, 0.8], strict=True))
     assert "no database" in supervisor.logs("worker crashed")[0]["exception"]
 
 
