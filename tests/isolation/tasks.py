@@ -168,6 +168,11 @@ def depends(session: str = Depends(get_session)) -> str:
     return session
 
 
+@app.batch(name="halve", size=3, wait=60, isolate=True, retry=ONCE)
+def halve(numbers: list[int]) -> list[int | Exception]:
+    return [ValueError("odd") if number % 2 else number // 2 for number in numbers]
+
+
 @app.task(name="light", queue="other")
 async def light() -> int:
     return os.getpid()

@@ -13,6 +13,7 @@ from asyncqueue.testing import Harness
 from tests.isolation import tasks
 from tests.isolation.helpers import WAIT, failure_of, living
 from tests.support import eventually
+from tests.support.ledger import VARIABLE
 
 pytestmark = [pytest.mark.slow, pytest.mark.stores("memory")]
 
@@ -33,6 +34,10 @@ async def test_a_warm_child_gives_a_handler_what_the_worker_would(app, ledger, t
 
         assert await result_of(tasks.depends.enqueue()) == "real"
         assert ledger.count("closed", pid=child) == 1
+
+        even, odd, other = await app.enqueue_many(map(tasks.halve.call, [4, 5, 6]))
+        assert [await even.result(WAIT), await other.result(WAIT)] == [2, 3]
+        assert (await failure_of(odd)).message == "odd"
 
         merging = [structlog.contextvars.merge_contextvars]
         with structlog.testing.capture_logs(merging) as lines:
@@ -165,6 +170,16 @@ async def test_a_harness_runs_children_with_its_store_and_its_overrides(app):
         harness.assert_enqueued(tasks.pid.call(), times=1)
     assert ran["depends"] == "fake"
     assert ran["parent"][1] == ran["pid"] != os.getpid()
+
+
+async def test_a_child_that_cannot_start_fails_an_attempt_and_is_tried_again(app, monkeypatch):
+    async with Worker(app, max_isolated=1):
+        with monkeypatch.context() as patch:
+            patch.delenv(VARIABLE)  # the lifespan needs it
+            await failure_of(await tasks.die.enqueue("exit"))
+            error = await failure_of(await tasks.die.enqueue("exit"))
+        assert error.message.startswith("cannot start a child process: KeyError")
+        assert await result_of(tasks.pid.enqueue()) != os.getpid()
 
 
 async def test_a_task_that_a_child_cannot_load_is_reported_at_the_start(app, monkeypatch):

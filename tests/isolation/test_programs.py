@@ -75,15 +75,16 @@ async def test_a_process_that_holds_the_gil_is_ended_and_replaced(app, spawn_wor
     assert await (await tasks.light.enqueue()).result(WAIT) != line["pid"]
 
 
-async def run_script(tmp_path, source, **modules):
+async def run_script(tmp_path, source, words=("script.py",), **modules):
     for name, text in {"script": source, **modules}.items():
         (tmp_path / f"{name}.py").write_text(textwrap.dedent(text))
-    with Process([sys.executable, "script.py"], cwd=tmp_path) as script:
+    with Process([sys.executable, *words], cwd=tmp_path) as script:
         await script.wait(WAIT)
     return script
 
 
-async def test_a_task_in_the_main_script_runs_inside_fastapi(tmp_path):
+@pytest.mark.parametrize("words", [["script.py"], ["-m", "script"]], ids=["path", "module"])
+async def test_a_task_in_the_main_script_runs_inside_fastapi(tmp_path, words):
     script = await run_script(
         tmp_path,
         """
@@ -113,6 +114,7 @@ async def test_a_task_in_the_main_script_runs_inside_fastapi(tmp_path):
             with TestClient(api) as client:
                 print("elsewhere:", client.get("/").text)
         """,
+        words,
     )
     assert "elsewhere: true" in script.output, script.output
 

@@ -22,7 +22,7 @@ from asyncqueue.worker.executors.process.services import Services
 
 _KEEPER = str(Path(__file__).with_name("keeper.py"))
 _KILL_TIME = 1.0
-"""Seconds that the keeper gets to end the child's tree, before its process group is killed."""
+"""Seconds that the keeper gets to end the child's tree, before the worker does that."""
 
 
 class Child:
@@ -82,11 +82,7 @@ class Child:
 
     def descendants_memory(self) -> int:
         """The bytes used by what it has started. This reads the system's whole process table."""
-        try:
-            below = psutil.Process(self._keeper.pid).children(recursive=True)
-        except psutil.Error:
-            return 0
-        return sum(_resident(process) for process in below if process != self._process)
+        return sum(_resident(process) for process in self._family() if process != self._process)
 
     def retire(self, patience: float) -> None:
         """Let it leave its lifespan and exit, and kill it if that takes longer than `patience`."""
@@ -102,7 +98,7 @@ class Child:
                 self._control.shutdown(socket.SHUT_WR)
             if self._killing is not None:
                 self._killing.cancel()
-            self._killing = self._loop.call_later(_KILL_TIME, self._kill_group)
+            self._killing = self._loop.call_later(_KILL_TIME, self._kill_all)
 
     async def end(self) -> None:
         self.kill()
@@ -126,18 +122,25 @@ class Child:
                     report += part
         return int(report) if report else None
 
-    def _kill_group(self) -> None:
+    def _kill_all(self) -> None:
+        """Do the keeper's work, since it is stuck or dead, or the event loop is closing."""
+        for process in self._family():
+            with suppress(psutil.Error):
+                process.kill()
         with suppress(OSError):
             os.killpg(self._keeper.pid, signal.SIGKILL)
+
+    def _family(self) -> list[psutil.Process]:
+        try:
+            return psutil.Process(self._keeper.pid).children(recursive=True)
+        except psutil.Error:
+            return []
 
     def _reap(self, *, reported: bool) -> None:
         if self._killing is not None:
             self._killing.cancel()
-        if not reported:  # the keeper was killed, or the loop is closing and has cancelled us
-            with suppress(psutil.Error):
-                for process in psutil.Process(self._keeper.pid).children(recursive=True):
-                    process.kill()
-        self._kill_group()
+        if not reported:
+            self._kill_all()
         self._keeper.wait()
 
 

@@ -17,7 +17,6 @@ import signal
 import sys
 import time
 from contextlib import suppress
-from typing import NoReturn
 
 _PR_SET_CHILD_SUBREAPER = 36
 _BROADCAST_TIME = 0.2
@@ -67,7 +66,7 @@ def _outlast_broadcasts(broadcast: mmap.mmap) -> None:
     os.register_at_fork(after_in_child=lambda: [signal.signal(n, signal.SIG_DFL) for n in _STOPS])
 
 
-def _keep(worker: int, child: int, control: int) -> NoReturn:
+def _keep(worker: int, child: int, control: int) -> None:
     """Tell the worker the child's exit code, once nothing that the child started is left."""
     try:
         code = _wait(worker, child, control)
@@ -75,7 +74,6 @@ def _keep(worker: int, child: int, control: int) -> NoReturn:
         os.write(control, b"%d" % code)
     finally:
         os.killpg(0, signal.SIGKILL)  # ourselves, and any orphans where we can't adopt them
-    raise AssertionError
 
 
 def _wait(worker: int, child: int, control: int) -> int:
@@ -101,7 +99,7 @@ def _wait(worker: int, child: int, control: int) -> int:
 
 
 def _kill_descendants() -> None:
-    import psutil
+    import psutil  # here, since it may be found only on the worker's path
 
     # One of them may fork between the listing and its death, so list until none is left.
     while descendants := psutil.Process().children(recursive=True):

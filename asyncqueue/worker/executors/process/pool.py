@@ -64,7 +64,7 @@ class Pool:
 
     def take(self) -> Child | None:
         """A free child, if there is one."""
-        while self._idle:
+        while self._idle and len(self._busy) < self._size:
             if (child := self._idle.pop()).alive:
                 self._busy.add(child)
                 return child
@@ -73,7 +73,7 @@ class Pool:
     async def wait(self, queue: str, job: str) -> Child:
         waiter = _Waiter(queue, job, asyncio.get_running_loop().create_future())
         self._waiters.setdefault(queue, deque()).append(waiter)
-        self._grow()
+        self._balance()
         try:
             return await waiter.child
         except asyncio.CancelledError:
@@ -85,15 +85,8 @@ class Pool:
 
     def give_back(self, child: Child) -> None:
         self._busy.discard(child)
-        if not child.alive:
-            self._grow()
-        elif waiter := self._next_waiter():
-            self._busy.add(child)
-            waiter.child.set_result(child)
-        elif len(self._busy) + len(self._idle) < self._size + len(self._awaited):
-            self._idle.append(child)
-        else:
-            child.retire(_LEAVING_TIME)
+        self._idle.append(child)
+        self._balance()
 
     def replace(self, child: Child) -> None:
         child.retire(_LEAVING_TIME)
@@ -103,11 +96,12 @@ class Pool:
     def lending(self, queue: str, job: str) -> Iterator[None]:
         """An isolated handler waits for this job, which may then have a child beyond `size`."""
         self._awaited[queue, job] += 1
-        self._grow()
+        self._balance()
         try:
             yield
         finally:
             self._awaited -= Counter([(queue, job)])
+            self._balance()
 
     def _next_waiter(self) -> _Waiter | None:
         while self._waiters:
@@ -134,6 +128,16 @@ class Pool:
         lines = self._waiters.values() if self._awaited else ()
         return [w for line in lines for w in line if (w.queue, w.job) in self._awaited]
 
+    def _balance(self) -> None:
+        """Hand idle children to waiters, and then retire or start some to suit the demand."""
+        self._idle = [child for child in self._idle if child.alive]
+        while self._idle and (waiter := self._next_waiter()):
+            self._busy.add(child := self._idle.pop())
+            waiter.child.set_result(child)
+        while self._idle and len(self._busy) + len(self._idle) > self._size + len(self._awaited):
+            self._idle.pop().retire(_LEAVING_TIME)
+        self._grow()
+
     def _grow(self) -> None:
         busy, waiting = len(self._busy), sum(map(len, self._waiters.values()))
         wanted = max(1, min(busy + waiting, self._size))
@@ -155,24 +159,19 @@ class Pool:
             self._starting.discard(asyncio.current_task())
         if child is not None:
             self.give_back(child)
-        if self._waiters:
-            self._grow()
+        elif self._waiters:
+            self._balance()
 
     async def _start(self) -> Child:
         child = Child(Services(self._app, self.lending))
         self._children.add(child)
-        child.ended.add_done_callback(lambda _: self._forget(child))
+        child.ended.add_done_callback(lambda _: self._children.discard(child))
         try:
             await child.load(self._recipe)
         except BaseException:
             child.kill()
             raise
         return child
-
-    def _forget(self, child: Child) -> None:
-        self._children.discard(child)
-        if child in self._idle:
-            self._idle.remove(child)
 
     def _report(self, error: BaseException) -> None:
         """With no child left to wait for, the next attempt fails rather than hang unseen."""

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import logging
-import multiprocessing.spawn
 import os
 import pickle
+import runpy
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 from asyncqueue.api.app import App, state_of
@@ -18,7 +20,9 @@ from asyncqueue.errors import ConfigurationError
 
 IN_CHILD = "ASYNCQUEUE_LOADING_CHILD"
 """An environment variable that is set while a child imports the program's modules."""
-_MAIN = ("__main__", "__mp_main__")
+_RERUN = "__mp_main__"
+"""The name under which a child runs the main script. It is multiprocessing's too."""
+_MAIN = ("__main__", _RERUN)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -28,8 +32,8 @@ class Recipe:
     holders: list[tuple[str, str]]
     """The modules that hold the app, each with its name there. The one that made it is first."""
     loader: Callable[[], App] | None
-    main: dict[str, str]
-    """How multiprocessing would run the main script again, under another name than `__main__`."""
+    main: Callable[..., dict[str, object]] | None
+    """Runs the main script again."""
     argv: list[str]
     django_settings: str | None
     url: str | None
@@ -42,6 +46,7 @@ class Recipe:
 
     @classmethod
     def of(cls, app: AppState) -> Recipe:
+        sys.modules.setdefault(_RERUN, sys.modules["__main__"])  # for a child's exceptions
         target = app.client.target
         loggers = [logging.root, *logging.root.manager.loggerDict.values()]
         return cls(
@@ -90,17 +95,18 @@ class Recipe:
             "outside any function and outside `if __name__ == '__main__':`"
         )
 
-    def _import(self, module: str) -> Any:
+    def _import(self, module: str) -> ModuleType:
         if module not in _MAIN:
             return import_module(module)
         if not self.main:
             raise ConfigurationError(
-                "it was defined in a notebook, a shell or a package's __main__.py; "
-                "move the app and the task to a module that can be imported"
+                "it was defined in a notebook or a shell; move the app and the task to a module"
             )
-        if getattr(sys.modules["__main__"], "__name__", None) == "__main__":
-            multiprocessing.spawn.prepare(self.main)
-        return sys.modules["__main__"]
+        if getattr(sys.modules.get(_RERUN), "__name__", None) != _RERUN:
+            main = ModuleType(_RERUN)
+            vars(main).update(self.main(run_name=_RERUN))
+            sys.modules["__main__"] = sys.modules[_RERUN] = main
+        return sys.modules[_RERUN]
 
 
 def _holders(app: AppState) -> list[tuple[str, str]]:
@@ -108,7 +114,7 @@ def _holders(app: AppState) -> list[tuple[str, str]]:
     found = [
         (module_name, name)
         for module_name, module in sys.modules.copy().items()
-        if issubclass(type(module), type(sys))
+        if issubclass(type(module), ModuleType)
         # `isinstance` and `vars` would wake lazy proxies and lazy modules.
         for name, value in object.__getattribute__(module, "__dict__").copy().items()
         if issubclass(type(value), App) and state_of(value) is app
@@ -116,13 +122,12 @@ def _holders(app: AppState) -> list[tuple[str, str]]:
     return sorted(found, key=lambda holder: holder[0] in _MAIN)
 
 
-def _main() -> dict[str, str]:
+def _main() -> Callable[..., dict[str, object]] | None:
     main = sys.modules["__main__"]
-    if spec := getattr(main, "__spec__", None):
-        runs_on_import = spec.name.rpartition(".")[2] == "__main__"
-        return {} if runs_on_import else {"init_main_from_name": spec.name}
-    path = getattr(main, "__file__", "")
-    return {"init_main_from_path": os.path.abspath(path)} if os.path.isfile(path) else {}
+    if (spec := getattr(main, "__spec__", None)) and spec.name != "__main__":
+        return partial(runpy.run_module, spec.name, alter_sys=True)
+    path = os.path.abspath(getattr(main, "__file__", ""))
+    return partial(runpy.run_path, path) if os.path.isfile(path) else None
 
 
 def _django_settings() -> str | None:
