@@ -85,6 +85,15 @@ def in_django_transaction() -> bool:
     return _django_is_set_up() and _in_transaction()
 
 
+def under_django_tests() -> bool:
+    """Django has no flag for a test run, but its `setup_test_environment` leaves these marks."""
+    return (
+        "django.test.utils" in sys.modules
+        and hasattr(sys.modules.get("django.core.mail"), "outbox")
+        and "testserver" in sys.modules["django.conf"].settings.ALLOWED_HOSTS
+    )
+
+
 def _django_is_set_up() -> bool:
     if "django.db" not in sys.modules:
         return False

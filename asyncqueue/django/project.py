@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -16,6 +15,7 @@ from django.db import DEFAULT_DB_ALIAS, connections
 from django.utils.module_loading import import_string
 
 from asyncqueue.api.app import App, state_of
+from asyncqueue.api.handlers import under_django_tests
 from asyncqueue.django.databases import url_of
 
 TASK_OPTIONS = ("retry", "timeout", "keep", "keep_failed", "isolate", "max_memory")
@@ -55,7 +55,11 @@ def import_hooks() -> None:
 
 def store_database() -> str | None:
     """The alias of the database that holds the jobs; None if they are somewhere else."""
-    return None if _chosen_url() or _is_test_run() else _options().get("database", DEFAULT_DB_ALIAS)
+    return (
+        None
+        if _chosen_url() or under_django_tests()
+        else _options().get("database", DEFAULT_DB_ALIAS)
+    )
 
 
 def configured_url() -> str:
@@ -73,18 +77,9 @@ def _chosen_url() -> str:
 
 def _store() -> object:
     """Read on first use, which in a test run comes after the runner has set itself up."""
-    if _is_test_run():  # as with mail, a test must not reach the real thing
+    if under_django_tests():  # as with mail, a test must not reach the real thing
         return _options().get("test_url") or _test_store()
     return configured_url()
-
-
-def _is_test_run() -> bool:
-    """Django has no flag for it, but `setup_test_environment` leaves these marks."""
-    return (
-        "django.test.utils" in sys.modules
-        and hasattr(sys.modules.get("django.core.mail"), "outbox")
-        and "testserver" in settings.ALLOWED_HOSTS
-    )
 
 
 @cache

@@ -48,7 +48,7 @@ def test_results_transactions_and_connections(project, run, store_kind):
 
 @pytest.mark.stores("sqlite", "postgres")
 def test_under_djangos_test_runner(project, run, shop):
-    assert "Ran 10 tests" in run("manage.py", "test", "--noinput", **project)
+    assert "Ran 11 tests" in run("manage.py", "test", "--noinput", **project)
     assert not (shop / "shop.db").exists()
 
 
@@ -111,7 +111,7 @@ def test_sigterm_drains_a_worker_whose_processes_and_children_load_the_project(s
     run("manage.py", "shell", "-c", enqueue, **LAB)
     worker = start("manage.py", "asyncqueue", "worker", "--processes=1", "--settings=lab_settings")
     app = App(f"sqlite:///{shop}/shop.db")
-    child, orders = app.queue().job("isolated").result_sync(60)
+    child, orders = app.queue("isolated").job("isolated").result_sync(60)
     eventually_sync((shop / "started").exists)
     worker.terminate()
     asyncio.run(worker.logged("worker stopping"))

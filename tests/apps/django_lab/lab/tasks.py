@@ -67,7 +67,7 @@ def gated():
     return Order.objects.count()
 
 
-@app.task(isolate=True)
+@app.task(isolate=True, queue="isolated")
 def isolated() -> tuple[int, int]:
     return os.getpid(), Order.objects.count()
 

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 
 from django.contrib.auth.models import User
 from django.core.management import CommandError, call_command
@@ -35,7 +36,10 @@ class SeesRows:
 
 
 class InATransaction(SeesRows, TestCase):
-    pass
+    def test_an_isolated_task_stays_in_this_process_and_so_in_the_tests_database(self):
+        job = tasks.isolated.enqueue_sync()
+        self.jobs.drain_sync()
+        assert job.result_sync(0) == (os.getpid(), 1)
 
 
 class WithCommits(SeesRows, TransactionTestCase):
