@@ -6,7 +6,7 @@ from collections.abc import Awaitable
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
 from asyncqueue.api.definition import TaskDefinition
-from asyncqueue.api.handlers import prepare
+from asyncqueue.api.handlers import prepare, under_django_tests
 from asyncqueue.api.state import AppState
 from asyncqueue.worker.executors.loop import LoopExecutor
 from asyncqueue.worker.executors.thread import ThreadExecutor
@@ -33,6 +33,8 @@ class Executors:
         self._app = app
         self._max_isolated = settings.max_isolated
         self._queues = queues
+        # A child would set Django up afresh, and so use the real database rather than the tests'.
+        self._isolates = not under_django_tests()
         self._loop = LoopExecutor(app)
         self._thread = ThreadExecutor(app)
         self._process: ProcessExecutor | None = None
@@ -40,7 +42,8 @@ class Executors:
     async def __aenter__(self) -> Self:
         for task in self._app.tasks.values():
             prepare(task.function, self._app.overrides)  # a bad dependency is reported now
-        if any(task.isolate and task.queue in self._queues for task in self._app.tasks.values()):
+        isolated = (task for task in self._app.tasks.values() if task.isolate and self._isolates)
+        if any(task.queue in self._queues for task in isolated):
             try:
                 await self._processes().start()
             except BaseException:
@@ -53,7 +56,7 @@ class Executors:
             await self._process.close()
 
     def of(self, task: TaskDefinition) -> Executor:
-        if task.isolate:
+        if task.isolate and self._isolates:
             return self._processes()
         return self._loop if task.is_async else self._thread
 
