@@ -9,7 +9,7 @@ again. That also covers a queue that was removed, and a server that has lost its
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any, Literal
 
@@ -22,6 +22,7 @@ from asyncqueue.stores.redis.connection.pipeline import Argument
 from asyncqueue.stores.redis.connection.router import Purpose
 from asyncqueue.stores.redis.runner import Runner
 from asyncqueue.stores.redis.scripts import Build
+from asyncqueue.stores.redis.short_path import ShortPath
 
 Feature = Literal["expiry", "followers", "keys", "limits", "requeue", "riders", "suspension"]
 
@@ -34,21 +35,34 @@ _MOST_REMEMBERED = 10_000
 _TRIES = 8
 
 
-@dataclass(frozen=True, slots=True)
-class _Enrolment:
+@dataclass(slots=True)
+class Enrolment:
+    """What this process knows of a queue that it writes to."""
+
     stored: str
     features: frozenset[str]
     until: float
+    short_add: ShortPath = field(default_factory=ShortPath)
+    short_exchange: ShortPath = field(default_factory=ShortPath)
+    quiet_until: float = 0
+    """By the last exchange, nothing falls due before this moment of `time.monotonic`."""
+
+    @property
+    def is_shared(self) -> bool:
+        return _SHARED in self.features
 
 
 class Catalog:
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
-        self._enrolled: dict[str, _Enrolment] = {}
+        self._enrolled: dict[str, Enrolment] = {}
         self._registers_listed_until: dict[str, float] = {}
         self._oldest = 1
         """The store's oldest format, as last seen. A queue's format is never lowered to it."""
         self._has_rights = False
+
+    def known(self, queue: str) -> Enrolment | None:
+        return self._enrolled.get(queue)
 
     async def write(
         self,
@@ -64,8 +78,10 @@ class Catalog:
         for _ in range(_TRIES):
             known = self._enrolled.get(queue)
             if known is None or monotonic() > known.until or not known.features.issuperset(needs):
+                if scripts.needs_room(verb):  # or a full server would be left with an empty queue
+                    await self._runner.script("store/room", queue)
                 known = await self._enrol(queue, needs)
-            build = Build(known.stored, parts | _UNDECLARED if _SHARED in known.features else parts)
+            build = Build(known.stored, parts | _UNDECLARED if known.is_shared else parts)
             try:
                 return await self._runner.script(
                     verb, queue, arguments, build=build, purpose=purpose
@@ -123,7 +139,7 @@ class Catalog:
             self._oldest = oldest
             self._enrolled.clear()
 
-    async def _enrol(self, queue: str, needs: Collection[Feature]) -> _Enrolment:
+    async def _enrol(self, queue: str, needs: Collection[Feature]) -> Enrolment:
         await self.check_rights(queue)
         until = await self._list(queue, "queues")
         stored, is_new = await self._runner.script("enrol", queue, (self._oldest, *needs))
@@ -134,7 +150,7 @@ class Catalog:
             until = await self._list(queue, "queues")
         if len(self._enrolled) > _MOST_REMEMBERED:
             self._enrolled.clear()
-        known = self._enrolled[queue] = _Enrolment(stored.decode(), features, until)
+        known = self._enrolled[queue] = Enrolment(stored.decode(), features, until)
         return known
 
     async def _list(self, name: str, *lists: str) -> float:

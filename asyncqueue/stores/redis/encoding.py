@@ -72,6 +72,18 @@ def pack_jobs(jobs: Iterable[NewJob]) -> list[bytes]:
     return packed
 
 
+def pack_short_job(job: NewJob) -> tuple[bytes | str | int, ...] | None:
+    """The arguments of short/add.lua; None for a job that it can't add."""
+    is_timed = not (job.at is job.expires_in is job.expires_at is None)
+    if is_timed or job.follower or len(job.payload) > INLINE:
+        return None
+    lane = b"%c%b" % (TOP_LANE - job.priority, job.group.encode())
+    body = b"%b\0%b\0%b" % (job.task.encode(), job.meta, job.payload)
+    if job.key:
+        return (job.id, lane, body, job.delay, job.task, *_pack_key(job.key).split(b"\0")[:-1])
+    return (job.id, lane, body, job.delay) if job.delay else (job.id, lane, body)
+
+
 def is_plain(outcome: Outcome) -> bool:
     return outcome.verdict == "complete" and not (
         outcome.error or outcome.refund or outcome.followups

@@ -78,6 +78,11 @@ def script(verb: str, build: Build | None = None) -> Script:
     return Script(source, hashlib.sha1(source, usedforsecurity=False).hexdigest().encode(), keys)
 
 
+def needs_room(verb: str) -> bool:
+    """Whether a server that is over its `maxmemory` refuses the verb."""
+    return _read(f"{verb}.lua").startswith("#!lua\n")
+
+
 @cache
 def key_commands() -> list[str]:
     """Every hash and sorted-set command that the scripts use."""

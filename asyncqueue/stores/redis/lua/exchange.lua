@@ -13,8 +13,6 @@ local request = ARGV[5] ~= '' and cjson.decode(ARGV[5]) or {}
 local FIRST_OUTCOME = 6
 local token = worker .. ':' .. sequence
 
-local MUTED_FOR, MUTED_POLL, FULL_PENALTY = 600000, 250, 60000
-
 -- A receipt is: sequence, newline, rejected ids, newline, claimed ids.
 local receipt = redis.call('HGET', K.receipts, worker) or '-1\n\n'
 local steps_ahead = sequence - string.match(receipt, '^[^\n]*')
@@ -35,17 +33,8 @@ if steps_ahead > 0 then
   records = Locks.acquire(claim.jobs, token, lease)
   Signals.tell_watchers()
 
-  if claim.more or claim.tell_others or request.leaving then
-    -- While every worker is busy there is nobody to wake, and one look shows that.
-    if redis.call('EXISTS', K.idle) == 1 then
-      redis.call('ZREM', K.idle, worker)
-      Signals.wake_one()
-    end
-  end
-  -- The latest to go idle is woken first, as the likeliest to be alive; a full one, last.
-  if not claim.more then
-    redis.call('ZADD', K.idle, #claim.jobs < count and NOW or now - FULL_PENALTY, worker)
-  end
+  local wakes_another = claim.more or claim.tell_others or request.leaving
+  Signals.after_claim(worker, claim.more, wakes_another, #claim.jobs >= count)
 
   local claimed = {}
   for i = 1, #claim.jobs do claimed[i] = claim.jobs[i].id end
@@ -69,9 +58,6 @@ end
 local look_at, outbox = queue.deadline, false
 if USES.upkeep and is_due then look_at, schedules_due = Tidy.plan() end
 look_at = math.min(look_at, claim.look_at)
-if queue.muted_at and now - queue.muted_at < MUTED_FOR then
-  look_at = math.min(look_at, now + MUTED_POLL)
-end
 if USES.followers then outbox = redis.call('EXISTS', K.outbox) == 1 end
 
 local backlog = not claim.is_stopped and (claim.left_jobs or redis.call('EXISTS', K.waiting) == 1)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any
 
 from asyncqueue.logs import log
 from asyncqueue.stores.contract.journal import Handover
@@ -20,6 +22,8 @@ ANY_INSERT = frozenset({"options", "reuse"})
 """The parts with which a script can add any job; see lua/lib/insert.lua."""
 _PLAIN = frozenset[str]()
 _WITH_OPTIONS = frozenset({"options"})
+_LATER = frozenset({"later"})
+_KEYED = frozenset({"later", "keyed"})
 _MOST_SWEEPS = 200
 
 
@@ -39,16 +43,8 @@ class JobVerbs(Verbs):
     _has_warned_of_channels = False
 
     async def add(self, queue: str, jobs: Sequence[NewJob]) -> list[Added]:
-        unusual = [j for j in jobs if encoding.has_options(j) or len(j.payload) > encoding.INLINE]
-        arguments, needs = encoding.pack_jobs(jobs), features_of(unusual)
-        purpose: Purpose = "replicated" if self._runner.replicas else "main"
-        for parts in (_WITH_OPTIONS if unusual else _PLAIN, ANY_INSERT):
-            reply = await self._catalog.write(
-                "add", queue, arguments, needs=needs, parts=parts, purpose=purpose
-            )
-            if reply is not None:
-                break
-        answers, wake_up_refused = reply
+        reply = await self._add_short(queue, jobs[0]) if len(jobs) == 1 else None
+        answers, wake_up_refused = reply or await self._add_any(queue, jobs)
         if wake_up_refused and not self._has_warned_of_channels:
             self._has_warned_of_channels = True
             log.warning("this Redis user has no channel rights; workers will poll for its jobs")
@@ -99,6 +95,36 @@ class JobVerbs(Verbs):
         }
         needs = [feature for feature, is_used in uses.items() if is_used]
         arguments = [part for copy in copies for part in encoding.pack_copy(copy)]
-        purpose: Purpose = "replicated" if self._runner.replicas else "main"
-        here = await self._catalog.write("restore", queue, arguments, needs=needs, purpose=purpose)
+        here = await self._catalog.write(
+            "restore", queue, arguments, needs=needs, purpose=self._purpose
+        )
         return list(map(bool, here))
+
+    @property
+    def _purpose(self) -> Purpose:
+        return "replicated" if self._runner.replicas else "main"
+
+    async def _add_short(self, queue: str, job: NewJob) -> Any:
+        known, arguments = self._catalog.known(queue), encoding.pack_short_job(job)
+        if known is None or arguments is None or not known.short_add.is_worth_trying():
+            return None
+        reply = await self._catalog.write(
+            "short/add",
+            queue,
+            arguments,
+            needs=["keys"] if job.key else (),
+            parts=_KEYED if job.key else _LATER if job.delay else _PLAIN,
+            purpose=self._purpose,
+        )
+        known.short_add.record(served=reply is not None)
+        return reply
+
+    async def _add_any(self, queue: str, jobs: Sequence[NewJob]) -> Any:
+        unusual = [j for j in jobs if encoding.has_options(j) or len(j.payload) > encoding.INLINE]
+        arguments, needs = encoding.pack_jobs(jobs), features_of(unusual)
+        write = partial(
+            self._catalog.write, "add", queue, arguments, needs=needs, purpose=self._purpose
+        )
+        return await write(parts=_WITH_OPTIONS if unusual else _PLAIN) or await write(
+            parts=ANY_INSERT
+        )

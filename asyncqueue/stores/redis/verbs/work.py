@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from math import inf
 from time import monotonic
-from typing import Any
 
 from asyncqueue.stores.contract.records import (
     Amendment,
@@ -17,48 +17,36 @@ from asyncqueue.stores.contract.store import BATCH_BYTES, Listener
 from asyncqueue.stores.redis import decoding, encoding
 from asyncqueue.stores.redis.catalog import Feature
 from asyncqueue.stores.redis.connection.pipeline import Argument, Command
-from asyncqueue.stores.redis.runner import Runner
 from asyncqueue.stores.redis.verbs.base import Verbs
 from asyncqueue.stores.redis.verbs.jobs import ANY_INSERT, features_of
 
 _SIGNALS = {signal.value.encode(): signal for signal in Signal}
 _EARLY = 0.05
 """An exchange brings the code for tidying from this many seconds before it may be needed."""
-_AFTER_SURPRISE = 1.0
-"""And for this long after one was sent back for lack of it."""
 
 
 class WorkVerbs(Verbs):
-    def __init__(self, runner: Runner) -> None:
-        super().__init__(runner)
-        self._tidy_from: dict[str, float] = {}
-        self._tidy_until: dict[str, float] = {}
-
     async def exchange(self, queue: str, request: Exchange) -> ExchangeResult:
-        sent_at = monotonic()
-        reply = await self._send_exchange(queue, request, sent_at)
-        now, claimed, rejected, more, backlog, wait, outbox, held_back, *upkeep = reply
-        schedules_due, prunable, peers, joined = upkeep
-        quiet_for = 0 if schedules_due else wait / 1000 if wait >= 0 else float("inf")
-        self._tidy_from[queue] = sent_at + quiet_for - _EARLY
+        """Send the smallest script that is likely to do, and a larger one if it declines."""
+        needs, parts = _requirements(request)
+        known, sent_at, result = self._catalog.known(queue), monotonic(), None
+        if known and sent_at < known.quiet_until and "upkeep" not in parts:
+            if parts or "limits" in known.features or not known.short_exchange.is_worth_trying():
+                result = await self._exchange_any(queue, request, needs, parts)
+            else:
+                result = await self._exchange_short(queue, request)
+                known.short_exchange.record(served=result is not None)
+        if result is None:
+            result = await self._exchange_any(queue, request, needs, {*parts, "upkeep"})
+            assert result is not None
 
-        jobs = [decoding.claimed(id, record, now) for id, record in decoding.pairs(claimed)]
-        if large := [job for job in jobs if job.payload[:1] == encoding.ELSEWHERE]:
-            await self._fetch_payloads(queue, large, request, jobs)
-        return ExchangeResult(
-            now,
-            jobs,
-            [id.decode() for id in rejected],
-            more=bool(more),
-            backlog=bool(backlog),
-            wait=None if wait < 0 else wait,
-            schedules_due=bool(schedules_due),
-            held_back=[id.decode() for id in held_back] if held_back else [],
-            outbox=bool(outbox),
-            prunable=bool(prunable),
-            peers=peers,
-            joined=bool(joined),
-        )
+        if known := self._catalog.known(queue):
+            wait = inf if result.wait is None else result.wait / 1000
+            is_unknown = result.schedules_due or known.is_shared
+            known.quiet_until = 0 if is_unknown else sent_at + wait - _EARLY
+        if large := [job for job in result.jobs if job.payload[:1] == encoding.ELSEWHERE]:
+            await self._fetch_payloads(queue, large, request, result.jobs)
+        return result
 
     async def extend(
         self, queue: str, locks: Sequence[tuple[str, str]], lease: int
@@ -90,8 +78,25 @@ class WorkVerbs(Verbs):
         subscriber = self._runner.router.subscriber
         return subscriber.listen(self._runner.stem(queue) + channel.encode(), hear)
 
-    async def _send_exchange(self, queue: str, request: Exchange, now: float) -> Any:
-        """Send the smallest script that is likely to do, and a larger one if it doesn't."""
+    async def _exchange_short(self, queue: str, request: Exchange) -> ExchangeResult | None:
+        outcomes = map(encoding.pack_outcome, request.outcomes)
+        arguments: Command = (request.worker, request.sequence, request.count, request.lease)
+        reply = await self._catalog.write("short/exchange", queue, (*arguments, *outcomes))
+        if reply is None:
+            return None
+        now, claimed, more, wait, outbox = reply
+        return ExchangeResult(
+            now,
+            [decoding.claimed(id, record, now) for id, record in decoding.pairs(claimed)],
+            more=bool(more),
+            backlog=bool(more),
+            wait=None if wait < 0 else wait,
+            outbox=bool(outbox),
+        )
+
+    async def _exchange_any(
+        self, queue: str, request: Exchange, needs: set[Feature], parts: set[str]
+    ) -> ExchangeResult | None:
         arguments: Command = (
             request.worker,
             request.sequence,
@@ -100,17 +105,26 @@ class WorkVerbs(Verbs):
             encoding.pack_request(request),
             *map(encoding.pack_outcome, request.outcomes),
         )
-        needs, parts = _requirements(request)
-        is_quiet = self._tidy_until.get(queue, 0) < now < self._tidy_from.get(queue, 0)
-        if is_quiet and "upkeep" not in parts:
-            reply = await self._catalog.write(
-                "exchange", queue, arguments, needs=needs, parts=frozenset(parts)
-            )
-            if reply is not None:
-                return reply
-            self._tidy_until[queue] = now + _AFTER_SURPRISE
-        return await self._catalog.write(
-            "exchange", queue, arguments, needs=needs, parts=frozenset({*parts, "upkeep"})
+        reply = await self._catalog.write(
+            "exchange", queue, arguments, needs=needs, parts=frozenset(parts)
+        )
+        if reply is None:
+            return None
+        now, claimed, rejected, more, backlog, wait, outbox, held_back, *upkeep = reply
+        schedules_due, prunable, peers, joined = upkeep
+        return ExchangeResult(
+            now,
+            [decoding.claimed(id, record, now) for id, record in decoding.pairs(claimed)],
+            [id.decode() for id in rejected],
+            more=bool(more),
+            backlog=bool(backlog),
+            wait=None if wait < 0 else wait,
+            schedules_due=bool(schedules_due),
+            held_back=[id.decode() for id in held_back or ()],
+            outbox=bool(outbox),
+            prunable=bool(prunable),
+            peers=peers,
+            joined=bool(joined),
         )
 
     async def _fetch_payloads(

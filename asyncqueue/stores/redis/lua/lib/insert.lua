@@ -4,12 +4,13 @@
 local function read_options(job, options)
   local delay, due, expires_in, expires_at, follower, key, debounce, max_wait, throttle =
     struct.unpack('sssssssss', options)
-  due = tonumber(due) or now + delay
+  due = due == '' and now + delay or tonumber(due)
   if due > now then job.ready_at = Util.text(due) end
-  job.expires_at = tonumber(expires_at) or (expires_in ~= '' and now + expires_in)
-  job.follower = follower ~= '' and follower
+  if expires_at ~= '' then job.expires_at = tonumber(expires_at) end
+  if expires_in ~= '' then job.expires_at = now + expires_in end
+  if follower ~= '' then job.follower = follower end
   if USES.keys and key ~= '' then
-    local _, task = Records.describe(job)
+    local _, task = struct.unpack('ss', job.body)
     job.key = Keys.new(task, key, debounce, max_wait, throttle)
   end
 end

@@ -9,13 +9,13 @@
 -- padded past 64 bytes, so that Redis keeps the set as a skip list. It would otherwise keep up to
 -- 128 entries in a flat one, and searching that is slow.
 
-local ORDINARY = '                                        '
+Locks.ORDINARY = '                                        '
 local RIDER = 'rider                                   '
 local ALL_GROUPS = '\0'
 
 local function kind_of(job)
   if USES.riders and job.marks ~= '' and Mark.has(job, Mark.RIDER) then return RIDER end
-  return ORDINARY
+  return Locks.ORDINARY
 end
 
 local function entry_of(job)

@@ -4,6 +4,8 @@
 -- A script notes what is news as it goes, and sends it once, at its end.
 
 local MOST_TRIES = 32
+local REFUSAL_COUNTS_FOR = 600000
+local FULL_PENALTY = 60000
 local EITHER_WATCH = '[' .. Mark.WATCHED .. Mark.AWAITED .. ']'
 
 local news = {ids = {}, work = false, refused = false}
@@ -14,8 +16,15 @@ function Signals.publish(channel, message)
   local heard = redis.pcall('PUBLISH', string.sub(K.meta, 1, -#'meta' - 1) .. channel, message)
   if type(heard) == 'number' then return heard > 0 end
   news.refused = true
-  redis.call('HSET', K.meta, 'muted_at', NOW)
+  -- Workers must poll now, which they learn when the deadline is next worked out.
+  queue.deadline = 0
+  redis.call('HSET', K.meta, 'muted_at', NOW, 'deadline', '0')
   return true
+end
+
+-- Whether workers must poll, because some producer can't wake them.
+function Signals.were_lately_refused()
+  return now - (redis.call('HGET', K.meta, 'muted_at') or 0) < REFUSAL_COUNTS_FOR
 end
 
 function Signals.refused()
@@ -56,6 +65,17 @@ function Signals.wake_one()
     if standby then Signals.publish('added:' .. standby, 'standby') end
     if Signals.publish('added:' .. worker, 'added') then return end
   end
+end
+
+-- Passes work on to another worker if need be, and lists this one as idle if it has no more to do.
+function Signals.after_claim(worker, has_more, wakes_another, is_full)
+  -- While every worker is busy there is nobody to wake, and one look shows that.
+  if wakes_another and redis.call('EXISTS', K.idle) == 1 then
+    redis.call('ZREM', K.idle, worker)
+    Signals.wake_one()
+  end
+  -- The latest to go idle is woken first, as the likeliest to be alive; a full one, last.
+  if not has_more then redis.call('ZADD', K.idle, is_full and now - FULL_PENALTY or NOW, worker) end
 end
 
 function Signals.tell_watchers()

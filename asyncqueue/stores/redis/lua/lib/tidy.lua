@@ -1,5 +1,7 @@
 -- What time has made due, a batch at a time. It runs before a claim, so nobody needs to lead.
 
+local MUTED_POLL = 250
+
 function Tidy.run()
   if USES.expiry then Expiry.cancel_due() end
   Locks.take_over_expired()
@@ -18,6 +20,7 @@ function Tidy.plan()
   if USES.limits then
     look_at = Limits.settings().rescan and now or math.min(look_at, Index.earliest(K.throttled))
   end
+  if Signals.were_lately_refused() then look_at = math.min(look_at, now + MUTED_POLL) end
   local tick = Index.earliest(K.ticks)
   Deadline.reset(math.min(look_at, tick))
   return tick > now and math.min(look_at, tick) or look_at, tick <= now

@@ -2,32 +2,36 @@
 -- Such a job carries its `key`; see keys.lua.
 
 -- When a pending job is due after a trigger. `due` is when it would be otherwise.
-local function due_after(key, due, first_trigger_at)
+function Triggers.due_after(key, due, first_trigger_at)
   if key.debounce ~= '' then
-    local latest = key.max_wait ~= '' and first_trigger_at + key.max_wait or math.huge
+    local latest = key.max_wait ~= '' and (first_trigger_at or now) + key.max_wait or math.huge
     due = math.max(due, math.min(now + key.debounce, latest))
   end
   local started_at = key.throttle ~= '' and Memos.get(Memos.STARTED .. key.name)
   return started_at and math.max(due, started_at + key.throttle) or due
 end
 
--- Gives the pending job the new one's payload, meta, expiry and options, and moves its time.
-local function replace(pending, job)
-  local key, old_key = job.key, Keys.of(pending)
+-- Gives a pending job a new job's key options, body and large payload. The caller saves it.
+function Triggers.overwrite(pending, key, body, payload)
   local enqueued_at, _, meta = Records.describe(pending)
-  enqueued_at = enqueued_at or NOW
+  local old_key = Keys.of(pending)
   key.first_meta = old_key and old_key.first_meta or ''
   if key.first_meta == '' then key.first_meta = '=' .. (meta or '') end
-  local due = Records.ready_at(key.debounce ~= '' and job or pending)
-  due = due_after(key, due, enqueued_at)
   Keys.save(pending, key)
 
-  pending.body = enqueued_at .. string.sub(job.body, #NOW + 1)
-  if job.payload ~= '' then
-    redis.call('HSET', K.payloads, pending.id, job.payload)
+  pending.body = (enqueued_at or NOW) .. string.sub(body, #NOW + 1)
+  if payload ~= '' then
+    redis.call('HSET', K.payloads, pending.id, payload)
   else
     redis.call('HDEL', K.payloads, pending.id)
   end
+end
+
+-- Has the pending job stand for the new one, and moves its time.
+local function replace(pending, job)
+  local due = Records.ready_at(job.key.debounce ~= '' and job or pending)
+  due = Triggers.due_after(job.key, due, Records.describe(pending))
+  Triggers.overwrite(pending, job.key, job.body, job.payload)
   if USES.expiry then
     Expiry.forget({pending})
     if job.expires_at then Expiry.add(pending, job.expires_at) end
@@ -95,8 +99,8 @@ function Triggers.admit(jobs)
   local keys, holders = {}, {}
   for _, job in ipairs(jobs) do
     if job.key then
-      Mark.add(job, Mark.KEYED)
-      local due = due_after(job.key, Records.ready_at(job), now)
+      job.marks = job.marks .. Mark.KEYED
+      local due = Triggers.due_after(job.key, tonumber(job.ready_at) or now, now)
       if due > now then job.ready_at = Util.text(due) end
       Util.append_pair(keys, job.id, Keys.pack(job.key))
       Util.append_pair(holders, job.key.name, job.id .. '\0' .. (job.running_id or '') .. '\0')

@@ -5,12 +5,11 @@
 --   uses      the features that it has needed so far; see enrol.lua
 --   paused    it is paused until further notice
 --   deadline  time alone changes nothing before this; see lib/deadline.lua
---   muted_at  when a user without channel rights last failed to wake a worker
 
 local queue
 do
-  local format, uses, paused, deadline, muted_at = unpack(
-    redis.call('HMGET', K.meta, 'format', 'uses', 'paused', 'deadline', 'muted_at'))
+  local format, uses, paused, deadline =
+    unpack(redis.call('HMGET', K.meta, 'format', 'uses', 'paused', 'deadline'))
   if format and format ~= '2' and format ~= '1' then
     return redis.error_reply('QUEUEFORMAT ' .. format)
   end
@@ -18,6 +17,6 @@ do
   if USES.tailored and uses ~= Build.FEATURES then return redis.error_reply('QUEUEUSES') end
   queue = {
     exists = format ~= false, shared = format == '1', uses = uses, paused = paused,
-    deadline = format == '2' and tonumber(deadline) or 0, muted_at = muted_at,
+    deadline = format == '2' and tonumber(deadline) or 0,
   }
 end

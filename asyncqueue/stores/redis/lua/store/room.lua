@@ -1,0 +1,4 @@
+#!lua
+-- Does nothing. With no flag above, a full server refuses it.
+
+return true
