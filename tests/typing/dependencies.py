@@ -53,5 +53,5 @@ async def archive(order: int, db: Session = Depends(async_generator)) -> int:
 async def main() -> None:
     assert_type(await archive.enqueue(1), Job[int])
     await archive.enqueue()  # type: ignore[call-arg]
-    wrong: int = Depends(generator)  # type: ignore[arg-type]
+    wrong: int = Depends(generator)  # type: ignore[assignment]
     print(wrong)
