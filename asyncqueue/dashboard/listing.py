@@ -19,6 +19,7 @@ from asyncqueue.errors import ConfigurationError
 from asyncqueue.operations import bulk, parsing
 from asyncqueue.operations.diagnosis import Diagnosis, diagnose_queue
 from asyncqueue.operations.lookup import UnknownName, read_each
+from asyncqueue.operations.notices import store_notices
 from asyncqueue.stores.contract.store import BATCH
 from asyncqueue.values.model import FINISHED, JobInfo, JobPage, State
 
@@ -56,11 +57,15 @@ async def jobs(app: App, request: Request) -> Page | Response:
     selector = Selector(states=(state,), **filters)
     selection = Selection(state_of(app).client, queue.name, selector)
     count = await selection.count(most_pages=_COUNTED_PAGES)
+    # What slows the whole store matters here only while this queue has jobs running.
+    info = diagnosis.info
+    notices = await store_notices(app, info.at) if info.counts["active"] else []
     values = {
+        "notices": [notice for notice in notices if notice.check != "upgrade"],
         "queues": queues,
-        "queue": diagnosis.info,
+        "queue": info,
         "diagnosis": diagnosis,
-        "now": diagnosis.info.at,
+        "now": info.at,
         "state": state,
         "filter": texts,
         "matches": ("" if count.complete else "at least ") + bulk.describe(selector, count.jobs),

@@ -34,6 +34,8 @@ class Problem:
     message: str
     state: State
     """The state of the jobs that it concerns."""
+    reason: str | None = None
+    """The part of the message that follows a count of those jobs, if it starts with one."""
     job: str | None = None
     group: str | None = None
     causes: Sequence[Cause] | None = None
@@ -115,8 +117,7 @@ class Diagnosis:
                 yield Problem(label="No worker", level="error", message=message, state=state)
             return
         for wait in dict.fromkeys(wait for worker in info.workers for wait in worker.stuck_waits):
-            advice = "" if "workflow" in wait else "; a workflow waits without holding a slot"
-            yield Problem(label="Deadlocked", level="error", message=wait + advice, state="active")
+            yield Problem(label="Deadlocked", level="error", message=wait, state="active")
         live = {worker.id for worker in info.workers}
         if orphans := sum(job.worker not in live for job in self.active):
             message = (
@@ -132,12 +133,13 @@ class Diagnosis:
         info, age = self.info, self.info.oldest_age or 0
         if info.paused or not info.workers or not info.counts["waiting"] or age < _SLOW:
             return
-        label, reason = self._backlog_reason()
-        waiting = plural(info.counts["waiting"], "job")
+        label, why = self._backlog_reason()
+        reason = f"the oldest for {duration(age)}: {why}"
         yield Problem(
             label=label,
             level="warning" if age >= _LATE else "note",
-            message=f"{waiting} waiting, the oldest for {duration(age)}: {reason}",
+            message=f"{plural(info.counts['waiting'], 'job')} waiting, {reason}",
+            reason=reason,
             state="waiting",
         )
         for job in self.active[:1]:

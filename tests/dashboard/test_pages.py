@@ -302,3 +302,21 @@ async def test_keys_holds_and_limiters_are_named_as_reasons(app, web):
     assert "Group 'acme' is on hold for another" in listing
     assert "1 job waiting for a running job of the same key." in listing
     assert "Waiting for the running job with the key 'a'" in listing
+
+
+@pytest.mark.stores("memory")
+async def test_a_hopeless_wait_is_pointed_out_and_workflows_are_advised(app, web):
+    app.queue(limit=Limit(concurrency=1))
+    child = app.task(lambda: None, name="child")
+
+    @app.task(name="parent")
+    async def parent() -> None:
+        await (await child.enqueue()).result()
+
+    async def advised():
+        overview = text(await web.get(""))
+        return "Job 'stuck' waits for the result" in overview and "a workflow" in overview
+
+    await parent.options(id="stuck").enqueue()
+    async with Worker(app, lease=1, grace=0):
+        await eventually(advised, interval=0.1)

@@ -44,7 +44,7 @@ def queue(active=1, **facts):
         (
             queue(workers=(replace(WORKER, stuck_waits=("job a awaits b",)),)),
             "Deadlocked",
-            "job a awaits b; a workflow waits without holding a slot",
+            "job a awaits b",
         ),
     ],
 )
