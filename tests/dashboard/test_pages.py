@@ -8,6 +8,7 @@ import pytest
 
 from asyncqueue import App, Cron, Fail, Limit, Retry, Snooze, Worker, current_job
 from asyncqueue.dashboard import create_dashboard
+from asyncqueue.stores.sql.dialects import postgres
 from asyncqueue.testing import Harness
 from tests.dashboard.helpers import anyone, client, links, text
 from tests.support import Proxy, eventually
@@ -320,3 +321,12 @@ async def test_a_hopeless_wait_is_pointed_out_and_workflows_are_advised(app, web
     await parent.options(id="stuck").enqueue()
     async with Worker(app, lease=1, grace=0):
         await eventually(advised, interval=0.1)
+
+
+@pytest.mark.stores("postgres")
+async def test_a_long_open_transaction_is_named(app, web, postgres_server, monkeypatch):
+    monkeypatch.setattr(postgres, "OLD_TRANSACTION", 0)
+    await app.enqueue("t")
+    with postgres_server.connect() as connection, connection.transaction():
+        pid, _ = connection.execute("SELECT pg_backend_pid(), txid_current()").fetchone()
+        assert f"The transaction of process {pid}" in text(await web.get(""))
