@@ -31,6 +31,7 @@ async def test_signals_cross_processes(store, store_url, prefix):
     with program("enqueue", store_url, prefix, "a") as process:
         await succeed([process])
     await eventually(lambda: Signal.ADDED in worker)
+    await store.find("q", ["a"], bodies=False, watch=True)
     assert await Claimer(store, "w1").take() == ["a"]
     await eventually(lambda: Signal.CHANGED in watcher)
     await asyncio.sleep(0.3)

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import asyncio
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from itertools import islice
 from time import monotonic
 from typing import Any, Literal
 
-from asyncqueue.errors import StoreUnavailable
 from asyncqueue.stores.contract.journal import (
     Append,
     Appended,
@@ -30,27 +29,24 @@ from asyncqueue.stores.contract.records import (
     ScheduleWrite,
     StoredJob,
     StoredSchedule,
-    StoreFormat,
     TaskTally,
 )
 from asyncqueue.stores.contract.registers import Register, RegisterWrite
 from asyncqueue.stores.contract.store import (
     BATCH,
-    FORMAT,
     Action,
     Backend,
-    Listener,
     Store,
     StoreOptions,
 )
 from asyncqueue.stores.contract.transfer import JobCopy
-from asyncqueue.stores.sql.dialects.base import Connection, Dialect, RowLocked, T, Work, drive
+from asyncqueue.stores.sql.dialects.base import Connection, Dialect, RowLocked, Work, drive
+from asyncqueue.stores.sql.engines.base import Engine, MissingSchema, Mode
 from asyncqueue.stores.sql.engines.caller import CallerConnection, wrap_connection
+from asyncqueue.stores.sql.runner import LONG_WAIT, SHORT_WAIT, Runner
 from asyncqueue.stores.sql.schema import migrations
 from asyncqueue.stores.sql.schema.rows import Watch
 from asyncqueue.stores.sql.schema.tables import key_of
-from asyncqueue.stores.sql.signals.polling import Read
-from asyncqueue.stores.sql.signals.subscribers import Subscribers
 from asyncqueue.stores.sql.verbs import (
     adding,
     changes,
@@ -75,37 +71,13 @@ from asyncqueue.values.backoff import backoff
 from asyncqueue.values.limits import Limits
 from asyncqueue.values.model import Finding, Sample, State
 
-Mode = Literal["read", "write", "urgent", "nowait", "autocommit", "schema"]
-"""An `urgent` write waits behind no other verb. A `nowait` one raises `RowLocked` rather than wait
-for a locked row. In a `read` or with `autocommit`, each statement on a server is a transaction of
-its own, so no lock is held between round trips. A change of `schema` may take long."""
+__all__ = ["Engine", "MissingSchema", "Mode", "SqlBackend", "SqlStore"]
 
-SHORT_WAIT, LONG_WAIT = 1, 6
-"""Seconds for which a verb that meets `RowLocked` is tried again."""
 FAIL_FAST_TIME = 3
 """Longer than callers pause between their tries."""
 EXTEND_TRIES = 9
 WATCH_TRIES = 3
 TRIM_INTERVAL = 30
-
-
-class MissingSchema(StoreUnavailable):
-    """The tables have gone since the store last looked. Its next verb looks again."""
-
-
-class Engine(ABC):
-    """Runs one store's transactions."""
-
-    @abstractmethod
-    async def run(self, work: Work[T], mode: Mode) -> T:
-        """Run work in a transaction, again if it loses a race, and publish its notices."""
-
-    @abstractmethod
-    async def signal(self, listeners: Subscribers, read: Read) -> None:
-        """Keep the listeners informed until cancelled."""
-
-    @abstractmethod
-    async def close(self) -> None: ...
 
 
 class SqlBackend(Backend):
@@ -132,63 +104,14 @@ class SqlBackend(Backend):
         await own(work)
 
 
-class SqlStore(Store):
+class SqlStore(Runner):
     def __init__(self, backend: SqlBackend) -> None:
+        super().__init__(backend.engine(), backend.description, may_migrate=backend.options.migrate)
         self._backend = backend
-        self._engine = backend.engine()
         self.validate: Work[None] | None = None
         """What the backend has prepared for callers' connections."""
-        self._ready = False
-        self._closed = False
         self._fail_fast_until = 0.0
         self._trim_at = monotonic() + TRIM_INTERVAL
-        self._subscribers: Subscribers | None = None
-        self._signalling: asyncio.Task[None] | None = None
-
-    # Running work
-
-    async def run(self, work: Work[T], mode: Mode = "write") -> T:
-        if not self._ready:
-            # Looking first spares the usual start both the lock and the right to change a schema.
-            check = partial(migrations.is_current, required=not self._backend.options.migrate)
-            if not await self._send(check, "read"):
-                await self.migrate()
-            self._ready = True
-        try:
-            return await self._send(work, mode)
-        except MissingSchema:
-            self._ready = False
-            raise
-
-    async def _send(self, work: Work[T], mode: Mode) -> T:
-        if self._closed:
-            raise StoreUnavailable(f"the connection to {self._backend.description} was closed")
-        return await self._engine.run(work, mode)
-
-    async def _read(self, work: Work[T]) -> T:
-        return await self.run(work, "read")
-
-    async def _outwait(self, attempt: Callable[[bool], Awaitable[T]], patience: float) -> T:
-        """Wait for a held row between transactions, where that ties up no lock or connection.
-
-        It also ends a deadlock between producers at once; PostgreSQL takes a second over each.
-        `attempt` is told whether it has been made before.
-        """
-        deadline, pauses = None, backoff(0.01, 0.25)
-        while True:
-            try:
-                return await attempt(deadline is not None)
-            except RowLocked:
-                if deadline is not None and monotonic() >= deadline:
-                    raise RowLocked.at(self._backend.description) from None
-                deadline = deadline or monotonic() + patience
-            await asyncio.sleep(next(pauses))
-
-    async def _persist(self, work: Work[T | None]) -> T:
-        """Run work that may meet a held row, or return None to be run again."""
-        while (answer := await self._outwait(lambda _: self.run(work), LONG_WAIT)) is None:
-            pass
-        return answer
 
     async def _admit_inbox(self, queue: str) -> None:
         """Give every job its place in the order, and its key."""
@@ -284,15 +207,6 @@ class SqlStore(Store):
         await self._trim_changes()
         work = partial(holding.progress, key=key_of(queue), name=job, token=token, data=data)
         return await self.run(work, "autocommit")
-
-    def listen(self, queue: str, listener: Listener, *, worker: str = "") -> Callable[[], None]:
-        if self._subscribers is None:
-            self._subscribers = Subscribers()
-        if self._signalling is None and not self._closed:
-            self._signalling = asyncio.create_task(
-                self._engine.signal(self._subscribers, self._read), name="asyncqueue-sql-signals"
-            )
-        return self._subscribers.add(key_of(queue), listener, worker)
 
     # Jobs
 
@@ -469,29 +383,6 @@ class SqlStore(Store):
 
     async def diagnose(self) -> list[Finding]:
         return await self._read(_diagnose)
-
-    async def migrate(self, *, finish: bool = False) -> int:
-        def advance(again: bool) -> Awaitable[bool]:
-            return self._send(migrations.advance, "schema")
-
-        while not await self._outwait(advance, LONG_WAIT):
-            pass
-        if finish:
-            await self._send(migrations.finish, "schema")
-        return (await self.format()).current
-
-    async def format(self) -> StoreFormat:
-        return await self._send(migrations.read_format, "read") or StoreFormat(FORMAT, FORMAT)
-
-    async def close(self) -> None:
-        self._closed = True
-        signalling, self._signalling = self._signalling, None
-        try:
-            if signalling is not None:
-                signalling.cancel()
-                await asyncio.wait([signalling])
-        finally:
-            await self._engine.close()
 
 
 async def _diagnose(db: Connection) -> list[Finding]:

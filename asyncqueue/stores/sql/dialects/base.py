@@ -32,7 +32,7 @@ Work = Callable[["Connection"], Coroutine[Any, Any, T]]
 """The body of one transaction. It may be run again after a rollback, and awaits only SQL."""
 
 _PLACE = re.compile(r"(DELETE FROM )?\{(\w+)(?:@(\w+))?\}")
-_PARAMETER = re.compile(r"(\bIN )?(?<![:\w]):([a-z_]+)")
+PARAMETER = re.compile(r"(\bIN )?(?<![:\w]):([a-z_]+)")
 
 
 class RowLocked(StoreUnavailable):
@@ -100,8 +100,7 @@ class Dialect(ABC):
     def bind(self, sql: str, params: Mapping[str, Any]) -> Statement:
         parts = self._parsed.get(sql)
         if parts is None:
-            text = _PLACE.sub(self._spell, self.translate(sql))
-            parts = self._parsed[sql] = _PARAMETER.split(text)
+            parts = self._parsed[sql] = PARAMETER.split(self.spell(sql))
         text = parts[0]
         args: list[Any] = []
         for at in range(1, len(parts), 3):
@@ -109,7 +108,11 @@ class Dialect(ABC):
             text += mark(params[parts[at + 1]], args) + parts[at + 2]
         return Statement(text, args)
 
-    def _spell(self, place: re.Match[str]) -> str:
+    def spell(self, sql: str) -> str:
+        """Portable SQL in this dialect, apart from its parameters."""
+        return _PLACE.sub(self._spell_place, self.translate(sql))
+
+    def _spell_place(self, place: re.Match[str]) -> str:
         deleting, word, index = place.groups()
         if deleting:
             return deleting + self.table_to_delete_from(word, index)
@@ -249,10 +252,6 @@ class Dialect(ABC):
 
 class RowValues(Dialect):
     """For databases that can seek an index by comparing whole rows."""
-
-    has_column = (
-        "SELECT 1 FROM pg_attribute WHERE attrelid = to_regclass(:name) AND attname = :column"
-    )
 
     def past(self, columns: Sequence[str], operator: str) -> str:
         return f"({', '.join(columns)}) {operator} ({', '.join(f':{name}' for name in columns)})"

@@ -27,17 +27,17 @@ from asyncqueue.stores.sql.dialects.base import (
     Statement,
     finding,
 )
-from asyncqueue.stores.sql.engines.server import (
+from asyncqueue.stores.sql.engines.base import MissingSchema, Mode
+from asyncqueue.stores.sql.engines.connection import (
     LOCK_WAIT,
     NOWAIT_MS,
     PATIENCE,
     Conflict,
-    ServerBackend,
     ServerConnection,
 )
+from asyncqueue.stores.sql.engines.server import ServerBackend
 from asyncqueue.stores.sql.engines.urls import Url
 from asyncqueue.stores.sql.schema.tables import Table, Type
-from asyncqueue.stores.sql.store import MissingSchema, Mode
 from asyncqueue.values.model import Finding
 
 EXPERIMENTAL = "the SQL Server store is experimental and has not been run against a server"

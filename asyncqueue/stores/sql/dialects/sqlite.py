@@ -6,6 +6,7 @@ import json
 import re
 import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, ClassVar
 
 from asyncqueue.errors import (
@@ -17,6 +18,7 @@ from asyncqueue.errors import (
     StoreUnavailable,
 )
 from asyncqueue.stores.sql.dialects.base import (
+    PARAMETER,
     Connection,
     Row,
     Rows,
@@ -27,13 +29,26 @@ from asyncqueue.stores.sql.dialects.base import (
     drive,
     on_conflict,
 )
+from asyncqueue.stores.sql.engines.base import MissingSchema, Mode
 from asyncqueue.stores.sql.schema.tables import Table, Type
 from asyncqueue.stores.sql.signals import subscribers
-from asyncqueue.stores.sql.store import MissingSchema, Mode
 from asyncqueue.values.model import Finding
 
+_IN_LIST = "IN (SELECT value FROM json_each(?))"
+_to_json = json.JSONEncoder(ensure_ascii=False).encode
 _BY_SEQS = "WHERE seq IN :seqs"
 """Where a query has this, no other parameter follows."""
+
+
+@lru_cache(maxsize=1024)
+def _insert_text(target: str, table: Table, columns: tuple[str, ...], replace: bool) -> str:
+    values = f"({', '.join(columns)}) VALUES ({', '.join('?' * len(columns))})"
+    return f"INSERT INTO {target} {values} {on_conflict(table, columns, replace=replace)}"
+
+
+@lru_cache(maxsize=1024)
+def _update_text(target: str, columns: tuple[str, ...]) -> str:
+    return f"UPDATE {target} SET {', '.join(f'{column} = ?' for column in columns)} WHERE seq = ?"
 
 
 class Sqlite(RowValues):
@@ -50,6 +65,10 @@ class Sqlite(RowValues):
     has_column = "SELECT 1 FROM pragma_table_info(:name) WHERE name = :column"
     whereabouts = "PRAGMA database_list"  # unlike a query, it starts no snapshot
 
+    def __init__(self, prefix: str) -> None:
+        super().__init__(prefix)
+        self._prepared: dict[str, tuple[str, list[tuple[str, str]]]] = {}
+
     def table(self, word: str, index: str | None = None) -> str:
         name = self.name(word)
         if index in (None, "seq"):
@@ -65,24 +84,24 @@ class Sqlite(RowValues):
         # A writer has the whole database to itself.
         return re.sub(r" FOR UPDATE( SKIP LOCKED)?", "", sql)
 
-    def one_of(self, values: Sequence[Any], args: list[Any]) -> str:
-        # One text for every length, so that the statement is prepared once.
-        args.append(json.dumps(values, ensure_ascii=False))
-        return "IN (SELECT value FROM json_each(?))"
+    def bind(self, sql: str, params: Mapping[str, Any]) -> Statement:
+        prepared = self._prepared.get(sql)
+        if prepared is None:
+            # A list is one parameter, so the text is the same whatever the values.
+            text = self.spell(sql)
+            marked = PARAMETER.sub(lambda m: _IN_LIST if m[1] else "?", text)
+            prepared = self._prepared[sql] = marked, PARAMETER.findall(text)
+        text, names = prepared
+        return Statement(text, [_to_json(params[n]) if many else params[n] for many, n in names])
 
     def insert(
         self, table: Table, columns: Sequence[str], rows: Rows, *, replace: bool
     ) -> Iterator[Statement]:
-        text = (
-            f"INSERT INTO {self.name(table.name)} ({', '.join(columns)}) "
-            f"VALUES ({', '.join('?' * len(columns))}) "
-        )
-        yield Statement(text + on_conflict(table, columns, replace=replace), rows, many=True)
+        text = _insert_text(self.name(table.name), table, tuple(columns), replace)
+        yield Statement(text, rows, many=True)
 
     def update(self, table: Table, columns: Sequence[str], rows: Rows) -> Iterator[Statement]:
-        assignments = ", ".join(f"{column} = ?" for column in columns)
-        text = f"UPDATE {self.name(table.name)} SET {assignments} WHERE seq = ?"
-        yield Statement(text, rows, many=True)
+        yield Statement(_update_text(self.name(table.name), tuple(columns)), rows, many=True)
 
     def delete(self, table: Table, seqs: Sequence[int]) -> Iterator[Statement]:
         text = f"DELETE FROM {self.name(table.name)} WHERE seq = ?"

@@ -18,10 +18,11 @@ from asyncqueue.errors import ConfigurationError, StoreUnavailable
 from asyncqueue.stores.contract.store import StoreOptions
 from asyncqueue.stores.sql.dialects.base import Connection, T, Work
 from asyncqueue.stores.sql.dialects.sqlite import Busy, Sqlite, SqliteConnection, explain
+from asyncqueue.stores.sql.engines.base import Engine, Mode
 from asyncqueue.stores.sql.schema import migrations
 from asyncqueue.stores.sql.signals.polling import Read, poll
 from asyncqueue.stores.sql.signals.subscribers import Subscribers
-from asyncqueue.stores.sql.store import Engine, Mode, SqlBackend, SqlStore
+from asyncqueue.stores.sql.store import SqlBackend, SqlStore
 from asyncqueue.stores.sql.verbs.adding import Aside
 
 POLL = 0.05

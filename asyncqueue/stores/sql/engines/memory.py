@@ -13,10 +13,11 @@ from asyncqueue.stores.contract.records import Signal
 from asyncqueue.stores.contract.store import StoreOptions
 from asyncqueue.stores.sql.dialects.base import T, Work
 from asyncqueue.stores.sql.dialects.sqlite import Sqlite, SqliteConnection, explain
+from asyncqueue.stores.sql.engines.base import Engine, Mode
 from asyncqueue.stores.sql.signals import subscribers
 from asyncqueue.stores.sql.signals.polling import Read
 from asyncqueue.stores.sql.signals.subscribers import Notice, Subscribers
-from asyncqueue.stores.sql.store import Engine, Mode, SqlBackend, SqlStore
+from asyncqueue.stores.sql.store import SqlBackend, SqlStore
 from asyncqueue.values import checks
 
 # One lock for all memory stores, held across a fork so that the child's copies are whole.

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from operator import attrgetter
+
+from pydantic_core import from_json, to_json
 
 from asyncqueue.stores.contract.records import Key, Suspension
-from asyncqueue.stores.sql.schema.encoding import blob, pack
+from asyncqueue.stores.sql.schema.encoding import blob
 
 
 @dataclass(slots=True)
@@ -36,7 +38,7 @@ class Extras:
 
     @classmethod
     def unpack(cls, data: object) -> Extras:
-        values = json.loads(blob(data))
+        values = from_json(blob(data))
         if key := values.get("key"):
             values["key"] = Key(*key)
         if followers := values.get("followers"):
@@ -49,13 +51,17 @@ class Extras:
     def pack(self) -> bytes | None:
         values = {
             name: value
-            for name in self.__slots__
-            if (value := getattr(self, name)) is not None and value is not False and value != []
+            for name, value in zip(_FIELDS, _values(self), strict=True)
+            if value is not None and value is not False
         }
         if key := self.key:
             values["key"] = [key.name, key.debounce, key.max_wait, key.throttle]
-        if self.followers:
+        if values.pop("followers"):
             values["followers"] = [each.decode() for each in self.followers]
         if wait := self.suspension:
             values["suspension"] = [dict(wait.wants), wait.until, wait.reason.decode()]
-        return pack(values) if values else None
+        return to_json(values) if values else None
+
+
+_FIELDS = [each.name for each in fields(Extras)]
+_values = attrgetter(*_FIELDS)

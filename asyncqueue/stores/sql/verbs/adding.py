@@ -28,8 +28,9 @@ Aside = Callable[[Work[Any]], Awaitable[object]]
 
 _COLUMNS = (
     *("queue_key", "queue", "state", "attempts", "enqueued_at", "ready_at"),
-    *("id", "task", "tier", "grp", "meta", "payload", "extras"),
+    *("id", "task", "tier", "grp", "meta", "payload"),
 )
+_KEY_COLUMNS = ("queue_key", "task", "name", "pending")
 _BEFORE_ADDING = (
     f"SELECT {{now}}, {migrations.VERSION}, "
     f"(SELECT seq FROM {INBOX} ORDER BY seq LIMIT 1 OFFSET {CROWD})"
@@ -83,6 +84,8 @@ async def add(db: Connection, queue: str, jobs: Sequence[NewJob], *, again: bool
         follows, admit = _follows(jobs, existing), admit or bool(names)
     else:
         existing = await _insert_assuming_new(db, queue, jobs, now)
+        if not (existing or admit):
+            return [True] * len(jobs)
 
     absorbed: dict[str, str] = {}
     if admit or follows:
@@ -110,7 +113,7 @@ async def _insert_assuming_new(
 ) -> dict[str, _Existing]:
     key = key_of(queue)
     wanted = [(key, job.task, job.key.name, job.id) for job in jobs if job.key]
-    if await db.insert_new(KEYS, ("queue_key", "task", "name", "pending"), wanted) < len(wanted):
+    if wanted and await db.insert_new(KEYS, _KEY_COLUMNS, wanted) < len(wanted):
         raise RowLocked
     if await _insert(db, queue, jobs, now, resolved=True) == len(jobs):
         return {}
@@ -250,15 +253,15 @@ async def _insert(
 ) -> int:
     """Returns how many of the ids were new. `resolved` keyed jobs have their keys' rows already."""
     key = key_of(queue)
-    rows = []
+    rows, extras = [], []
     for job in jobs:
         if reason := db.dialect.refusal(job.payload):
             raise PayloadTooLarge(f"{job.task}(): the payload {reason}")
         ready_at = now + job.delay if job.at is None else max(now, job.at)
         expires_at = job.expires_at if job.expires_in is None else now + job.expires_in
-        extras = None
+        packed = None
         if job.key or job.follower or expires_at is not None:
-            extras = Extras(
+            packed = Extras(
                 key=job.key,
                 unresolved=bool(job.key) and not resolved,
                 from_caller=bool(job.key) and from_caller,
@@ -268,8 +271,12 @@ async def _insert(
         if job.key and resolved:
             ready_at = max(ready_at, keys.debounced(job.key, now, now))
         common = (key, queue, "new", 0, now, ready_at)
-        own = (job.id, job.task, -job.priority, job.group, job.meta, job.payload, extras)
+        own = (job.id, job.task, -job.priority, job.group, job.meta, job.payload)
         rows.append(common + own)
+        extras.append(packed)
     if rows:
         db.notices.append(Notice(key, Signal.ADDED))
+    if any(extras):
+        fuller = [(*row, packed) for row, packed in zip(rows, extras, strict=True)]
+        return await db.insert_new(JOBS, (*_COLUMNS, "extras"), fuller)
     return await db.insert_new(JOBS, _COLUMNS, rows)

@@ -73,7 +73,9 @@ class _Exchange:
             answer.rejected = await settle(locked, request)
         elif request.sequence == self._worker.last_exchange:
             await self._replay()
-        await transaction.follow_through(locked)
+        if locked.ends:
+            # A job that an outcome lets go from behind its key comes before those that fall due.
+            await transaction.follow_through(locked)
         untidy = await tidy(locked)
         await transaction.follow_through(locked)
         await locked.flush()
@@ -125,7 +127,8 @@ class _Exchange:
         claimer = Claimer(locked, taker, request.worker, alone=not self._peers)
         self._answer.more = await claimer.run(0 if self._repeated else request.count)
         await taker.save()
-        await transaction.follow_through(locked)
+        if locked.ends:
+            await transaction.follow_through(locked)
         self._taken = taker.seqs
         self._deadline = min(self._deadline, claimer.look_again_at, locked.row.next_reopening)
 

@@ -182,23 +182,26 @@ async def release(locked: LockedQueue, ended: Sequence[JobRow]) -> None:
 class Resolver:
     """Decides, as they are admitted, whether keyed jobs become pending or are absorbed."""
 
-    def __init__(self, locked: LockedQueue, keys: Keys, earlier: dict[str, str]) -> None:
+    def __init__(self, locked: LockedQueue) -> None:
         self.follows: list[tuple[str, bytes]] = []
         """The followers of absorbed jobs, with the ids of the jobs that they now follow."""
         self._locked = locked
-        self._keys = keys
-        self._earlier = earlier
+        self._keys = Keys(locked)
+        self._earlier: dict[str, str] = {}
         self._absorbed: list[JobRow] = []
         self._replacements: dict[JobRow, JobRow] = {}
 
-    @classmethod
-    async def load(cls, locked: LockedQueue, arrivals: Sequence[JobRow]) -> Resolver:
+    async def load(self, arrivals: Sequence[JobRow]) -> None:
+        locked = self._locked
         jobs = [job for job in arrivals if job.extras and job.extras.unresolved]
+        if not jobs:
+            return
         names = [(job.task, key.name) for job in jobs if (key := key_of_job(job))]
-        keys = await Keys.load(locked, names, arrivals)
-        earlier = await receipts.absorbing_jobs(locked.db, locked.key, [job.id for job in jobs])
-        await keys.load_lanes()
-        return cls(locked, keys, earlier)
+        self._keys = await Keys.load(locked, names, arrivals)
+        self._earlier = await receipts.absorbing_jobs(
+            locked.db, locked.key, [job.id for job in jobs]
+        )
+        await self._keys.load_lanes()
 
     def resolve(self, job: JobRow, key: Key) -> None:
         row = self._keys.row(job)
@@ -257,6 +260,9 @@ class Resolver:
 
     async def save(self) -> None:
         locked = self._locked
+        self._keys.save()
+        if not self._absorbed:
+            return
         await self._copy_arguments()
         locked.delete(self._absorbed, silently=True)
         answers: defaultdict[receipts.Kind, dict[str, str]] = defaultdict(dict)
@@ -266,7 +272,6 @@ class Resolver:
                 answers[kind][job.id] = locked.absorbed[job.id]
         for kind, each in answers.items():
             receipts.write(locked, kind, each)
-        self._keys.save()
 
     async def _copy_arguments(self) -> None:
         locked, pairs = self._locked, self._replacements

@@ -69,6 +69,8 @@ class Lanes:
         self._loaded.clear()
 
     def save(self, writes: WriteBuffer) -> None:
+        if not self._changed:
+            return
         changed, self._changed = self._changed, {}
         kept = [lane for lane in changed if lane.size > 0]
         writes.put(LANES, [{name: getattr(lane, name) for name in _FIELDS} for lane in kept])

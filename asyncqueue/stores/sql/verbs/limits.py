@@ -99,7 +99,7 @@ class LimitChecks:
 
     async def load(self, groups: Iterable[str]) -> None:
         limit, any_held = self._group_limit, self._row.groups_held_until > self._now
-        if limit == _NO_LIMIT and not any_held:
+        if not (limit.concurrency or limit.rate or any_held):
             return
         missing = set(groups) - self._groups.keys()
         limited = missing - {""}

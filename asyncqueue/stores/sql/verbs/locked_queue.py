@@ -116,8 +116,8 @@ class LockedQueue:
         """Take a job out of its state, and return the columns that this clears."""
         state, job.state = job.state, "new"
         cleared: dict[str, Any] = {"state_at": None}
-        if state != "new":
-            self.count(state, -1)
+        if state != "new" and (count := getattr(self.row, state)):
+            setattr(self.row, state, count - 1)
         if state == "active":
             self._freed.add(job.grp)
             cleared["token"] = cleared["locked_until"] = None
@@ -135,11 +135,13 @@ class LockedQueue:
 
     def move(self, job: JobRow, state: str, columns: dict[str, Any]) -> None:
         # Users already see a job in the inbox as waiting or scheduled.
-        if job.state != "new":
+        if (job.watched or self.serves_format_1) and job.state != "new":
             self.report_change(job)
-        self.writes.update(job.seq, {**self.withdraw(job), "state": state, **columns})
-        job.state = state
-        self.count(state, 1)
+        changed = self.withdraw(job)
+        changed["state"] = job.state = state
+        changed.update(columns)
+        self.writes.update(job.seq, changed)
+        setattr(self.row, state, getattr(self.row, state) + 1)
 
     def _enter(self, job: JobRow, columns: dict[str, Any]) -> Lane:
         self.move(job, "waiting", columns)
@@ -268,7 +270,7 @@ class LockedQueue:
     def report_change(self, job: JobRow) -> None:
         if self.serves_format_1:
             self._changed[job.id] = None
-        if job.watched and job.watched == Watch.EVERY_CHANGE:
+        if job.watched == Watch.EVERY_CHANGE:
             self._watched[job.id] = None
 
     # Writing.
@@ -309,7 +311,6 @@ class LockedQueue:
             row.changed += 1
             notices.append(Notice(self.key, Signal.CHANGED, tuple(self._changed | self._watched)))
         elif self._watched:
-            row.changed += 1
             notices.append(Notice(self.key, Signal.CHANGED, tuple(self._watched)))
         if self._watched:
             self.writes.send(*changes.entry(self.db, self.key, self._watched))

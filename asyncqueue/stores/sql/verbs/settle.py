@@ -36,8 +36,8 @@ async def settle(locked: LockedQueue, request: Exchange) -> list[str]:
     if held:
         _count_in_history(locked, [outcome for _, outcome in held])
         await _apply(locked, held, request.worker)
-        await _start_holds(locked, held)
-        await _add_followups(locked, [job for _, outcome in held for job in outcome.followups])
+    if followups := [job for _, outcome in held for job in outcome.followups]:
+        await _add_followups(locked, followups)
     return rejected
 
 
@@ -47,9 +47,13 @@ def _is_retry(outcome: Outcome) -> bool:
 
 async def _apply(locked: LockedQueue, held: Held, worker: str) -> None:
     unfinished = [pair for pair in held if pair[1].verdict not in ("complete", "fail")]
-    await locked.lanes.load(job.grp for job, _ in unfinished)
-    superseded = await _superseded(locked, unfinished)
-    satisfied = await _satisfied(locked, unfinished)
+    superseded: set[JobRow] = set()
+    satisfied: set[JobRow] = set()
+    if unfinished:
+        await locked.lanes.load(job.grp for job, _ in unfinished)
+        await _start_holds(locked, unfinished)
+        superseded = await _superseded(locked, unfinished)
+        satisfied = await _satisfied(locked, unfinished)
 
     now = locked.now
     released: list[tuple[JobRow, dict[str, Any]]] = []

@@ -172,7 +172,8 @@ class Taker:
     async def save(self) -> None:
         locked = self._locked
         self.checks.save(locked)
-        keys.start(locked, self._first_starts)
+        if self._first_starts:
+            keys.start(locked, self._first_starts)
         if self.seqs:
             locked.row.next_expiry = min(locked.row.next_expiry, self._locked_until)
         for seqs in finding.capped((seq, size) for seq, (_, size) in self._large.items()):

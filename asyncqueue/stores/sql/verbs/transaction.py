@@ -97,7 +97,8 @@ async def admit(locked: LockedQueue, first: int = 0) -> None:
     wake = locked.wake
     locked.row.added += 1
     await locked.lanes.load(job.grp for job in jobs)
-    resolver = await keys.Resolver.load(locked, jobs)
+    resolver = keys.Resolver(locked)
+    await resolver.load(jobs)
     for job in jobs:
         extras = job.extras
         if extras and extras.followers:

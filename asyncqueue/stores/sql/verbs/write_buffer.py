@@ -21,8 +21,10 @@ class WriteBuffer:
         self._statements: list[Statement] = []
 
     def update(self, seq: int, columns: dict[str, Any]) -> None:
-        """Set columns of a job."""
-        self._jobs.setdefault(seq, {}).update(columns)
+        """Set columns of a job. The buffer keeps the dictionary."""
+        earlier = self._jobs.setdefault(seq, columns)
+        if earlier is not columns:
+            earlier.update(columns)
 
     def delete(self, seqs: Sequence[int]) -> None:
         """Delete jobs."""
@@ -45,11 +47,12 @@ class WriteBuffer:
         self._statements += statements
 
     async def flush(self) -> None:
+        if not (self._jobs or self._statements):
+            return
         alike: defaultdict[tuple[str, ...], list[tuple[Any, ...]]] = defaultdict(list)
         for seq, columns in self._jobs.items():
             alike[tuple(columns)].append((*columns.values(), seq))
         statements, self._statements, self._jobs = self._statements, [], {}
         for names, rows in alike.items():
             statements += self._db.dialect.update(JOBS, names, rows)
-        if statements:
-            await self._db.run_all(statements)
+        await self._db.run_all(statements)

@@ -1,0 +1,113 @@
+"""The part of the SQL store that runs work, once the schema is there for it."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from functools import partial
+from time import monotonic
+
+from asyncqueue.errors import StoreUnavailable
+from asyncqueue.stores.contract.records import (
+    StoreFormat,
+)
+from asyncqueue.stores.contract.store import (
+    FORMAT,
+    Listener,
+    Store,
+)
+from asyncqueue.stores.sql.dialects.base import RowLocked, T, Work
+from asyncqueue.stores.sql.engines.base import Engine, MissingSchema, Mode
+from asyncqueue.stores.sql.schema import migrations
+from asyncqueue.stores.sql.schema.tables import key_of
+from asyncqueue.stores.sql.signals.subscribers import Subscribers
+from asyncqueue.values.backoff import backoff
+
+SHORT_WAIT, LONG_WAIT = 1, 6
+"""Seconds for which a verb that meets `RowLocked` is tried again."""
+
+
+class Runner(Store):
+    def __init__(self, engine: Engine, description: str, *, may_migrate: bool) -> None:
+        self._engine = engine
+        self._description = description
+        self._may_migrate = may_migrate
+        self._ready = False
+        self._closed = False
+        self._subscribers: Subscribers | None = None
+        self._signalling: asyncio.Task[None] | None = None
+
+    async def run(self, work: Work[T], mode: Mode = "write") -> T:
+        if not self._ready:
+            # Looking first spares the usual start both the lock and the right to change a schema.
+            check = partial(migrations.is_current, required=not self._may_migrate)
+            if not await self._send(check, "read"):
+                await self.migrate()
+            self._ready = True
+        try:
+            return await self._send(work, mode)
+        except MissingSchema:
+            self._ready = False
+            raise
+
+    async def _send(self, work: Work[T], mode: Mode) -> T:
+        if self._closed:
+            raise StoreUnavailable(f"the connection to {self._description} was closed")
+        return await self._engine.run(work, mode)
+
+    async def _read(self, work: Work[T]) -> T:
+        return await self.run(work, "read")
+
+    async def _outwait(self, attempt: Callable[[bool], Awaitable[T]], patience: float) -> T:
+        """Wait for a held row between transactions, where that ties up no lock or connection.
+
+        It also ends a deadlock between producers at once; PostgreSQL takes a second over each.
+        `attempt` is told whether it has been made before.
+        """
+        deadline, pauses = None, backoff(0.01, 0.25)
+        while True:
+            try:
+                return await attempt(deadline is not None)
+            except RowLocked:
+                if deadline is not None and monotonic() >= deadline:
+                    raise RowLocked.at(self._description) from None
+                deadline = deadline or monotonic() + patience
+            await asyncio.sleep(next(pauses))
+
+    async def _persist(self, work: Work[T | None]) -> T:
+        """Run work that may meet a held row, or return None to be run again."""
+        while (answer := await self._outwait(lambda _: self.run(work), LONG_WAIT)) is None:
+            pass
+        return answer
+
+    def listen(self, queue: str, listener: Listener, *, worker: str = "") -> Callable[[], None]:
+        if self._subscribers is None:
+            self._subscribers = Subscribers()
+        if self._signalling is None and not self._closed:
+            self._signalling = asyncio.create_task(
+                self._engine.signal(self._subscribers, self._read), name="asyncqueue-sql-signals"
+            )
+        return self._subscribers.add(key_of(queue), listener, worker)
+
+    async def migrate(self, *, finish: bool = False) -> int:
+        def advance(again: bool) -> Awaitable[bool]:
+            return self._send(migrations.advance, "schema")
+
+        while not await self._outwait(advance, LONG_WAIT):
+            pass
+        if finish:
+            await self._send(migrations.finish, "schema")
+        return (await self.format()).current
+
+    async def format(self) -> StoreFormat:
+        return await self._send(migrations.read_format, "read") or StoreFormat(FORMAT, FORMAT)
+
+    async def close(self) -> None:
+        self._closed = True
+        signalling, self._signalling = self._signalling, None
+        try:
+            if signalling is not None:
+                signalling.cancel()
+                await asyncio.wait([signalling])
+        finally:
+            await self._engine.close()
