@@ -1,8 +1,9 @@
 """The store contract for one queue, as plain lists.
 
 Time has two values here: a duration is either `SOON`, and over by the next step, or outlasts the
-test. The contract leaves the order of lanes open in two cases, when several join in one step and
-when one returns from its limit, so the model checks a claim instead of predicting it.
+test; a job that expires has either expired already, or never does. The contract leaves the order of
+lanes open in two cases, when several join in one step and when one returns from its limit, so the
+model checks a claim instead of predicting it.
 """
 
 from collections import Counter, defaultdict
@@ -10,7 +11,8 @@ from dataclasses import dataclass, field
 from itertools import count
 from math import inf
 
-from asyncqueue.stores.contract.store import LOCK_EXPIRED, MAX_ERRORS
+from asyncqueue.stores.contract.store import EXPIRED, LOCK_EXPIRED, MAX_ERRORS, SUPERSEDED
+from asyncqueue.values.model import STATES
 
 SOON = 1
 UNFINISHED = ("scheduled", "waiting", "active")
@@ -39,6 +41,14 @@ class Job:
     note: str = ""
     result: bytes = b""
     errors: list = field(default_factory=list)
+    expired: bool = False
+    key: str | None = None
+    started: bool = False
+    behind_key: bool = False
+    postponed: bool = False
+    """A debounce has put it off for longer than the test."""
+    retrying: bool = False
+    """It is waiting out a retry that a successor supersedes."""
 
     @property
     def lane(self):
@@ -57,6 +67,8 @@ class Model:
         self.starts = Counter()
         self.history = Counter()
         self._clock = count()
+        self._interrupted = set()
+        """Lanes that lost a job to expiry or to a successor in this step."""
 
     def in_state(self, state):
         return sorted((j for j in self.jobs.values() if j.state == state), key=lambda j: j.entered)
@@ -66,9 +78,23 @@ class Model:
             outlived = old.soon and old.state not in UNFINISHED
             if old.meta == new.meta or not outlived:
                 return old.meta == new.meta
-        job = self.jobs[new.id] = Job(new.id, new.meta, new.payload, new.priority, new.group)
+        job = Job(new.id, new.meta, new.payload, new.priority, new.group)
+        job.expired = new.expires_at is not None
+        if new.key:
+            return self._trigger(job, new.key)
+        self.jobs[new.id] = job
         self._delay(job, new.delay if new.at is None else 0, next(self._clock))
         return True
+
+    def holder(self, key, *, started):
+        """The key's running job, or else its pending one."""
+        jobs = [j for j in self.jobs.values() if key and j.key == key and j.state in UNFINISHED]
+        found = [job for job in jobs if job.started == started]
+        assert len(found) <= 1
+        return found[0] if found else None
+
+    def expiring(self):
+        return [job for job in self.jobs.values() if job.expired and job.state in UNFINISHED]
 
     def exchange(self, request, claimed):
         """Apply an exchange, check that it may have claimed these ids, and return the rejected."""
@@ -85,24 +111,22 @@ class Model:
     def holds(self, id, token):
         return id in self.jobs and self.jobs[id].token == token
 
-    def change(self, action, id, only, keep):
-        job = self.jobs.get(id)
+    def change(self, action, ids, only, keep):
         fits = {"cancel": UNFINISHED, "retry": ("failed", "cancelled", "scheduled")}
-        if job is None or only not in (None, job.state):
-            return False
-        if job.state not in fits.get(action, [job.state]):
-            return False
+        jobs = [self.jobs[id] for id in ids if id in self.jobs]
+        jobs = [j for j in jobs if only in (None, j.state) and j.state in fits.get(action, STATES)]
         if action == "retry":
-            if job.state != "scheduled":
-                job.attempts, job.note = 0, ""
-            self._delay(job, 0, self._now)
-        else:
+            return sum(map(self._retry, jobs))
+        for job in jobs:
             self._move(job, "cancelled", keep == SOON)
             if action == "delete":
-                del self.jobs[id]
-        return True
+                del self.jobs[job.id]
+        self._release_successors()
+        return len(jobs)
 
     def prune(self):
+        for job in self.expiring():
+            self._cancel(job, EXPIRED)
         spent = [j for j in self.jobs.values() if j.soon and j.state not in UNFINISHED]
         for job in spent:
             del self.jobs[job.id]
@@ -110,6 +134,7 @@ class Model:
 
     def begin_step(self):
         self._now = next(self._clock)
+        self._interrupted.clear()
         self._excuse_blocked_lanes()
 
     def open_lanes(self):
@@ -118,6 +143,52 @@ class Model:
         if self.paused or full:
             return []
         return [lane for lane, jobs in self.lanes.items() if jobs and not self._blocked(lane[1])]
+
+    def _trigger(self, job, key):
+        job.key, job.postponed = key.name, bool(key.debounce)
+        pending, running = (self.holder(key.name, started=started) for started in (False, True))
+        if pending and pending.expired:
+            self._cancel(pending, EXPIRED)
+        elif pending:
+            if key.debounce:
+                pending.payload, pending.meta, pending.expired = job.payload, job.meta, job.expired
+                pending.postponed = True
+                self._move(pending, "scheduled")
+            return pending.id
+        if running and running.retrying:
+            self._cancel(running, SUPERSEDED)
+        self.jobs[job.id] = job
+        self._make_pending(job, next(self._clock))
+        return True
+
+    def _make_pending(self, job, moment):
+        job.behind_key = self.holder(job.key, started=True) is not None
+        self._delay(job, inf if job.behind_key or job.postponed else 0, moment)
+
+    def _release_successors(self):
+        for job in self.in_state("scheduled"):
+            if job.behind_key:
+                self._make_pending(job, self._now)
+
+    def _retry(self, job):
+        if job.state == "scheduled":
+            if job.behind_key:
+                return False
+            job.postponed = False
+            self._delay(job, 0, self._now)
+        elif self.holder(job.key, started=False):
+            return False
+        else:
+            job.attempts, job.note = 0, ""
+            job.expired = job.started = job.postponed = job.retrying = False
+            self._make_pending(job, self._now)
+        return True
+
+    def _cancel(self, job, failure):
+        if job.state == "waiting":
+            self._interrupted.add(job.lane)
+        self._blame(job, failure)
+        self._move(job, "cancelled")
 
     def _concurrency(self):
         limits = self.layers.get("override") or self.layers.get("declared")
@@ -144,7 +215,8 @@ class Model:
     def _line_up(self, job, moment, place):
         self._move(job, "waiting")
         if not self.lanes[job.lane]:
-            self.turns[job.lane] = (moment, moment)
+            earliest = self.turns[job.lane][0] if job.lane in self._interrupted else moment
+            self.turns[job.lane] = (earliest, moment)
         self.lanes[job.lane] = place(self.lanes[job.lane])
         self._excuse_blocked_lanes()
 
@@ -178,16 +250,22 @@ class Model:
                 released.append(job)
             else:
                 self.history["retried"] += not outcome.refund
-                if verdict == "retry":
+                job.retrying = not outcome.refund
+                if job.retrying and self.holder(job.key, started=False):
+                    self._cancel(job, SUPERSEDED)
+                elif verdict == "retry":
                     self._delay(job, outcome.delay, self._now)
                 else:
                     self._line_up(
                         job, self._now, lambda lane, j=job, o=outcome: requeued(lane, j, o.offset)
                     )
         self._to_front(released)
+        self._release_successors()
         return rejected
 
     def _tidy(self, overdue):
+        for job in self.expiring():
+            self._cancel(job, EXPIRED)
         overdue.sort(key=lambda job: job.entered)
         expired = [job for job in overdue if job.state == "active"]
         for job in expired:
@@ -212,6 +290,7 @@ class Model:
         self._move(job, "active", request.lease == SOON)
         job.token = request.token
         job.attempts += 1
+        job.started, job.retrying = True, False
         self.starts[job.group] += 1
         self.turns[job.lane] = (job.entered, job.entered)
         self._excuse_blocked_lanes()

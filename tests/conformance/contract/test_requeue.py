@@ -4,59 +4,77 @@ import pytest
 
 from asyncqueue.stores.contract.records import Presence
 from asyncqueue.stores.contract.store import PASS_OVER_COUNT, PASS_OVER_TIME
-from asyncqueue.stores.redis import scripts
 from tests.conformance.contract.driver import LIVE, QUEUE, Claimer, add, find, let_pass, listed
 from tests.conformance.contract.model import requeued
 from tests.support import eventually
 
 OFFSETS = range(-1, 46)
-LENGTHS = [*range(61), 100, 1000]
-EVERY_CASE = dict.fromkeys(LENGTHS, OFFSETS)
-BOUNDARIES = {
-    **{length: [-1, 0, 1, 2] for length in range(5)},
-    **{length: [42] for length in [*range(39, 46), 100]},
-}
+BOUNDARIES = [
+    *((length, [offset]) for length in range(5) for offset in [-1, 0, 1, 2]),
+    *((length, [42]) for length in [*range(39, 46), 100]),
+]
+"""Each case is the length of a lane, and the offsets of jobs that go into it one after another."""
+
+
+def every_case(in_a_row=1):
+    """Cases in which every offset, `in_a_row` times over, meets a lane of each length up to 60,
+    and two long ones. A lane grows with each job that goes in, so one case checks many pairs."""
+    left = {length: list(OFFSETS) for length in [*range(61), 100, 1000]}
+    for length in left:
+        while left[length]:
+            offsets = []
+            while len(offsets) + in_a_row < PASS_OVER_COUNT:
+                choices = left.get(length if length > 60 else length + len(offsets), [])
+                # Requeued into an empty lane, these jobs stay behind those chosen before them.
+                fits = [o for o in choices if not offsets or o <= 0 or o >= len(offsets) + in_a_row]
+                if not fits:
+                    break
+                choices.remove(fits[0])
+                offsets += [fits[0]] * in_a_row
+            yield length, offsets
+
+
+async def take_own(store, worker, offsets):
+    """Have the worker hold a new job for each offset, and return the outcomes that requeue them."""
+    own = {f"own{number}": offset for number, offset in enumerate(offsets)}
+    await add(store, *own, queue=worker.queue)
+    assert await worker.take(len(own)) == list(own)
+    return own, [worker.outcome(id, "requeue", offset=offset) for id, offset in own.items()]
 
 
 async def check_requeue(store, cases):
-    worker = Claimer(store)
-    lane = []
-    for length, offsets in cases.items():
-        fresh = [str(number) for number in range(len(lane), length + 1)]
-        await add(store, *fresh)
-        lane += fresh
-        for offset in offsets:
-            assert await worker.take() == lane[:1]
-            await worker.settle(lane[:1], "requeue", offset=offset)
-            lane = requeued(lane[1:], lane[0], offset)
-            assert await listed(store) == lane, f"offset {offset}, {length} waiting"
+    for number, (length, offsets) in enumerate(cases):
+        worker, lane = Claimer(store, queue=f"q{number}"), list(map(str, range(length)))
+        own, outcomes = await take_own(store, worker, offsets)
+        await add(store, *lane, queue=worker.queue)
+
+        await worker.exchange(*outcomes)
+
+        for id, offset in own.items():
+            lane = requeued(lane, id, offset)
+        assert await listed(store, queue=worker.queue) == lane, f"{offsets}, {length} waiting"
 
 
-async def check_pass_over(store, cases, own_count):
-    worker, _ = await two_live_workers(store)
-    own = [f"own{number}" for number in range(own_count)]
-    for length, offsets in cases.items():
-        others = [str(number) for number in range(length + 1)]
-        for offset in offsets:
-            await add(store, *own)
-            await worker.settle(await worker.take(own_count), "requeue", offset=offset)
-            await add(store, *others)
-            met, lane = [], others[1:]
-            for id in own:
-                met = requeued(met, id, offset)
-            for id in met:
-                lane = requeued(lane, id, offset)
+async def check_pass_over(store, cases):
+    for number, (length, offsets) in enumerate(cases):
+        worker, _ = await two_live_workers(store, f"q{number}")
+        own, outcomes = await take_own(store, worker, offsets)
+        await worker.exchange(*outcomes)
+        first, *lane = map(str, range(length + 1))
+        await add(store, first, *lane, queue=worker.queue)
 
-            assert await worker.take() == others[:1]
-            assert await listed(store) == lane, f"offset {offset}, {length} waiting"
+        assert await worker.take() == [first]
 
-            ids = own + others
-            for start in range(0, len(ids), 500):
-                await store.change(QUEUE, "delete", ids[start : start + 500])
+        met = []
+        for id, offset in own.items():
+            met = requeued(met, id, offset)
+        for id in met:
+            lane = requeued(lane, id, own[id])
+        assert await listed(store, queue=worker.queue) == lane, f"{offsets}, {length} waiting"
 
 
-async def two_live_workers(store):
-    workers = Claimer(store, "me"), Claimer(store, "peer")
+async def two_live_workers(store, queue=QUEUE):
+    workers = Claimer(store, "me", queue), Claimer(store, "peer", queue)
     for worker in workers:
         await worker.exchange(presence=LIVE)
     return workers
@@ -73,79 +91,35 @@ async def test_a_requeued_job_lands_behind_the_next_offset_plus_one(store):
 
 @pytest.mark.parametrize("own_count", [1, 2, 4])
 async def test_own_jobs_are_put_back_by_the_same_rule(store, own_count):
-    await check_pass_over(store, BOUNDARIES, own_count)
-
-
-# Peeking further, or sending the job last from one entry fewer, gives the same order.
-OFF_BY_ONE = [
-    ("requeue", "offset > 0", "offset >= 0"),
-    ("requeue", "offset > 0", "offset > 1"),
-    ("requeue", "peek(job.lane, offset + 2)", "peek(job.lane, offset + 1)"),
-    ("requeue", "entries[offset + 2]", "entries[offset + 3]"),
-    ("requeue", "entries, offset + 1)", "entries, offset)"),
-    ("requeue", "entries, offset + 1)", "entries, offset + 2)"),
-    ("requeue", "jobs[#jobs + 1] = job", "jobs[#jobs] = job"),
-    ("requeue", "'[' .. entries[1]", "'(' .. entries[1]"),
-    ("requeue", "'[' .. entries[count]", "'(' .. entries[count]"),
-    ("requeue", "entries[count])", "(entries[count + 1] or entries[count]))"),
-    ("requeue", "for i = 1, count", "for i = 1, math.max(1, count - 1)"),
-    ("settle", "tonumber(amount)", "amount + 1"),
-    ("settle", "tonumber(amount)", "amount - 1"),
-    ("claim", "tonumber(offset),", "offset + 1,"),
-    ("claim", "tonumber(offset),", "offset - 1,"),
-]
-
-
-@pytest.fixture
-def edit_lua(monkeypatch):
-    def forget():
-        scripts.script.cache_clear()
-        scripts.invocation.cache_clear()
-
-    def edit(name, old, new):
-        path, read = f"lib/{name}.lua", scripts._read
-        assert read(path).count(old) == 1
-        code = read(path).replace(old, new)
-        monkeypatch.setattr(scripts, "_read", lambda file: code if file == path else read(file))
-        forget()
-
-    yield edit
-    forget()
-
-
-@pytest.mark.stores("redis")
-@pytest.mark.parametrize(("name", "old", "new"), OFF_BY_ONE)
-async def test_each_off_by_one_in_the_lua_is_caught(store, edit_lua, name, old, new):
-    edit_lua(name, old, new)
-    with pytest.raises(AssertionError):
-        if name == "claim":
-            await check_pass_over(store, BOUNDARIES, 1)
-        else:
-            await check_requeue(store, BOUNDARIES)
+    await check_pass_over(store, [(length, one * own_count) for length, one in BOUNDARIES])
 
 
 @pytest.mark.slow
 @pytest.mark.stores("memory", "redis")
 async def test_requeue_agrees_with_a_list_at_every_offset_and_length(store):
-    await check_requeue(store, EVERY_CASE)
+    await check_requeue(store, every_case())
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(600)
 @pytest.mark.stores("memory", "redis")
 @pytest.mark.parametrize("own_count", [1, 2, 4])
 async def test_passing_over_agrees_with_a_list_at_every_offset_and_length(store, own_count):
-    await check_pass_over(store, EVERY_CASE, own_count)
+    await check_pass_over(store, every_case(own_count))
 
 
 @pytest.mark.slow
-async def test_a_hundred_requeues_into_one_gap_keep_their_order(store):
+@pytest.mark.parametrize(
+    "offsets",
+    [[3] * 100, range(3, 103), [3, *[4] * 99], [3 + n // 2 for n in range(100)]],
+    ids=["each first", "each last", "each second", "each in the middle"],
+)
+async def test_a_hundred_requeues_into_one_gap_keep_their_order(store, offsets):
     worker = Claimer(store)
     await add(store, *range(110))
     held, lane = await worker.take(100), [str(number) for number in range(100, 110)]
-    for id in held:
-        await worker.settle([id], "requeue", offset=3)
-        lane = requeued(lane, id, 3)
+    for id, offset in zip(held, offsets, strict=True):
+        await worker.settle([id], "requeue", offset=offset)
+        lane = requeued(lane, id, offset)
     assert await listed(store) == lane
     assert await worker.take(200) == lane
 

@@ -18,7 +18,7 @@ from hypothesis.stateful import (
 )
 
 from asyncqueue.stores import StoreOptions, load_backend
-from asyncqueue.stores.contract.records import Failure, NewJob, Outcome
+from asyncqueue.stores.contract.records import Failure, Key, NewJob, Outcome
 from asyncqueue.values.limits import Limit, Limits
 from asyncqueue.values.model import STATES
 from tests.conformance.contract.driver import HOUR, Claimer, listed
@@ -48,6 +48,9 @@ class Machine(RuleBasedStateMachine):
         self.priorities = random.choice([[0], [0], [0, 0, 0, 100, -100]])
         self.groups = random.choice([[""], ["", "a"], ["", "a", "a", "b", "c"]])
         self.rates = random.choice([(None, None)] * 3 + [(25, None), (None, 5), (25, 8)])
+        self.keys = random.choice([[], ["k1"], ["k1", "k2"]])
+        self.expiries = random.choice([[None], [None] * 7 + [1]])
+        self.ids = list(IDS)
         self.model = Model(*self.rates)
         self.model.begin_step()
         if any(self.rates) or random.random() < 0.5:
@@ -108,7 +111,7 @@ class Machine(RuleBasedStateMachine):
         first = self.answers.get(worker.name)
         # A replay may tidy or not, so it is tried only when there is nothing to tidy.
         timed = self.model.in_state("active") + self.model.in_state("scheduled")
-        if first and not any(job.soon for job in timed):
+        if first and not any(job.soon for job in timed) and not self.model.expiring():
             note(f"replay {worker.last.token}")
             again = self.run(worker.replay(lease=HOUR))
             held = [job for job in first.jobs if self.model.holds(job.id, worker.last.token)]
@@ -133,12 +136,12 @@ class Machine(RuleBasedStateMachine):
 
     def change(self, random):
         action = random.choice(["cancel", "retry", "retry", "delete"])
-        ids = random.sample(IDS, random.randint(1, 5))
+        ids = random.sample(self.ids, random.randint(1, 5))
         only = random.choice([None] * 12 + list(STATES))
         keep = random.choice([None, HOUR, SOON])
         note(f"{action} {ids}, only {only}, keep {keep}")
         changed = self.run(self.store.change(self.queue, action, ids, only=only, keep=keep))
-        assert changed == sum(self.model.change(action, id, only, keep) for id in ids)
+        assert changed == self.model.change(action, ids, only, keep)
 
     def set_limits(self, random):
         if random.random() < 0.3:
@@ -163,13 +166,16 @@ class Machine(RuleBasedStateMachine):
 
     async def _compare(self):
         model = self.model
-        for id, got in zip(IDS, await self.store.find(self.queue, IDS, bodies=True), strict=True):
+        found = await self.store.find(self.queue, self.ids, bodies=True)
+        for id, got in zip(self.ids, found, strict=True):
             job = model.jobs.get(id)
             assert (got is None) == (job is None), f"{id} is {got}, not {job}"
             if job:
                 assert (id, got.state, got.attempts) == (id, job.state, job.attempts)
                 assert (got.payload, got.meta, got.result) == (job.payload, job.meta, job.result)
                 assert [(error.attempt, error.type) for error in got.errors] == job.errors
+                is_behind = job.behind_key and job.state == "scheduled"
+                assert (id, got.key, got.behind_key) == (id, job.key, is_behind)
                 assert got.worker == (job.token and job.token.partition(":")[0])
 
         state = await self.store.inspect(self.queue)
@@ -208,12 +214,20 @@ class Machine(RuleBasedStateMachine):
                 group=random.choice(self.groups),
                 delay=random.choice([0, 0, 0, 0, SOON, HOUR]),
                 at=random.choice([None] * 9 + [1]),
+                expires_at=random.choice(self.expiries),
             )
             for _ in range(count)
         ]
+        for job in jobs:
+            if self.keys and random.random() < 0.4:
+                # The contract leaves a successor's place open, so each key gets a lane to itself.
+                job.id, job.group = f"trigger{next(self.serial)}", random.choice(self.keys)
+                job.key = Key(job.group, debounce=random.choice([None, None, None, HOUR]))
+                job.delay, job.at = 0, None
         note(f"add {jobs}")
         created = self.run(self.store.add(self.queue, jobs))
         assert created == [self.model.add(job) for job in jobs]
+        self.ids += [job.id for job in jobs if job.key and job.id in self.model.jobs]
         if random.random() < 0.3:
             assert self.run(self.store.add(self.queue, jobs)) == created
 
