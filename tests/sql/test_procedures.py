@@ -2,13 +2,16 @@
 
 import asyncio
 import collections
+import contextlib
 import dataclasses
 import random
 
 import pytest
 
 from asyncqueue import ConfigurationError, Limit
+from asyncqueue.stores.contract.records import Key
 from asyncqueue.stores.sql.engines.connection import ServerConnection
+from asyncqueue.stores.sql.procedures import floors
 from asyncqueue.stores.sql.procedures import store as procedure_store
 from asyncqueue.stores.sql.procedures.store import ProcedureStore
 from asyncqueue.values.limits import Limits
@@ -139,6 +142,49 @@ async def test_the_common_verbs_take_one_round_trip(store, trips):
     claim, count = await cost(claimer.exchange(claimer.outcome("1"), count=5))
     assert ([each.id for each in claim.jobs], count) == (["7"], 1)
     assert (await cost(store.find("q", ["1"], bodies=False, results=True, watch=True)))[1] == 1
+
+
+async def test_a_job_with_a_new_key_takes_one_round_trip_and_absorbs_the_next(store, trips):
+    await add(store, "first")
+    trips.clear()
+    keyed = job("a", key=Key("k", debounce=HOUR))
+    assert (await store.add("q", [keyed, job("plain")]), len(trips)) == ([True, True], 1)
+    absorbed = job("b", key=Key("k", debounce=HOUR))
+    assert await store.add("q", [job("beside"), absorbed]) == [True, "a"]
+    assert await listed(store, "scheduled") == ["a"]
+    await store.change("q", "delete", ["a"])
+    assert await store.add("q", [absorbed]) == ["a"]
+    assert await listed(store) == ["first", "plain", "beside"]
+
+
+@pytest.mark.stores("postgres")
+async def test_an_open_transaction_neither_slows_the_inbox_nor_loses_its_own_job(
+    store, admin, prefix, monkeypatch
+):
+    monkeypatch.setattr(floors, "SECONDS", 0)
+    claimer, ids = Claimer(store), iter(range(10_000))
+    await claimer.exchange()
+
+    async def entries_read():
+        await store.run(lambda db: db.fetch("SELECT pg_stat_force_next_flush()"), "read")
+        sql = f"SELECT idx_tup_read FROM pg_stat_user_indexes WHERE indexrelname = '{prefix}_inbox'"
+        return (await store.run(lambda db: db.fetch(sql), "read"))[0][0]
+
+    async def work(rounds):
+        before = await entries_read()
+        for _ in range(rounds):
+            await add(store, *(next(ids) for _ in range(50)))
+            await claimer.settle(await claimer.take(50))
+        return await entries_read() - before
+
+    with contextlib.closing(admin.connect()) as connection:
+        connection.execute("SELECT txid_current()")
+        _, early, _, late = [await work(rounds) for rounds in (10, 10, 30, 10)]
+        assert late < 1.5 * early
+        (await store.prepare_sync(connection))("q", [job("late")])
+        await work(20)
+        connection.commit()
+    assert await claimer.take() == ["late"]
 
 
 async def test_a_queue_that_keeps_needing_the_portable_verb_seldom_tries_the_procedure(

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 from asyncqueue.errors import StoreUnavailable
 from asyncqueue.stores.contract.store import BATCH
 from asyncqueue.stores.sql.dialects.base import Connection, Dialect, Rows, Statement, finding
-from asyncqueue.stores.sql.engines.connection import MIGRATION_PATIENCE
+from asyncqueue.stores.sql.engines.connection import LOCK_WAIT, MIGRATION_PATIENCE
 from asyncqueue.stores.sql.schema.tables import Table, Type, key_of
 from asyncqueue.values.model import Finding
 
@@ -18,6 +18,11 @@ PACKET = 1 << 20
 """Rows and statements share a packet up to this size."""
 MAX_STATEMENT = 32 << 20
 """asyncmy 0.3 garbles a longer one."""
+AFTER_TRANSACTION = (
+    f"SET SESSION wait_timeout = 28800, lock_wait_timeout = {LOCK_WAIT}, "
+    f"innodb_lock_wait_timeout = {LOCK_WAIT}"
+)
+"""Undoes what a transaction of the store's may have set."""
 _OVERHEAD = 64 << 10
 # Each server reads only its own comment. Both collations compare bytes, and heed trailing spaces.
 EXACT = (

@@ -25,7 +25,8 @@ OLD_TRANSACTION = 60
 
 # Equal keys share an index entry, so a batch fits in one page, which the next batch reuses. Keyed
 # by `seq` itself, the inbox left a dead page for every 500 jobs, which each verb then walked over.
-INBOX_KEY = "(seq / 128)"
+INBOX_BLOCK = 128
+INBOX_KEY = f"(seq / {INBOX_BLOCK})"
 _ARRAYS = {"serial": "int8[]", "int": "int8[]", "name": "text[]", "word": "text[]"}
 _VISIBLE = "pg_table_is_visible(pg_class.oid)"
 # A user without the right to read others' statistics sees no start time, only the age in

@@ -22,7 +22,7 @@ from asyncqueue.errors import (
 )
 from asyncqueue.stores.contract.store import Store, StoreOptions
 from asyncqueue.stores.sql.dialects.base import Connection, Row, RowLocked, Statement, Work
-from asyncqueue.stores.sql.dialects.mysql import MySql, packets
+from asyncqueue.stores.sql.dialects.mysql import AFTER_TRANSACTION, MySql, packets
 from asyncqueue.stores.sql.dialects.mysql_options import Tls, tls_context, tls_mode, word
 from asyncqueue.stores.sql.engines.connection import (
     ABANDONED,
@@ -43,10 +43,6 @@ _SET_UP = (
     f"SET SESSION sql_mode = 'STRICT_ALL_TABLES', lock_wait_timeout = {LOCK_WAIT}, "
     f"innodb_lock_wait_timeout = {LOCK_WAIT}, net_read_timeout = {ABANDONED}, "
     f"net_write_timeout = {ABANDONED}; SELECT VERSION(), @@max_allowed_packet"
-)
-_AFTER_TRANSACTION = (
-    f"SET SESSION wait_timeout = 28800, lock_wait_timeout = {LOCK_WAIT}, "
-    f"innodb_lock_wait_timeout = {LOCK_WAIT}"
 )
 _DENIED = {1044, 1045, 1130, 1142, 1143, 1227, 1698, 1820, 1862, 2059, 3118, 4151}
 _NEEDS_TLS = 3159
@@ -96,10 +92,10 @@ class MySqlConnection(ServerConnection):
         await self._end("ROLLBACK")
 
     async def _end(self, how: str) -> None:
-        # A call that fails may leave a short wait for locks behind.
+        # A call that fails may leave a transaction open, and its settings in force.
         if how == "ROLLBACK" or self._mode not in ("read", "autocommit"):
             unlock = "; DO RELEASE_ALL_LOCKS()" if self._mode == "schema" else ""
-            await self.query(Statement(f"{how}; {_AFTER_TRANSACTION}{unlock}"))
+            await self.query(Statement(f"{how}; {AFTER_TRANSACTION}{unlock}"))
 
     def is_closed(self) -> bool:
         transport = getattr(self._raw, "_transport", None)

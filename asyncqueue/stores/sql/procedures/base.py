@@ -16,10 +16,12 @@ from asyncqueue.stores.contract.store import BATCH, FAR_FUTURE, FORMAT
 from asyncqueue.stores.sql.dialects.base import Connection, Dialect, Statement
 from asyncqueue.stores.sql.engines.connection import ServerConnection
 from asyncqueue.stores.sql.schema.encoding import blob
+from asyncqueue.stores.sql.schema.extras import Extras
 from asyncqueue.stores.sql.schema.tables import NEVER
 from asyncqueue.stores.sql.signals.subscribers import Notice
 from asyncqueue.stores.sql.verbs.adding import CROWD
 from asyncqueue.stores.sql.verbs.exchange import RECEIPT_TIME
+from asyncqueue.stores.sql.verbs.keys import debounced
 from asyncqueue.stores.sql.verbs.locked_queue import STRIDE
 from asyncqueue.stores.sql.verbs.taking import CLAIM_BYTES
 from asyncqueue.stores.sql.verbs.transaction import ADMIT
@@ -132,7 +134,7 @@ class Procedures(ABC):
 
     @abstractmethod
     async def add(self, db: ServerConnection, queue: str, jobs: Sequence[NewJob]) -> bool | None:
-        """Add plain jobs, if all their ids are new."""
+        """Add jobs that don't expire, if all their ids and keys are new."""
 
     @abstractmethod
     async def exchange(
@@ -145,6 +147,38 @@ class Procedures(ABC):
     ) -> bool | None:
         """Mark the unfinished ones among these jobs as watched."""
         return None
+
+
+class NewRow(NamedTuple):
+    """A job as `add` inserts it. It falls due after `delay`, but not before `at`."""
+
+    id: str
+    task: str
+    tier: int
+    group: str
+    meta: bytes
+    payload: bytes
+    extras: bytes | None
+    delay: int
+    at: int
+
+    @classmethod
+    def of(cls, job: NewJob) -> NewRow:
+        delay, extras = max(0, job.delay) if job.at is None else 0, None
+        if job.key or job.follower:
+            extras = Extras(key=job.key, followers=[job.follower] if job.follower else []).pack()
+            delay = max(delay, debounced(job.key, 0, 0)) if job.key else delay
+        return cls(
+            job.id,
+            job.task,
+            -job.priority,
+            job.group,
+            job.meta,
+            job.payload,
+            extras,
+            delay,
+            job.at or 0,
+        )
 
 
 def claimed_job(

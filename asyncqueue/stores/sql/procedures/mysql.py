@@ -10,9 +10,17 @@ from asyncmy.errors import IntegrityError
 from asyncqueue.stores.contract.records import Exchange, ExchangeResult, NewJob, Outcome, Signal
 from asyncqueue.stores.contract.store import FORMAT
 from asyncqueue.stores.sql.dialects.base import Connection, Statement
-from asyncqueue.stores.sql.dialects.mysql import EXACT, PACKET, MySql
-from asyncqueue.stores.sql.engines.connection import LOCK_WAIT, ServerConnection
-from asyncqueue.stores.sql.procedures.base import Procedures, Summary, claimed_job, exchange_result
+from asyncqueue.stores.sql.dialects.mysql import AFTER_TRANSACTION, EXACT, PACKET, MySql
+from asyncqueue.stores.sql.engines.connection import ABANDONED, ServerConnection
+from asyncqueue.stores.sql.procedures.base import (
+    NewRow,
+    Procedures,
+    Summary,
+    claimed_job,
+    exchange_result,
+)
+from asyncqueue.stores.sql.schema.migrations import VERSION
+from asyncqueue.stores.sql.schema.rows import INBOX
 from asyncqueue.stores.sql.schema.tables import key_of
 from asyncqueue.stores.sql.signals.subscribers import Notice
 from asyncqueue.stores.sql.verbs.adding import CROWD
@@ -26,16 +34,23 @@ _INSTALLED = (
     "SELECT routine_name FROM information_schema.routines "
     "WHERE routine_schema = DATABASE() AND routine_name IN :names"
 )
-# Adding needs no procedure. With a newer format or a crowded inbox the key is null, which the
-# insert refuses as it does a duplicate id.
+# Adding needs no procedure, only statements in one packet. If the portable verb is needed, the
+# queue's key is null, which an insert refuses as it does a duplicate.
 _BEFORE_ADDING = (
-    "SET SESSION innodb_lock_wait_timeout = :wait; "
-    f"SELECT {{now}}, IF((SELECT MAX(version) FROM {{format}}) <= {FORMAT} AND (SELECT seq FROM "
-    f"{{jobs@inbox}} WHERE state = 'new' AND queue_key = :key ORDER BY seq LIMIT 1 OFFSET {CROWD}) "
-    "IS NULL, :key, NULL) INTO @asyncqueue_now, @asyncqueue_key; INSERT INTO {jobs} (queue_key, "
-    "state, attempts, enqueued_at, ready_at, queue, id, task, tier, grp, meta, payload) VALUES "
+    f"SET SESSION innodb_lock_wait_timeout = :wait, wait_timeout = {ABANDONED}; SELECT {{now}}, "
+    f"IF({VERSION} <= {FORMAT} AND (SELECT seq FROM {INBOX} ORDER BY seq LIMIT 1 OFFSET {CROWD}) "
+    "IS NULL, :key, NULL) INTO @asyncqueue_now, @asyncqueue_key; "
 )
-_AFTER_ADDING = f"SET SESSION innodb_lock_wait_timeout = {LOCK_WAIT}"
+# An id that has a receipt may belong to an enqueue that was absorbed, and is now resent.
+_BEFORE_KEYS = (
+    "SELECT IF(COUNT(*), NULL, @asyncqueue_key) INTO @asyncqueue_key FROM {receipts} "
+    "FORCE INDEX (PRIMARY) WHERE id IN :ids AND queue_key = :key; START TRANSACTION; "
+)
+_KEY_COLUMNS = "queue_key, task, name, pending"
+_JOB_COLUMNS = (
+    "queue_key, state, attempts, enqueued_at, ready_at, queue, id, task, tier, grp, meta, payload, "
+    "extras"
+)
 
 
 def _pack(outcomes: Sequence[Outcome]) -> bytes:
@@ -67,23 +82,38 @@ class MySqlProcedures(Procedures):
     async def add(self, db: ServerConnection, queue: str, jobs: Sequence[NewJob]) -> bool | None:
         if sum([len(job.payload) + len(job.meta) for job in jobs]) > _MOST_BYTES:
             return None
-        dialect, key = self.dialect, key_of(queue)
-        opening = dialect.bind(_BEFORE_ADDING, {"key": key, "wait": dialect.least_wait})
-        args, rows = list(opening.args), []
-        for job in jobs:
-            due = f"@asyncqueue_now + {job.delay:d}" if job.at is None else f"{job.at:d}"
-            values = (queue, job.id, job.task, -job.priority, job.group, job.meta, job.payload)
-            rows.append(
-                f"(@asyncqueue_key, 'new', 0, @asyncqueue_now, GREATEST(@asyncqueue_now, {due}), "
-                f"{', '.join([dialect.value(value, args) for value in values])})"
-            )
         try:
-            await db.call(Statement(f"{opening.text}{', '.join(rows)}; {_AFTER_ADDING}", args))
+            await db.call(self._adding(queue, jobs))
         except IntegrityError:
-            await db.run(Statement(_AFTER_ADDING))
+            await db.rollback()
             return None
-        db.notices.append(Notice(key, Signal.ADDED))
+        db.notices.append(Notice(key_of(queue), Signal.ADDED))
         return True
+
+    def _adding(self, queue: str, jobs: Sequence[NewJob]) -> Statement:
+        dialect = self.dialect
+        keys = [(job.task, job.key.name, job.id) for job in jobs if job.key]
+        opening = dialect.bind(
+            _BEFORE_ADDING + _BEFORE_KEYS if keys else _BEFORE_ADDING,
+            {"key": key_of(queue), "wait": dialect.least_wait, "ids": [job.id for job in jobs]},
+        )
+        text, args = opening.text, list(opening.args)
+
+        def marks(values: Sequence[object]) -> str:
+            return ", ".join([dialect.value(value, args) for value in values])
+
+        if keys:
+            rows = [f"(@asyncqueue_key, {marks(key)})" for key in keys]
+            text += (
+                f"INSERT INTO {dialect.table('keys')} ({_KEY_COLUMNS}) VALUES {', '.join(rows)}; "
+            )
+        rows = [
+            f"(@asyncqueue_key, 'new', 0, @asyncqueue_now, "
+            f"GREATEST(@asyncqueue_now + {delay:d}, {at:d}), {marks([queue, *values])})"
+            for *values, delay, at in map(NewRow.of, jobs)
+        ]
+        text += f"INSERT INTO {dialect.table('jobs')} ({_JOB_COLUMNS}) VALUES {', '.join(rows)}; "
+        return Statement(f"{text}{'COMMIT; ' if keys else ''}{AFTER_TRANSACTION}", args)
 
     async def exchange(
         self, db: ServerConnection, key: int, request: Exchange

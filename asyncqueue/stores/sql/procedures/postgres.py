@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from asyncqueue.stores.contract.records import Exchange, ExchangeResult, NewJob, Signal
-from asyncqueue.stores.sql.dialects.base import Connection, Row, Statement
+from asyncqueue.stores.sql.dialects.base import Connection, Dialect, Row, Statement
 from asyncqueue.stores.sql.dialects.postgres import INBOX_KEY, Postgres
 from asyncqueue.stores.sql.engines.connection import LOCK_WAIT, NOWAIT_MS, ServerConnection
-from asyncqueue.stores.sql.procedures.base import Procedures, Summary, claimed_job, exchange_result
+from asyncqueue.stores.sql.procedures.base import (
+    NewRow,
+    Procedures,
+    Summary,
+    claimed_job,
+    exchange_result,
+)
+from asyncqueue.stores.sql.procedures.floors import Floor
 from asyncqueue.stores.sql.schema.tables import key_of
 from asyncqueue.stores.sql.signals import channels
 from asyncqueue.stores.sql.signals.subscribers import Notice
@@ -46,6 +54,10 @@ class PostgresProcedures(Procedures):
     server = "postgres"
     verbs = ("add", "exchange", "watch")
     dialect: Postgres
+
+    def __init__(self, dialect: Dialect) -> None:
+        super().__init__(dialect)
+        self._floors: defaultdict[int, Floor] = defaultdict(Floor)
 
     @classmethod
     async def of(cls, db: Connection) -> Self:
@@ -94,10 +106,15 @@ class PostgresProcedures(Procedures):
 
     async def add(self, db: ServerConnection, queue: str, jobs: Sequence[NewJob]) -> bool | None:
         key = key_of(queue)
-        rows = [
-            (j.id, j.task, -j.priority, j.group, j.meta, j.payload, j.delay, j.at) for j in jobs
-        ]
-        if not (await self._call(db, "add", key, queue, *zip(*rows, strict=True)))["out_added"]:
+        floor = self._floors[key]
+        await floor.raise_if_due(db, self.dialect, key)
+        floor.jobs += len(jobs)
+        columns = zip(*map(NewRow.of, jobs), strict=True)
+        keys = [job.key and job.key.name for job in jobs]
+        row = await self._call(
+            db, "add", key, floor.block, queue, *columns, keys if any(keys) else None
+        )
+        if not row["out_added"]:
             return None
         db.notices.append(Notice(key, Signal.ADDED))
         return True
@@ -106,10 +123,16 @@ class PostgresProcedures(Procedures):
         self, db: ServerConnection, key: int, request: Exchange
     ) -> ExchangeResult | None:
         outcomes, presence = request.outcomes, request.presence
+        floor = self._floors[key]
+        await floor.raise_if_due(db, self.dialect, key)
+        floor.jobs += len(outcomes)
+        # A heartbeat searches the whole inbox, in case a failover has set the numbering back.
+        block = 0 if presence else floor.block
         row = await self._call(
             db,
             "exchange",
-            *(key, request.worker, request.sequence, request.token, request.count, request.lease),
+            *(key, block, request.worker, request.sequence, request.token),
+            *(request.count, request.lease),
             [outcome.id for outcome in outcomes],
             [outcome.token for outcome in outcomes],
             [outcome.result for outcome in outcomes],

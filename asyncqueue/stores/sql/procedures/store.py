@@ -37,8 +37,8 @@ class _Declines:
     to_skip: int = 0
 
 
-def _is_plain(job: NewJob) -> bool:
-    return not (job.key or job.follower) and job.expires_in is None and job.expires_at is None
+def _never_expires(job: NewJob) -> bool:
+    return job.expires_in is None and job.expires_at is None
 
 
 def _is_common(request: Exchange) -> bool:
@@ -63,7 +63,7 @@ class ProcedureStore(SqlStore):
         if (
             0 < len(jobs) <= CROWD
             and monotonic() > self._id_held_until
-            and all(map(_is_plain, jobs))
+            and all(map(_never_expires, jobs))
         ):
             try:
                 if await self._call("add", queue, lambda them, db: them.add(db, queue, jobs)):

@@ -1,6 +1,7 @@
 -- Admits the inbox, completes jobs and claims more. It has declined if `out_now` is null.
 (
-    in_key int8, in_worker text, in_sequence int8, in_token text, in_count int8, in_lease int8,
+    in_key int8, in_floor int8, in_worker text, in_sequence int8, in_token text, in_count int8,
+    in_lease int8,
     -- The outcomes, with an item for each, and how long their attempts waited in all.
     in_ids text[], in_tokens text[], in_results bytea[], in_keeps int8[], in_waited int8,
     -- The presence, or nulls.
@@ -50,6 +51,7 @@ DECLARE
     slots int8;
     unshared int8;
     is_only_lane bool;
+    is_direct bool := false;  -- the inbox is claimed whole, without passing through a lane
     idle int8;
     told int8;
 BEGIN
@@ -62,7 +64,7 @@ BEGIN
             (SELECT due_at FROM {schedules} WHERE queue_key = in_key AND due_at IS NOT NULL
                 ORDER BY due_at LIMIT 1) AS next_schedule,
             ARRAY(SELECT ctid FROM {jobs} WHERE state = 'new' AND queue_key = in_key
-                ORDER BY {INBOX_KEY}, seq LIMIT {ADMIT}) AS inbox,
+                AND {INBOX_KEY} >= in_floor ORDER BY {INBOX_KEY}, seq LIMIT {ADMIT}) AS inbox,
             convert_from(COALESCE(q.override_limits, q.declared_limits), 'UTF8')::jsonb AS limits,
             last_exchange, live_until, idle_since
         INTO seen
@@ -83,8 +85,15 @@ BEGIN
         END IF;
 
         -- Admit: each new job goes to the back of its lane, and a new lane to the back of the ring.
-        IF cardinality(seen.inbox) > 0 THEN
-            tids := seen.inbox;
+        tids := seen.inbox;
+        IF q.waiting = 0 AND seen.limits IS NULL AND cardinality(tids) BETWEEN 1 AND in_count THEN
+            SELECT MIN(tier) = MAX(tier) AND MIN(grp) = MAX(grp) AND bool_and(ready_at <= enqueued_at)
+                AND sum(octet_length(payload)) < {CLAIM_BYTES}
+            INTO is_direct FROM {jobs} WHERE ctid = ANY(tids);
+        END IF;
+        IF is_direct THEN
+            q.waiting := cardinality(tids);
+        ELSIF cardinality(tids) > 0 THEN
             WITH admitted AS (
                 UPDATE {jobs} SET state = 'waiting',
                     pos = q.tick + array_position(tids, ctid) * {STRIDE}
@@ -161,76 +170,80 @@ BEGIN
         WHILE q.waiting > 0 AND (queue_limit IS NULL OR q.active < queue_limit) LOOP
             wanted := LEAST(wanted, queue_limit - q.active);
             ring_size := 0;
-            FOR lane IN
-                SELECT ctid, tier, grp, size, head FROM {lanes}
-                WHERE queue_key = in_key AND blocked_until IS NULL ORDER BY tier, turn
-            LOOP
-                EXIT WHEN ring_size > 0 AND lane.tier <> ring_tier;
-                slots := {NEVER};
-                IF group_limit IS NOT NULL AND lane.grp <> '' THEN
-                    SELECT group_limit - count(*) INTO slots FROM {jobs}
-                    WHERE grp = lane.grp AND queue_key = in_key AND state = 'active' AND grp <> '';
-                    IF slots <= 0 THEN
-                        UPDATE {lanes} SET blocked_until = {NEVER} WHERE ctid = lane.ctid;
-                        blocked := blocked + 1;
-                        EXIT common WHEN blocked > {MOST_BLOCKED};
-                        CONTINUE;
-                    END IF;
-                END IF;
-                out_more := wanted <= 0;
-                EXIT WHEN out_more;
-                ring_size := ring_size + 1;
-                ring_tier := lane.tier;
-                ring_tids[ring_size] := lane.ctid;
-                ring_groups[ring_size] := lane.grp;
-                ring_heads[ring_size] := lane.head;
-                ring_slots[ring_size] := slots;
-                ring_rooms[ring_size] := LEAST(slots, lane.size);
-                is_only_lane := lane.size = q.waiting;
-                EXIT WHEN ring_size = wanted OR is_only_lane;
-            END LOOP;
-            EXIT WHEN ring_size = 0;
-
-            -- Go round the ring, a job from each lane, until enough are wanted of them.
-            IF ring_size = 1 THEN
-                ring_shares := ARRAY[LEAST(wanted, ring_rooms[1])];
+            IF is_direct THEN
+                tids := seen.inbox;
             ELSE
-                ring_shares := array_fill(0, ARRAY[ring_size]);
-                unshared := wanted;
-                FOR round IN 1 .. wanted LOOP
-                    slots := unshared;
-                    FOR place IN 1 .. ring_size LOOP
-                        CONTINUE WHEN unshared = 0 OR ring_rooms[place] < round;
-                        ring_shares[place] := round;
-                        unshared := unshared - 1;
-                    END LOOP;
-                    EXIT WHEN unshared IN (0, slots);
+                FOR lane IN
+                    SELECT ctid, tier, grp, size, head FROM {lanes}
+                    WHERE queue_key = in_key AND blocked_until IS NULL ORDER BY tier, turn
+                LOOP
+                    EXIT WHEN ring_size > 0 AND lane.tier <> ring_tier;
+                    slots := {NEVER};
+                    IF group_limit IS NOT NULL AND lane.grp <> '' THEN
+                        SELECT group_limit - count(*) INTO slots FROM {jobs}
+                        WHERE grp = lane.grp AND queue_key = in_key AND state = 'active' AND grp <> '';
+                        IF slots <= 0 THEN
+                            UPDATE {lanes} SET blocked_until = {NEVER} WHERE ctid = lane.ctid;
+                            blocked := blocked + 1;
+                            EXIT common WHEN blocked > {MOST_BLOCKED};
+                            CONTINUE;
+                        END IF;
+                    END IF;
+                    out_more := wanted <= 0;
+                    EXIT WHEN out_more;
+                    ring_size := ring_size + 1;
+                    ring_tier := lane.tier;
+                    ring_tids[ring_size] := lane.ctid;
+                    ring_groups[ring_size] := lane.grp;
+                    ring_heads[ring_size] := lane.head;
+                    ring_slots[ring_size] := slots;
+                    ring_rooms[ring_size] := LEAST(slots, lane.size);
+                    is_only_lane := lane.size = q.waiting;
+                    EXIT WHEN ring_size = wanted OR is_only_lane;
                 END LOOP;
-            END IF;
+                EXIT WHEN ring_size = 0;
 
-            SELECT array_agg(tid) FILTER (WHERE fits) AS tids,
-                array_agg(place) FILTER (WHERE fits) AS places,
-                array_agg(pos) FILTER (WHERE fits) AS positions,
-                sum(bytes) AS bytes,
-                count(*) = (SELECT sum(share) FROM unnest(ring_shares) AS share) AS all_there
-            INTO done
-            FROM (
-                SELECT job.*, place, claimed_bytes - job.bytes
-                    + sum(job.bytes) OVER (ORDER BY job.round, place) < {CLAIM_BYTES} AS fits
-                FROM generate_series(1, ring_size) AS place, LATERAL (
-                    SELECT ctid AS tid, pos, COALESCE(octet_length(payload), 0) AS bytes,
-                        row_number() OVER (ORDER BY pos ROWS UNBOUNDED PRECEDING) AS round
-                    FROM {jobs} WHERE queue_key = in_key AND state = 'waiting' AND tier = ring_tier
-                        AND grp = ring_groups[place] AND pos >= ring_heads[place]
-                    ORDER BY pos LIMIT ring_shares[place]
-                ) AS job
-                ORDER BY job.round, place
-            ) AS fronts;
-            EXIT common WHEN NOT done.all_there OR done.tids IS NULL;
-            tids := done.tids;
-            ring_places := done.places;
-            positions := done.positions;
-            claimed_bytes := claimed_bytes + done.bytes;
+                -- Go round the ring, a job from each lane, until enough are wanted of them.
+                IF ring_size = 1 THEN
+                    ring_shares := ARRAY[LEAST(wanted, ring_rooms[1])];
+                ELSE
+                    ring_shares := array_fill(0, ARRAY[ring_size]);
+                    unshared := wanted;
+                    FOR round IN 1 .. wanted LOOP
+                        slots := unshared;
+                        FOR place IN 1 .. ring_size LOOP
+                            CONTINUE WHEN unshared = 0 OR ring_rooms[place] < round;
+                            ring_shares[place] := round;
+                            unshared := unshared - 1;
+                        END LOOP;
+                        EXIT WHEN unshared IN (0, slots);
+                    END LOOP;
+                END IF;
+
+                SELECT array_agg(tid) FILTER (WHERE fits) AS tids,
+                    array_agg(place) FILTER (WHERE fits) AS places,
+                    array_agg(pos) FILTER (WHERE fits) AS positions,
+                    sum(bytes) AS bytes,
+                    count(*) = (SELECT sum(share) FROM unnest(ring_shares) AS share) AS all_there
+                INTO done
+                FROM (
+                    SELECT job.*, place, claimed_bytes - job.bytes
+                        + sum(job.bytes) OVER (ORDER BY job.round, place) < {CLAIM_BYTES} AS fits
+                    FROM generate_series(1, ring_size) AS place, LATERAL (
+                        SELECT ctid AS tid, pos, COALESCE(octet_length(payload), 0) AS bytes,
+                            row_number() OVER (ORDER BY pos ROWS UNBOUNDED PRECEDING) AS round
+                        FROM {jobs} WHERE queue_key = in_key AND state = 'waiting' AND tier = ring_tier
+                            AND grp = ring_groups[place] AND pos >= ring_heads[place]
+                        ORDER BY pos LIMIT ring_shares[place]
+                    ) AS job
+                    ORDER BY job.round, place
+                ) AS fronts;
+                EXIT common WHEN NOT done.all_there OR done.tids IS NULL;
+                tids := done.tids;
+                ring_places := done.places;
+                positions := done.positions;
+                claimed_bytes := claimed_bytes + done.bytes;
+            END IF;
 
             WITH taken AS (
                 UPDATE {jobs} SET state = 'active', state_at = clock, started_at = clock,
