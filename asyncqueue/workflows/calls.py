@@ -224,9 +224,12 @@ class Calls:
                 return True
         starting = [call for call in self.held.values() if not self._suspect(call)]
         for call in starting:
-            del self.held[call.id]
-            self._resume(call)
+            self.start(call)
         return bool(starting)
+
+    def start(self, call: Call) -> None:
+        del self.held[call.id]
+        self._resume(call)
 
     def divergence(self) -> Diverged:
         """The error for a held call that can't start, because it may have been made before."""

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 
 from pydantic_core import to_json
@@ -64,26 +65,13 @@ class Launcher:
         self, children: Sequence[Child], *, unsure: bool, again: bool = False
     ) -> list[Added]:
         """With `unsure`, an earlier try may have added some. With `again`, some have run before."""
-        followers = list(self._cancel_followers(children))
-        await self._follow_self([each for each in followers if each not in self._following])
-        self._following.update(followers)
 
         async def send() -> list[Added]:
             nonlocal unsure
             look_first, unsure = unsure, True  # a request whose reply is lost may have worked
             return await self._send(children, unsure=look_first, again=again)
 
-        answers = await persist(send)
-        try:
-            entries = [(digest(each.decode()), each) for each in followers]
-            await self._journal.write(messages.DESCENDANTS, entries)
-        except LockLost:
-            # If the workflow was cancelled, its children may have been looked for before these
-            # arrived. Following a job that has ended makes it owe its ending again.
-            await self._follow_self(followers)
-            await self.deliver(self._host.queue)
-            raise
-        return answers
+        return await persist(send)
 
     async def follow(self, queue: str, follows: Sequence[tuple[str, bytes]]) -> None:
         for batch in batches(follows, lambda follow: len(follow[1])):
@@ -109,15 +97,33 @@ class Launcher:
                     answers[child.number] = id == child.job.id or id
                 else:
                     new.append(child)
-            if new:
-                added = await self._store.add(queue, [child.job for child in new])
-                answers.update(zip((child.number for child in new), added, strict=True))
-            if again:
-                await self._retry(queue, [job for job, _ in known])
+            async with self._cancelled_with_parent(batch):
+                if new:
+                    added = await self._store.add(queue, [child.job for child in new])
+                    answers.update(zip((child.number for child in new), added, strict=True))
+                if again:
+                    await self._retry(queue, [job for job, _ in known])
             await self.follow(queue, [(job.id, child.job.follower) for job, child in known])
             if known or any(answers[child.number] is not True for child in new):
                 await self.deliver(queue)  # a job that had already ended owes its ending now
         return [answers[child.number] for child in children]
+
+    @asynccontextmanager
+    async def _cancelled_with_parent(self, batch: Sequence[Child]) -> AsyncIterator[None]:
+        """Wraps the adding of one queue's batch. Raises `LockLost`."""
+        followers = self._cancel_followers(batch)
+        await self._follow_self([each for each in followers if each not in self._following])
+        self._following.update(followers)
+        yield
+        try:
+            entries = [(digest(each.decode()), each) for each in followers]
+            await self._journal.write(messages.DESCENDANTS, entries)
+        except LockLost:
+            # If the workflow was cancelled, its children may have been looked for before these
+            # arrived. Following a job that has ended makes it owe its ending again.
+            await self._follow_self(followers)
+            await self.deliver(self._host.queue)
+            raise
 
     async def _find(self, children: Sequence[Child]) -> dict[int, StoredJob]:
         present: dict[int, StoredJob] = {}
@@ -145,19 +151,18 @@ class Launcher:
     def _owns(self, job: StoredJob) -> bool:
         return messages.is_child_of(self._journal.run_id, job.id, meta.load(job.meta))
 
-    def _cancel_followers(self, children: Sequence[Child]) -> Iterator[bytes]:
-        run = self._journal.run_id
-        blocks: set[tuple[str, int]] = set()
-        chosen = []
-        for child in children:
+    def _cancel_followers(self, batch: Sequence[Child]) -> list[bytes]:
+        run, queue = self._journal.run_id, batch[0].queue
+        blocks, chosen = set(), []
+        for child in batch:
             if child.job.id == messages.child_id(run, child.number):
-                blocks.add((child.queue, messages.block_of(child.number)))
+                blocks.add(messages.block_of(child.number))
             else:
-                chosen.append(child)
-        for queue, block in blocks:
-            yield to_json(Cancel(do="cancel", run=run, queue=queue, block=block))
-        for queue, batch in _by_queue(chosen):
-            yield to_json(Cancel(do="cancel", run=run, queue=queue, ids=[c.job.id for c in batch]))
+                chosen.append(child.job.id)
+        followers = [Cancel(do="cancel", run=run, queue=queue, block=block) for block in blocks]
+        if chosen:
+            followers.append(Cancel(do="cancel", run=run, queue=queue, ids=chosen))
+        return [to_json(follower) for follower in followers]
 
     async def _follow_self(self, followers: Sequence[bytes]) -> None:
         await self.follow(self._host.queue, [(self._host.claimed.id, each) for each in followers])

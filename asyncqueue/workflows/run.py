@@ -68,6 +68,11 @@ class Run:
             await asyncio.wait(branches)
         if self._errands or self._journal.unwritten:
             await self._finish_writing()
+        # These refer back to the run, whose history must not wait for a garbage collection.
+        self._code = calls.fault = None
+        if error is not None:
+            self._errors.clear()
+            calls.failures.clear()
 
     async def start(self, code: Callable[[], Awaitable[Any]], context: Context) -> None:
         """Run the workflow's code to its end, unless the attempt is cancelled first."""
@@ -79,8 +84,10 @@ class Run:
     async def outcome(self) -> Any:
         """Return what the code returned, or raise what it raised."""
         if not self._errors:
+            self.calls.failures.clear()
             return self._value
         await self._note_failure(self._errors[0])
+        self.calls.failures.clear()
         raise self._errors.pop()
 
     async def written(self) -> None:
@@ -125,15 +132,16 @@ class Run:
             elif calls.waits.poll_at <= monotonic():
                 if await calls.waits.poll():
                     calls.stir()
-            elif not calls.quiet or calls.advance() or calls.working or self._distracted:
+            elif not calls.quiet or calls.advance() or self._busy:
                 self._stop_idling()
                 await self._rest(calls.waits.poll_at)
             else:
                 await self._idle()
 
     @property
-    def _distracted(self) -> bool:
-        return bool(self.calls.distracted or self._errands)
+    def _busy(self) -> bool:
+        calls = self.calls
+        return bool(calls.working or self._errands or (calls.distracted and not calls.held))
 
     async def _write(self) -> None:
         concluded, self.calls.concluded = self.calls.concluded, []
@@ -164,6 +172,9 @@ class Run:
             self._idle_until = now + (_DIVERGENCE_GRACE if calls.held else self._linger())
         if now < self._idle_until:
             await self._rest(min(self._idle_until, calls.waits.poll_at))
+        elif calls.held and calls.distracted:
+            # The branch with the recorded call may be waiting for a limiter that a held one has.
+            calls.start(next(iter(calls.held.values())))
         elif calls.held:
             raise calls.divergence()
         elif self.hold and (left := self.hold[1] - self._journal.now()) > 0:

@@ -143,12 +143,13 @@ def targets(run):
     for few, many in map(_rows, SIZES):
         found += [
             Target(f"Time each, {many} / {few}", run.ratio(many, "time_each", few), "at most", 1.3),
+            Target(
+                f"Memory each, {many} / {few}", run.ratio(many, "memory_each", few), "at most", 1.3
+            ),
             Target(f"Longest script with {many}, ms", run.value(many, "longest"), "under", 50),
         ]
-    few, many = _rows("fan_out")
     return [
         *found,
-        Target(f"Memory each, {many} / {few}", run.ratio(many, "memory_each", few), "at most", 1.3),
         Target(f"Worker's growth, {MANY_WAITING}, MB", run.value(MANY_WAITING, "kept"), "under", 5),
         Target(f"Idle scripts/s, {MANY_WAITING}", run.value(MANY_WAITING, "scripts"), "under", 1),
     ]
