@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 from asyncqueue import Finding
@@ -103,6 +104,18 @@ class VirtualBackend(MemoryBackend):
     def open(self) -> Store:
         return _Store(self)
 
+    def add_now(self, queue: str, jobs: Sequence[NewJob]) -> None:
+        """For a commit, which may come on any thread and after the enqueue's session has closed."""
+
+        async def add() -> None:
+            store = self.open()
+            try:
+                await store.add(queue, jobs)
+            finally:
+                await store.close()
+
+        blocking.run(add())
+
     def expect(self, jobs: Sequence[NewJob]) -> None:
         """Code works out `at=` from the wall clock, and a test then advances by the same span.
         So that this is enough, the clock is not behind the wall's when such a job comes."""
@@ -153,7 +166,7 @@ class _Store(SqlStore):
         if (transactions := self._virtual.transactions) is None:
             return [answer is not False for answer in await self.add(queue, jobs)]
         created = await self._are_new(queue, jobs)
-        await transactions.defer(tx, lambda: blocking.run(self.add(queue, jobs)))
+        await transactions.defer(tx, partial(self._virtual.add_now, queue, jobs))
         return created
 
     async def prepare_sync(self, tx: object) -> Callable[[str, Sequence[NewJob]], list[bool]]:
@@ -161,7 +174,7 @@ class _Store(SqlStore):
             if (transactions := self._virtual.transactions) is None:
                 return blocking.run(self.add_in(tx, queue, jobs))
             created = blocking.run(self._are_new(queue, jobs))
-            transactions.defer_sync(tx, lambda: blocking.run(self.add(queue, jobs)))
+            transactions.defer_sync(tx, partial(self._virtual.add_now, queue, jobs))
             return created
 
         return add

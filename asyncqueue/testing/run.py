@@ -14,6 +14,7 @@ from asyncqueue.api.context import running_job
 from asyncqueue.api.job import describe
 from asyncqueue.api.schedules import Plan, Schedules
 from asyncqueue.client.limiting import Party
+from asyncqueue.client.session import Session
 from asyncqueue.stores.contract.records import Exchange
 from asyncqueue.stores.contract.store import FAR_FUTURE, Store
 from asyncqueue.testing.clock import VirtualBackend
@@ -26,6 +27,8 @@ _LEASE = checks.MAX_SECONDS
 """Neither a jump of the clock nor a pause in a debugger may cost a handler its lock."""
 _STALL = 0.25
 """Real seconds after which a handler that waits for another job is taken to be waiting for time."""
+_BLOCKED = 0.02
+"""The same, for handlers that all wait for a limiter while nobody uses the store."""
 _POLL = 0.005
 _SPARE_ATTEMPTS = 1000
 _ATTEMPTS_PER_JOB = 10
@@ -117,9 +120,9 @@ class Run:
         """Wait until the worker has nothing to do at this time. False if the run is over, with
         handlers still waiting for a limiter."""
         idle = asyncio.create_task(run.idle())
-        stalled = 0.0
+        stalled = blocked = 0.0
         try:
-            while not idle.done():
+            while True:
                 attempts, transacted = self._attempts, self._clock.transacted
                 await asyncio.wait(
                     [idle, run.task], timeout=_POLL, return_when=asyncio.FIRST_COMPLETED
@@ -129,31 +132,38 @@ class Run:
                 if run.task.done():
                     run.task.result()  # raises what killed the worker
                     raise asyncio.CancelledError
-                stalled = stalled + _POLL if self._attempts == attempts else 0
                 if idle.done():
-                    break
-                watching, limited = self._waiters()
-                if limited and watching + limited >= run.running:
-                    if self._clock.transacted == transacted and self._clock.next_alarm:
-                        outlook = await self._look_ahead(run, store, queues)
-                        if outlook.wait == 0:  # jobs are due, but no slot is free
-                            outlook = _Outlook(self._clock.next_alarm, True, True)
-                        if not self._jump(outlook):
-                            return False
-                elif watching and stalled >= _STALL:
+                    return True
+                sessions = self._state.client.sessions
+                watching = sum(session.watchers.count for session in sessions)
+                limited = sum(map(_waiting_for_limiters, sessions))
+                all_wait = limited and watching + limited >= run.running
+                still = self._clock.transacted == transacted
+                blocked = blocked + _POLL if all_wait and still else 0
+                stalled = stalled + _POLL if watching and self._attempts == attempts else 0
+                if blocked >= _BLOCKED and self._clock.next_alarm:
+                    if not await self._jump_for_limiters(run, store, queues, limited):
+                        return False
+                elif stalled >= _STALL:
                     stalled = 0
                     outlook = await self._look_ahead(run, store, queues)
                     if outlook.unfinished and outlook.wait:
                         self._clock.advance(outlook.wait)
         finally:
             idle.cancel()
-        return True
 
-    def _waiters(self) -> tuple[int, int]:
-        """How many wait for a job, and how many for a limiter."""
-        sessions = self._state.client.sessions
-        parties = [p for each in sessions for p in [*each.parts.values()] if isinstance(p, Party)]
-        return sum(each.watchers.count for each in sessions), sum(p.waiting for p in parties)
+    async def _jump_for_limiters(
+        self, run: WorkerRun, store: Store, queues: list[str], limited: int
+    ) -> bool:
+        outlook = await self._look_ahead(run, store, queues)
+        # With no wait at all, jobs are due for which no slot is free.
+        wait = outlook.wait or self._clock.next_alarm
+        if not wait or self._jump(_Outlook(wait, unfinished=True, active=True)):
+            return True
+        if limited == _waiting_for_limiters(self._state.client.session()):
+            return False
+        self._clock.advance(wait)  # a thread can't be handed back, so it is let finish
+        return True
 
     async def _look_ahead(self, run: WorkerRun, store: Store, queues: list[str]) -> _Outlook:
         waits, unfinished, active = [], False, 0
@@ -230,3 +240,7 @@ def _may_be_endless(job: JobContext, outcome: str) -> bool:
     """A workflow may gather any number of children, and its own attempts are counted."""
     facts = running_job(job).meta
     return outcome != "completed" or "parent" not in facts or "workflow" in facts
+
+
+def _waiting_for_limiters(session: Session) -> int:
+    return sum(part.waiting for part in list(session.parts.values()) if isinstance(part, Party))

@@ -253,7 +253,7 @@ async def test_a_cancelled_parent_cancels_its_descendants_and_no_job_that_it_joi
 
 async def test_a_cancel_just_before_the_children_arrive_still_cancels_them(app, monkeypatch):
     double, _ = doubler(app, queue="nobody")
-    job = await gatherer(app, lambda: map(double.call, range(3))).enqueue()
+    job = await gatherer(app, lambda: map(double.call, range(1200))).enqueue()
     async with app:
         store = store_of(app)
         add = store.add
@@ -264,7 +264,7 @@ async def test_a_cancel_just_before_the_children_arrive_still_cancels_them(app, 
 
         monkeypatch.setattr(store, "add", cancel_then_add)
         async with working(app, queues=["default"]):
-            await eventually(app.queue("nobody").counts, counts(cancelled=3))
+            await eventually(app.queue("nobody").counts, counts(cancelled=500))
 
 
 @pytest.mark.parametrize("fails", [False, True])

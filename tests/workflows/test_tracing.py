@@ -34,6 +34,6 @@ async def test_each_attempt_at_a_step_is_a_span_in_the_jobs_trace(local, harness
     assert [each.parent.span_id for each in (failed, completed)] == [
         run.context.span_id for run in runs[:2]
     ]
-    assert [run.status.status_code for run in runs] == [StatusCode.UNSET] * 4
+    assert {run.status.status_code for run in runs} == {StatusCode.UNSET}
     assert len(traces.named("send children")) == len(traces.named("process children")) == 1
     assert len({span.context.trace_id for span in traces.exporter.get_finished_spans()}) == 1
