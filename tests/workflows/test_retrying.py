@@ -6,7 +6,7 @@ import pytest
 from asyncqueue import ConfigurationError, Fail, current_job
 from asyncqueue.workflows import Signal, StepFailed, gather, step
 from tests.conformance.helpers import counts, drain
-from tests.workflows.helpers import ONCE, flaky, noting, states
+from tests.workflows.helpers import ONCE, flaky, noting, states, store_of
 
 
 @pytest.mark.parametrize("bulk", [False, True])
@@ -67,6 +67,30 @@ async def test_after_a_refund_a_retry_needs_a_step_to_start_from(app):
     assert [each.name for each in await job.steps()] == ["reserve", "charge", "ship"]
     assert ran == ["reserve", "refund"] and len(set(keys)) == 2
     assert not await job.retry(from_step=1)
+
+
+async def test_a_worker_that_dies_as_the_job_fails_is_not_taken_for_a_retry(local):
+    ship = flaky("ship")
+
+    @local.workflow
+    async def flow() -> None:
+        await ship()
+
+    job = await flow.enqueue()
+    async with local:
+        store = store_of(local)
+        exchange = store.exchange
+
+        async def lose_the_failure(queue, request):
+            for outcome in request.outcomes:
+                store.exchange = exchange
+                outcome.verdict, outcome.error = "release", None
+            return await exchange(queue, request)
+
+        store.exchange = lose_the_failure
+        await drain(local)
+    info = await job.info()
+    assert (info.state, info.attempts, ship.runs) == ("failed", 2, {0: 1})
 
 
 async def test_a_retry_runs_every_branchs_failed_step_and_no_other(local, harness):

@@ -55,7 +55,9 @@ async def many_workflows(size):
 
 
 async def fan_out(size):
-    assert await (await parent.enqueue(size)).result() == size
+    job = await parent.enqueue(size)
+    assert await job.result() == size
+    return job
 
 
 async def long_history(size):
@@ -64,7 +66,7 @@ async def long_history(size):
     await until(lambda queue: queue.suspended)
     await job.retry()
     await until(lambda queue: queue.suspended)
-    await job.delete()
+    return job
 
 
 async def waiting(size):
@@ -80,11 +82,15 @@ async def main():
         await work[ORDERS.work](ORDERS.warm_up)
         gc.collect()
         resident, peak, began = psutil.Process().memory_info().rss, peak_memory(), time.monotonic()
-        await work[ORDERS.work](ORDERS.count)
+        job = await work[ORDERS.work](ORDERS.count)
         seconds = time.monotonic() - began
         gc.collect()
         kept = psutil.Process().memory_info().rss - resident
-        report(seconds=seconds, peak=peak_memory() - peak, kept=kept)
+        peak = peak_memory() - peak
+        if job:  # the scripts that remove a large journal must be short too
+            await job.delete()
+            await app.prune()
+        report(seconds=seconds, peak=peak, kept=kept)
         await asyncio.Event().wait()
 
 
