@@ -175,18 +175,6 @@ class JobContext:
         """An idempotency key: the same in every attempt of this step or, outside one, this job."""
         return STEP_KEY.get(None) or job_key(self._job)
 
-    @property
-    def _headers(self) -> Mapping[str, str]:
-        return self.headers
-
-    @property
-    def _token(self) -> str:
-        return self._job.token
-
-    @property
-    def _now(self) -> Any:
-        return getattr(self._job, "now")  # noqa: B009
-
     async def progress(self, fraction: float, message: str = "") -> bool:
         """Report how far the job has come, from 0 to 1.
 

@@ -15,7 +15,7 @@ from asyncqueue.api.definition import TaskDefinition
 from asyncqueue.api.handlers import prepare_middleware
 from asyncqueue.api.state import AppState
 from asyncqueue.client import Client
-from asyncqueue.errors import InvalidResult, StoreError
+from asyncqueue.errors import StoreError
 from asyncqueue.logs import log
 from asyncqueue.stores.contract.records import ClaimedJob, Outcome, Suspension
 from asyncqueue.stores.contract.store import Store
@@ -107,7 +107,7 @@ class Attempt:
         self.has_slot = True
         self.waits_for_child = self.ended = False
         self.outcome: Outcome | None = None
-        """Set at the end, unless the lock is known to be lost."""
+        """From the end until the store has it. An attempt that lost its lock has none."""
         self.interruption: Interruption | None = None
         self.on_interrupt: Callable[[], None] | None = None
         """Called once `interruption` is set, before the handler is cancelled."""
@@ -198,10 +198,7 @@ class Attempt:
         try:
             result = task.codec.encode_result(value)
             if len(result) > (limit := self.context.app.producer.max_payload):
-                raise InvalidResult(
-                    f"{task.name}(): the result takes {len(result):,} bytes, over the limit of "
-                    f"{limit:,}; return a reference to the data, or raise App(max_payload=...)"
-                )
+                raise outcomes.too_large(task, result, limit)
         except BaseException as error:
             self.reject(error)
             return
@@ -343,6 +340,11 @@ class Attempt:
         return self.task is not None and self.claimed.attempt >= self.task.retry.attempts
 
     @property
+    def is_over(self) -> bool:
+        """Whether a crash can no longer cost the job this attempt."""
+        return self.ended and self.outcome is None
+
+    @property
     def payloads(self) -> list[bytes]:
         return [self.claimed.payload]
 
@@ -368,8 +370,8 @@ class Attempt:
 
     @contextmanager
     def queued(self) -> Iterator[None]:
-        """Wraps a wait for a child process. The timeout stands still, and other queues may
-        use the slot."""
+        """Wraps a wait for a child process. The timeout stands still meanwhile, and other queues
+        may use the slot."""
         timer = None if self.interruption else self._timer
         left = timer.when() - self.loop.time() if timer else 0
         if timer:

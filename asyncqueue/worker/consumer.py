@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Sequence
-from contextlib import suppress
 from time import monotonic
 
 from asyncqueue.api.app import state_of
@@ -93,18 +92,20 @@ class QueueConsumer:
                 # So the next exchange settles those that return at once, and refills their slots.
                 await asyncio.sleep(0)
 
-    async def leave(self) -> None:
-        """Settle whatever is left, and tell the store that this worker is gone."""
+    async def settle_rest(self) -> None:
+        """Send whatever is left, once the worker has stopped claiming."""
         self._slots.give_back(self._slots.granted)
-        try:
-            with suppress(StoreError):
-                while self.protocol.request or self.settler.has_outcomes:
-                    await self._exchange_before_leaving()
-                await self.settler.tallies.flush()
-                if self.protocol.joined:
-                    await self._context.store.exchange(self.queue, self.protocol.farewell())
-        finally:
-            self._alarm.cancel()
+        while self.protocol.request or self.settler.has_outcomes:
+            await self._exchange_before_leaving()
+
+    async def leave(self) -> None:
+        """Tell the store that this worker is gone."""
+        if self.protocol.joined and not self.protocol.request:
+            await self.settler.tallies.flush()
+            await self._context.store.exchange(self.queue, self.protocol.farewell())
+
+    def close(self) -> None:
+        self._alarm.cancel()
 
     async def _exchange_before_leaving(self) -> None:
         try:

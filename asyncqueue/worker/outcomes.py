@@ -7,7 +7,7 @@ import traceback
 from types import TracebackType
 
 from asyncqueue.api.definition import TaskDefinition
-from asyncqueue.errors import Fail, Snooze
+from asyncqueue.errors import Fail, InvalidResult, Snooze
 from asyncqueue.stores.contract.records import ClaimedJob, Failure, Outcome, Suspension
 from asyncqueue.values import checks, meta
 from asyncqueue.values.retry import Requeue
@@ -62,6 +62,13 @@ def is_final(error: BaseException) -> bool:
     """Whether the error rules out another attempt, whatever the retry policy."""
     return isinstance(error, Fail) or (
         _mark(error, "final") is True and isinstance(_mark(error, "stored_failure"), Failure)
+    )
+
+
+def too_large(task: TaskDefinition, result: bytes, limit: int) -> InvalidResult:
+    return InvalidResult(
+        f"{task.name}(): the result takes {len(result):,} bytes, over the limit of {limit:,}; "
+        "return a reference to the data, or raise App(max_payload=...)"
     )
 
 

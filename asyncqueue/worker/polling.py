@@ -15,9 +15,9 @@ _SHORTEST_POLL = 0.5
 _BURST_POLL = 0.25
 BUSY_POLL = 0.1
 """The least time between the looks of a worker that has no slot to fill."""
-_IDLE_LOOKS = 30
-"""How many of its empty queues a worker looks at in a second, at the least."""
-_MISSED_HEARTBEATS = 2.5
+_IDLE_LOOKS = 16
+"""A worker with many queues looks at only about this many empty ones in a second."""
+_PRESENCE_TTL = 15.0
 _TIMER_SLACK = 0.001
 
 
@@ -28,7 +28,7 @@ class PollPolicy:
         self._burst = burst
         self.heartbeat = self._period / 2
         """An exchange carries a heartbeat if the last one is this many seconds old."""
-        self.presence_ttl = _MISSED_HEARTBEATS * max(_SAFETY_POLL, self._idle_period)
+        self.presence_ttl = max(_PRESENCE_TTL, 2 * self._idle_period)
 
     def pause_after(self, result: ExchangeResult) -> float:
         """Seconds from this answer to the next look."""

@@ -7,11 +7,7 @@ import os
 import socket
 import time
 from collections.abc import AsyncIterator
-from contextlib import (
-    AsyncExitStack,
-    asynccontextmanager,
-    suppress,
-)
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from contextvars import copy_context
 from typing import Any
 
@@ -143,6 +139,8 @@ class WorkerRun:
             await stack.enter_async_context(
                 Watchdog(backend, leases, self._consumers, self._settings.max_stall)
             )
+            for consumer in self._consumers:
+                stack.callback(consumer.close)
             stack.push_async_callback(self._leave, leases)
             for consumer in self._consumers:
                 stack.callback(store.listen(consumer.queue, consumer.hear, worker=self.id))
@@ -205,9 +203,9 @@ class WorkerRun:
         await self._interrupt_handlers(leases)
         with suppress(TimeoutError):
             async with asyncio.timeout(_LEAVING_TIME):
-                await asyncio.gather(
-                    *(each.leave() for each in self._consumers), return_exceptions=True
-                )
+                # Outcomes go first: among many queues, the farewells might use up the time.
+                for step in (QueueConsumer.settle_rest, QueueConsumer.leave):
+                    await asyncio.gather(*map(step, self._consumers), return_exceptions=True)
         if leases:
             log.warning(
                 "stopping without the store; these jobs run again when their locks expire",

@@ -77,7 +77,7 @@ class Settler:
         self.tallies.count(settled, rejected, result.now)
         for attempt in settled:
             del self._held[attempt]
-            outcome = attempt.outcome
+            outcome, attempt.outcome = attempt.outcome, None
             if outcome is None or not attempt.began:
                 continue
             if lost := outcome.id in rejected:

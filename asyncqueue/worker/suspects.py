@@ -106,7 +106,7 @@ class Suspects:
     def _admit(self, suspects: list[tuple[Attempt, CrashRecord]]) -> None:
         """Start as many suspects as fit in the running set, and put the others off."""
         now = monotonic()
-        running = {attempt: p for attempt, p in self._running.items() if not attempt.ended}
+        running = {attempt: p for attempt, p in self._running.items() if not attempt.is_over}
         members = [probation for probation in running.values() if probation.ends > now]
         size = min((member.set_size for member in members), default=len(suspects))
         admitted = []

@@ -47,6 +47,8 @@ class Tallies:
 
     async def flush(self) -> None:
         """Counts that can't be stored are dropped, because sending them again might double them."""
+        if not self._counts:
+            return
         counts, self._counts = self._counts, {}
         with suppress(StoreError):
             for batch in batches(counts.values(), lambda _: 0):
