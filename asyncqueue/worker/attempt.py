@@ -32,6 +32,9 @@ from asyncqueue.worker.workflows import run_workflow
 _CLEANUP_TIME = 5.0
 """Seconds that a cancelled handler gets to unwind before the worker goes on without it."""
 _CLEANUP_TIME_AT_SHUTDOWN = 2.0
+_NAME = "asyncqueue-job"
+"""One name for every attempt's task, which spares asyncio making one up."""
+_NO_META: meta.Meta = {}
 
 _abandoned: set[asyncio.Task[None]] = set()  # the event loop holds tasks only weakly
 
@@ -99,7 +102,7 @@ class Attempt:
         self.now = now
         """The store's time at the claim."""
         self.task = task
-        self.meta: meta.Meta = meta.load(claimed.meta) if claimed.meta else {}
+        self.meta = meta.load(claimed.meta) if claimed.meta else _NO_META
         self.runner: asyncio.Task[None] | None = None
         """The asyncio task that runs the handler, until the attempt ends."""
         self.began = self.took = 0.0
@@ -123,7 +126,9 @@ class Attempt:
     def start(self) -> None:
         variables = self.context.log_contexts[self.claimed.task if self.task else ""].copy()
         # Not create_task: an eager task factory would run the handler before its lock is listed.
-        self.runner = asyncio.Task(self._run(), loop=self.context.loop, context=variables)
+        self.runner = asyncio.Task(
+            self._run(), loop=self.context.loop, name=_NAME, context=variables
+        )
 
     # The steps of an attempt, in order.
 
