@@ -33,22 +33,29 @@ class Runner(Store):
         self._description = description
         self._may_migrate = may_migrate
         self._ready = False
+        self._migrating = asyncio.Lock()
         self._closed = False
         self._subscribers: Subscribers | None = None
         self._signalling: asyncio.Task[None] | None = None
 
     async def run(self, work: Work[T], mode: Mode = "write") -> T:
         if not self._ready:
-            # Looking first spares the usual start both the lock and the right to change a schema.
-            check = partial(migrations.is_current, required=not self._may_migrate)
-            if not await self._send(check, "read"):
-                await self.migrate()
-            self._ready = True
+            await self._get_ready()
         try:
             return await self._send(work, mode)
         except MissingSchema:
             self._ready = False
             raise
+
+    async def _get_ready(self) -> None:
+        # Looking first spares the usual start both the lock and the right to change a schema.
+        check = partial(migrations.is_current, required=not self._may_migrate)
+        if not await self._send(check, "read"):
+            async with self._migrating:
+                if not self._ready:
+                    await self.migrate()
+                self._ready = True
+        self._ready = True
 
     async def _send(self, work: Work[T], mode: Mode) -> T:
         if self._closed:
@@ -93,8 +100,14 @@ class Runner(Store):
         def advance(again: bool) -> Awaitable[bool]:
             return self._send(migrations.advance, "schema")
 
-        while not await self._outwait(advance, LONG_WAIT):
-            pass
+        try:
+            while not await self._outwait(advance, LONG_WAIT):
+                pass
+        except RowLocked:
+            raise StoreUnavailable(
+                f"{self._description}: the upgrade of the asyncqueue schema has to wait for a "
+                "transaction that is using its tables, such as a backup; it goes on once that ends"
+            ) from None
         if finish:
             await self._send(migrations.finish, "schema")
         return (await self.format()).current

@@ -186,7 +186,7 @@ class Dialect(ABC):
         return row
 
     def create(self, table: Table) -> list[str]:
-        """The statements that create a table and its indexes."""
+        """The statements that create a table as it is defined now, to write migrations from."""
         lines = ",\n    ".join(self.definitions(table))
         return [
             f"CREATE TABLE {self.name(table.name)} (\n    {lines}\n){self.table_options(table)}",
@@ -203,11 +203,6 @@ class Dialect(ABC):
         if column in table.zeroed:
             return f"{text} NOT NULL DEFAULT 0"
         return f"{text} NOT NULL" if column in table.key else text
-
-    def add_columns(self, table: Table, columns: Sequence[str]) -> list[str]:
-        """Statements that add all of these columns or none, without rewriting any row."""
-        additions = ",\n    ".join(f"ADD COLUMN {self.definition(table, c)}" for c in columns)
-        return [f"ALTER TABLE {self.name(table.name)}\n    {additions}"]
 
     def table_options(self, table: Table) -> str:
         return ""

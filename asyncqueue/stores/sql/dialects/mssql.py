@@ -127,10 +127,6 @@ class SqlServer(Dialect):
                 )
             yield Statement(text, args)
 
-    def add_columns(self, table: Table, columns: Sequence[str]) -> list[str]:
-        additions = ",\n    ".join(self.definition(table, column) for column in columns)
-        return [f"ALTER TABLE {self.name(table.name)} ADD\n    {additions}"]
-
     async def limit_lock_wait(self, db: Connection) -> None:
         await db.run(Statement("SET LOCK_TIMEOUT 500"))
 

@@ -107,10 +107,6 @@ class Sqlite(RowValues):
         text = f"DELETE FROM {self.name(table.name)} WHERE seq = ?"
         yield Statement(text, [(seq,) for seq in seqs], many=True)
 
-    def add_columns(self, table: Table, columns: Sequence[str]) -> list[str]:
-        target = self.name(table.name)
-        return [f"ALTER TABLE {target} ADD COLUMN {self.definition(table, c)}" for c in columns]
-
     def table_options(self, table: Table) -> str:
         return "" if "seq" in table.columns else " WITHOUT ROWID"
 

@@ -1,10 +1,12 @@
 """Numbered changes to the schema, and the steps that apply them in place.
 
-The text of a released migration never changes. That of format 1 is kept in `format1/`.
+The text of each is kept in a folder named for its format, and never changes once it is released.
+From format 2 on, a comment begins each step, and names the last table or column that it adds.
 """
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from importlib.resources import files
 from string import Template
@@ -18,18 +20,7 @@ from asyncqueue.stores.sql.schema import tables
 VERSION = "(SELECT MAX(version) FROM {format})"
 """The oldest format whose code may work on the store."""
 
-_NEW_TABLES = (
-    *(tables.LAYOUT, tables.KEYS, tables.RECEIPTS, tables.HOLDS, tables.ENTRIES),
-    *(tables.OUTBOX, tables.REGISTERS, tables.TALLIES, tables.CHANGES),
-)
-_NEW_COLUMNS = {
-    tables.QUEUES: (
-        *("paused_until", "held_until", "groups_held_until"),
-        *("riders", "suspended", "behind_key", "followed", "outbox", "lookahead"),
-    ),
-    tables.WORKERS: ("idle_since",),
-    tables.JOBS: ("extras", "rider", "watched"),
-}
+_STEP = re.compile(r"^-- Adds (\w+)(?:\.(\w+))?\n(.*?)(?=^-- Adds|\Z)", re.M | re.S)
 
 
 @dataclass(frozen=True)
@@ -38,7 +29,7 @@ class Step:
 
     statements: list[str]
     table: str
-    column: str | None = None
+    column: str
     """The step has been taken if the table exists, and has this column if one is named."""
 
     async def is_taken(self, db: Connection) -> bool:
@@ -46,20 +37,23 @@ class Step:
         return bool(await db.fetch(sql, name=db.dialect.name(self.table), column=self.column))
 
 
-def _format_1(dialect: Dialect) -> list[str]:
+def _script(dialect: Dialect, number: int) -> str:
     name = dialect.title.lower().replace(" ", "")
-    script = files(__package__).joinpath("format1", f"{name}.sql").read_text("ascii")
-    return Template(script).substitute(prefix=dialect.prefix).removesuffix(";\n").split(";\n\n")
+    text = files(__package__).joinpath(f"format{number}", f"{name}.sql").read_text("ascii")
+    return Template(text).substitute(prefix=dialect.prefix)
+
+
+def _split(script: str) -> list[str]:
+    return script.rstrip().removesuffix(";").split(";\n\n")
+
+
+def _format_1(dialect: Dialect) -> list[str]:
+    return _split(_script(dialect, 1))
 
 
 def _format_2(dialect: Dialect) -> list[Step]:
-    return [
-        *(Step(dialect.create(table), table.name) for table in _NEW_TABLES),
-        *(
-            Step(dialect.add_columns(table, columns), table.name, columns[-1])
-            for table, columns in _NEW_COLUMNS.items()
-        ),
-    ]
+    steps = _STEP.findall(_script(dialect, 2))
+    return [Step(_split(script), table, column) for table, column, script in steps]
 
 
 def _record(dialect: Dialect, table: tables.Table, *versions: int) -> str:
