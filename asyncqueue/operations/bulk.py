@@ -9,7 +9,7 @@ from typing import Literal
 
 from asyncqueue.api import outbox, transfer
 from asyncqueue.api.app import App, state_of
-from asyncqueue.api.selection import UNFINISHED, OnProgress, Selection, Selector
+from asyncqueue.api.selection import BULK_BATCH, UNFINISHED, OnProgress, Selection, Selector
 from asyncqueue.api.transfer import Transferred
 from asyncqueue.errors import ConfigurationError
 from asyncqueue.operations.formats import plural
@@ -68,7 +68,8 @@ class BulkAction:
             count = sum(info.counts[state] for state in selector.states)
             return replace(self, selector=selector, count=count)
         count = crashes = 0
-        async for page in Selection(state_of(app).client, self.queue, selector).pages():
+        selection = Selection(state_of(app).client, self.queue, selector)
+        async for page in selection.pages(size=BULK_BATCH):
             count += len(page)
             if self.spares_crashes:
                 crashes += sum(job.errors[-1].type == CRASHED for job in page if job.errors)

@@ -1,6 +1,6 @@
 """Cancelling one group's 50,000 jobs among a million, and copying a million to another store.
 
-The jobs are made in Redis and copied to SQLite, where the cancelling is then measured again.
+The jobs are made in Redis and copied to SQLite, where the cancelling is measured once more.
 `--only postgres` copies them to PostgreSQL instead.
 """
 
@@ -45,9 +45,9 @@ def measure(run):
         for side, size in sizes.items():
             asyncio.run(_fill(sources[side], size, chosen))
             _copy(run, f"Redis to {title}", side, sources[side], targets[side], size)
-        for row, urls in {"Redis": sources, title: targets}.items():
+        for row, urls, rounds in [("Redis", sources, run.rounds), (title, targets, 1)]:
             with run.attempt(row):
-                for _ in range(run.rounds):
+                for _ in range(rounds):
                     for side, url in urls.items():
                         asyncio.run(_cancel(run, row, side, url, chosen))
 
