@@ -63,6 +63,8 @@ async def retry(
 
     With --state cancelled or scheduled, it asks first.
     """
+    if every and options["error"] == "":  # scripts pass an optional text this way
+        options["error"] = None
     filters = read_filters(options)
     if from_step is not None and len(ids) != 1:
         raise click.UsageError("--from-step goes with the id of one workflow")

@@ -43,7 +43,7 @@ async def test_the_cause_of_dead_letters_is_found_and_they_are_replayed(app, cli
 
     assert cli("retry", "--all", "--error", "HTTP 503").out == "Retried 30 jobs in hooks.\n"
     assert cli("retry", "--all", "--task", "other").out == "No failed jobs match.\n"
-    assert cli("retry", "--all").out == "Retried 1 job in hooks.\n"
+    assert cli("retry", "--all", "--error", "").out == "Retried 1 job in hooks.\n"
     assert (await app.queue("hooks").counts())["waiting"] == 31
 
 
