@@ -34,7 +34,11 @@ class CallId(NamedTuple):
 
 def digest(data: object) -> str:
     """Of JSON data, whatever the order of its objects' keys."""
-    return hashlib.blake2b(_dump(data).encode(), digest_size=12).hexdigest()
+    return _hash(_dump(data))
+
+
+def step_key(run: str, generation: int, id: CallId) -> str:
+    return _hash(f"{run}\n{generation}\n{id.kind}\n{id.name}\n{id.tag}")
 
 
 def preview(payload: bytes) -> str:
@@ -54,6 +58,10 @@ def canonical_arguments(
         return _without_defaults(named, _parameter_defaults(function))
     except PydanticSerializationError:  # a type that only its annotation knows how to encode
         return from_json(payload)
+
+
+def _hash(text: str) -> str:
+    return hashlib.blake2b(text.encode(), digest_size=12).hexdigest()
 
 
 def _canonical(value: Any) -> Any:

@@ -15,7 +15,7 @@ from asyncqueue.api.app import state_of
 from asyncqueue.api.context import CURRENT, Interruption, JobContext, RunningJob
 from asyncqueue.api.definition import TaskDefinition
 from asyncqueue.api.handlers import prepare
-from asyncqueue.errors import InvalidResult, StoreError
+from asyncqueue.errors import StoreError
 from asyncqueue.logs import log
 from asyncqueue.stores.contract.records import ClaimedJob, Outcome, Suspension
 from asyncqueue.worker import outcomes
@@ -127,10 +127,7 @@ class _Host:
         try:
             result = step.codec.encode_result(value)
             if len(result) > (limit := self.app.producer.max_payload):
-                raise InvalidResult(
-                    f"{step.name}(): the result takes {len(result):,} bytes, over the limit of "
-                    f"{limit:,}; return a reference to the data, or raise App(max_payload=...)"
-                )
+                raise outcomes.too_large(step, result, limit)
         except Exception as error:
             failure = outcomes.describe(error, trace=False)
             return Outcome(self.claimed.id, self.token, "fail", error=failure)

@@ -9,18 +9,16 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NoReturn, TypeVar
 
 from asyncqueue.replay.history import MAX_CALLS, Event, Record
-from asyncqueue.replay.identity import CallId, Kind, digest
+from asyncqueue.replay.identity import CallId, Kind, step_key
 from asyncqueue.replay.order import Replay
 from asyncqueue.workflows.errors import Diverged, WorkflowTooLarge
 from asyncqueue.workflows.journal import Journal
+from asyncqueue.workflows.turns import Quiet, Turns
 from asyncqueue.workflows.waits import Wait, Waits
 
 T = TypeVar("T")
 E = TypeVar("E", bound=BaseException)
 
-_QUIET_TURNS = 16
-"""asyncio can't say that a set of tasks is blocked. It takes two turns of the event loop for an
-outcome to pass up through one gather or task group, so after this many the branches must be."""
 _REPLAYED_AT_A_STRETCH = 200
 """Calls that are answered from the history before other jobs get a turn."""
 _MOST_REFUSALS = 1000
@@ -58,6 +56,7 @@ class Calls:
         self.journal = journal
         self.waits = Waits(journal)
         self.replay = Replay(journal.history)
+        self.quiet = Quiet(Turns.of(journal.session), wake)
         self.open: dict[CallId, Call] = {}
         self.held: dict[CallId, Call] = {}
         """Calls that may not start yet, because other branches can advance from the history."""
@@ -81,7 +80,6 @@ class Calls:
         self._answered: set[CallId] = set()
         self._was_alone = False
         self._refusals = 0
-        self._turns_to_quiet = 0
 
     # What the workflow's side calls.
 
@@ -102,13 +100,14 @@ class Calls:
             while first := self.open.get(id):
                 first.repeats.append(self._loop.create_future())
                 await first.repeats[-1]
-        await self._refuse_if_over()
+        if self._over:
+            await self._refuse()
         history = self.journal.history
         if id in self._answered:
             return history.records[id]
         record = history.records.get(id)
         self.made += 1
-        self.stir()
+        self.quiet.reset()
         self.replay.claim(id)
         if record and not self.open and self.replay.take_alone(record):
             self._answered.add(id)
@@ -119,12 +118,13 @@ class Calls:
         self.open[id] = call
         try:
             if record is None or record.state == "waiting":
-                await self._admission(call)
+                if self.held or not self.replay.caught_up or self._suspect(call):
+                    await self._hold(call)
                 await self._perform(call, work)
             await self._park(call)
         finally:
             del self.open[id]
-            self.stir()
+            self.quiet.reset()
             for repeat in call.repeats:
                 if not repeat.done():
                     repeat.set_result(None)
@@ -153,7 +153,7 @@ class Calls:
         future = self._loop.create_future()
         self.waits.add(future, wait)
         self.working -= 1
-        self.stir()
+        self.quiet.reset()
         try:
             await self._park(call, future)
         finally:
@@ -171,7 +171,7 @@ class Calls:
     def key_of(self, call: Call) -> str:
         """An idempotency key, which only a rewind changes."""
         generation = (call.record or self.journal.history).generation
-        return digest([self.journal.run_id, generation, *call.id])
+        return step_key(self.journal.run_id, generation, call.id)
 
     def failure(self, record: Record, error: E) -> E:
         """Mark an error as the recorded failure of this call."""
@@ -197,20 +197,9 @@ class Calls:
             yield
         finally:
             self.distracted -= 1
-            self.stir()
+            self.quiet.reset()
 
     # What the attempt's side calls.
-
-    @property
-    def quiet(self) -> bool:
-        """Every branch has got as far as it can."""
-        return not self._turns_to_quiet
-
-    def stir(self) -> None:
-        """A branch may be on its way to another call."""
-        if not self._turns_to_quiet:
-            self._loop.call_soon(self._count_turn)
-        self._turns_to_quiet = _QUIET_TURNS
 
     def advance(self) -> bool:
         """Answer the next calls from the history or, failing that, start the held ones."""
@@ -253,14 +242,14 @@ class Calls:
                 call.parked.cancel()
         self._wake()
 
-    async def _admission(self, call: Call) -> None:
-        if self.held or not self.replay.caught_up or self._suspect(call):
-            self.held[call.id] = call
-            try:
-                await self._park(call)
-            finally:
-                self.held.pop(call.id, None)
-            await self._refuse_if_over()
+    async def _hold(self, call: Call) -> None:
+        self.held[call.id] = call
+        try:
+            await self._park(call)
+        finally:
+            self.held.pop(call.id, None)
+        if self._over:
+            await self._refuse()
 
     async def _perform(self, call: Call, work: Callable[[Call], Awaitable[Conclusion]]) -> None:
         self.working += 1
@@ -294,7 +283,7 @@ class Calls:
     def _resume(self, call: Call) -> None:
         if call.parked is not None and not call.parked.done():
             call.parked.set_result(None)
-        self.stir()
+        self.quiet.reset()
 
     async def _park(self, call: Call, future: asyncio.Future[None] | None = None) -> None:
         if self.closed:
@@ -302,20 +291,13 @@ class Calls:
         call.parked = future or self._loop.create_future()
         await call.parked
 
-    async def _refuse_if_over(self) -> None:
+    @property
+    def _over(self) -> bool:
         # When a program ends, asyncio cancels the attempt and the workflow's tasks all at once.
-        if self.refusing or (self._attempt and self._attempt.cancelling()):
-            await self._refuse()
+        return self.refusing or bool(self._attempt and self._attempt.cancelling())
 
     async def _refuse(self) -> NoReturn:
         """Code that swallows the cancellation and calls again must not hold the event loop."""
         self._refusals += 1
         await (asyncio.sleep(0) if self._refusals < _MOST_REFUSALS else self._loop.create_future())
         raise asyncio.CancelledError
-
-    def _count_turn(self) -> None:
-        self._turns_to_quiet -= 1
-        if self._turns_to_quiet:
-            self._loop.call_soon(self._count_turn)
-        else:
-            self._wake()

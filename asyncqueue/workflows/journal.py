@@ -34,13 +34,14 @@ class Journal:
     """`history` is ahead of the store by the events that have been added but not yet flushed."""
 
     def __init__(self, host: Host) -> None:
-        job, session = host.claimed, host.app.client.session()
+        job = host.claimed
         self.host = host
-        self.store = session.store
+        self.session = host.app.client.session()
+        self.store = self.session.store
         self.run_id = messages.run_id(host.queue, job.id, meta.load(job.meta), job.enqueued_at)
         self.history = History()
         self.unwritten: list[Append] = []
-        self._journals = Journals.of(session)
+        self._journals = Journals.of(self.session)
         self._virtual = host.app.workflows.virtual_time
         self._set_clock(host.now)
 

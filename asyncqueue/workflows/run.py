@@ -78,7 +78,7 @@ class Run:
         """Run the workflow's code to its end, unless the attempt is cancelled first."""
         # Not create_task: an eager task factory would run the code before `_code` is set.
         self._code = asyncio.Task(self._run_code(code), context=context)
-        self.calls.stir()
+        self.calls.quiet.reset()
         await self._drive(self._code)
 
     async def outcome(self) -> Any:
@@ -131,8 +131,8 @@ class Run:
                 await self._woken.wait()
             elif calls.waits.poll_at <= monotonic():
                 if await calls.waits.poll():
-                    calls.stir()
-            elif not calls.quiet or calls.advance() or self._busy:
+                    calls.quiet.reset()
+            elif not calls.quiet.reached or calls.advance() or self._busy:
                 self._stop_idling()
                 await self._rest(calls.waits.poll_at)
             else:
@@ -223,7 +223,7 @@ class Run:
         self._errands.remove(task)
         if not task.cancelled() and isinstance(error := task.exception(), Exception):
             self.calls.fault = self.calls.fault or error
-        self.calls.stir()
+        self.calls.quiet.reset()
 
     async def _note_failure(self, error: BaseException) -> None:
         """If the job fails because of recorded failures, say which, for `job.retry()`."""

@@ -14,7 +14,7 @@ from asyncqueue.api.declaring import TaskOptions, define_task
 from asyncqueue.api.definition import TaskDefinition
 from asyncqueue.api.dependencies import inject
 from asyncqueue.api.durable import DURABLE, STEP_OVERRIDES
-from asyncqueue.errors import ConfigurationError, PayloadTooLarge
+from asyncqueue.errors import ConfigurationError
 from asyncqueue.replay import identity
 from asyncqueue.replay.history import Event, attempt_error
 from asyncqueue.values import checks
@@ -111,11 +111,6 @@ async def _call_durably(
     workflow: Workflow, step: TaskDefinition, id: str | None, args: Any, kwargs: Any
 ) -> Any:
     payload = step.codec.encode(args, kwargs)
-    if len(payload) > (limit := workflow.journal.host.app.producer.max_payload):
-        raise PayloadTooLarge(
-            f"{step.name}(): the arguments take {len(payload):,} bytes, over the limit of "
-            f"{limit:,}; pass a reference to the data, or raise App(max_payload=...)"
-        )
     digest = ""
     if id is None:
         decoded = step.codec.decode(payload)

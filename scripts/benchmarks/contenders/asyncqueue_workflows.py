@@ -8,6 +8,7 @@ import psutil
 import uvloop
 
 from asyncqueue import App, Worker
+from asyncqueue.api.app import state_of
 from asyncqueue.workflows import Signal, gather, sleep, step
 from scripts.benchmarks.contenders.probe import BATCH, ORDERS, peak_memory, report
 
@@ -49,9 +50,10 @@ async def until(condition):
 
 
 async def many_workflows(size):
-    done = (await app.queue().counts())["completed"] + size
+    stored = asyncio.Queue()  # an observer hears of an outcome once the store has it
+    state_of(app).observers[:] = [lambda job, outcome, *times: stored.put_nowait(outcome)]
     await app.enqueue_many(sequence.call(ORDERS.length) for _ in range(size))
-    await until(lambda queue: queue.counts["completed"] == done)
+    assert {await stored.get() for _ in range(size)} == {"completed"}
 
 
 async def fan_out(size):
@@ -95,4 +97,5 @@ async def main():
 
 
 if __name__ == "__main__":
+    gc.freeze()  # as `asyncqueue worker` does
     uvloop.run(main())

@@ -1,6 +1,7 @@
 """DBOS. Its workflows start directly in this process, which is faster than through its queue."""
 
 import asyncio
+import gc
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -65,4 +66,5 @@ async def main():
 
 if __name__ == "__main__":
     DBOS.launch()
+    gc.freeze()
     uvloop.run(main())
