@@ -8,8 +8,11 @@ from django.apps import AppConfig
 from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
 from django.db import connections
+from django.db.models.signals import post_migrate
 from django.utils.module_loading import autodiscover_modules
 
+from asyncqueue.api.app import state_of
+from asyncqueue.client import blocking
 from asyncqueue.django import project
 
 
@@ -26,6 +29,17 @@ class AsyncQueueConfig(AppConfig):
 
             task_backends[alias].register_discovered()
         checks.register(check_store)
+        post_migrate.connect(create_sqlite_tables)
+
+
+def create_sqlite_tables(using: str, **_: Any) -> None:
+    """First use would create them. But if that is inside `atomic()`, which holds SQLite's one write
+    lock, nothing else in the request can read the store until the commit."""
+    database = connections[using]
+    if using == project.store_database() and database.vendor == "sqlite":
+        app = project.project_app()
+        if not database.in_atomic_block and state_of(app).client.options.migrate:
+            blocking.run(app.migrate())
 
 
 def check_store(**_: Any) -> list[checks.CheckMessage]:

@@ -11,6 +11,7 @@ import django
 django.setup()
 
 from django.core.cache import cache  # noqa: E402
+from django.core.management import call_command  # noqa: E402
 from django.db import connection, connections, transaction  # noqa: E402
 from django.utils import timezone  # noqa: E402
 from shop.models import Order  # noqa: E402
@@ -207,6 +208,5 @@ class Connections(Case):
 
 
 if __name__ == "__main__":
-    with connection.schema_editor() as editor:
-        editor.create_model(Order)
+    call_command("migrate", "shop", verbosity=0)
     unittest.main()
