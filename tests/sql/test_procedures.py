@@ -18,6 +18,7 @@ from asyncqueue.values.limits import Limits
 from asyncqueue.values.model import STATES
 from tests.conformance.contract.driver import HOUR, LIVE, Claimer, add, job, listed
 from tests.sql.helpers import SERVERS, opened
+from tests.sql.test_costs import purge
 from tests.support import Postgres
 
 pytestmark = pytest.mark.stores(*SERVERS)
@@ -185,6 +186,57 @@ async def test_an_open_transaction_neither_slows_the_inbox_nor_loses_its_own_job
         await work(20)
         connection.commit()
     assert await claimer.take() == ["late"]
+
+
+@pytest.mark.slow
+async def test_the_procedures_cost_no_more_on_a_backlog_even_with_stale_statistics(
+    store, admin, prefix, answered
+):
+    await store.set_limits("q", "declared", Limits(group_limit=Limit(concurrency=1)))
+    claimer, ids = Claimer(store), map(str, range(100_000))
+    await claimer.exchange(presence=LIVE)
+    await add(store, "first")
+    await claimer.take()
+    for table in (f"{prefix}_{name}" for name in ("jobs", "lanes", "keys", "receipts")):
+        if admin.kind == "postgres":
+            admin.sql(f"ALTER TABLE {table} SET (autovacuum_enabled = off); ANALYZE {table}")
+        else:
+            admin.sql(f"ALTER TABLE {table} STATS_AUTO_RECALC = 0")
+
+    async def rows_read(db):
+        if admin.kind == "mariadb":
+            sql = "SHOW SESSION STATUS WHERE Variable_name REGEXP '^Handler_(read|icp)'"
+            return sum(int(value) for _, value in await db.fetch(sql))
+        await db.fetch("SELECT pg_stat_force_next_flush()")
+        sql = "SELECT sum(pg_stat_get_tuples_returned(oid)) FROM pg_class WHERE relname ~ :name"
+        return int((await db.fetch(sql, name=f"^{prefix}"))[0][0])
+
+    async def one_round():
+        await store.add("q", [job(next(ids), priority=2, group=group) for group in "aabc"])
+        await store.add("other", [job(id := next(ids), key=Key(id))])
+        await store.change("other", "delete", [id])
+        while taken := await claimer.take(2, presence=LIVE):
+            await store.find("q", taken, bodies=False, watch=True)
+            await claimer.settle(taken, keep=HOUR)
+
+    async def cost(batches):
+        for _ in range(batches):
+            # Each group gets an active job, and a lane that is blocked behind it.
+            groups = [next(ids) for _ in range(200)]
+            await store.add("q", [job(next(ids), group=group) for group in groups * 2])
+            await Claimer(store, f"w{groups[0]}").take(200)
+            await add(store, *(next(ids) for _ in range(200)), delay=HOUR)
+        for _ in range(3):  # these let PostgreSQL mark the index entries of dead rows
+            await one_round()
+        purge(admin)
+        answered.clear()
+        before = await store.run(rows_read, "read")
+        await one_round()
+        assert answered["exchange"] >= 3
+        return await store.run(rows_read, "read") - before
+
+    small = await cost(1)
+    assert 0 < await cost(7) < 1.5 * small + 50
 
 
 async def test_a_queue_that_keeps_needing_the_portable_verb_seldom_tries_the_procedure(

@@ -12,12 +12,14 @@ from asyncqueue import (
     JobFailed,
     PayloadTooLarge,
     StoreAccessDenied,
+    StoreError,
     StoreFull,
     StoreUnavailable,
     Worker,
     current_job,
 )
 from asyncqueue.stores.contract.records import Exchange, Signal
+from asyncqueue.stores.sql.dialects.base import Statement
 from asyncqueue.stores.sql.engines import connection, pool
 from asyncqueue.stores.sql.signals import listening
 from asyncqueue.stores.sql.verbs.locked_queue import LockedQueue
@@ -77,6 +79,30 @@ async def test_a_deadlock_is_retried_inside_the_store(store, store_url, prefix):
     both = store.run(lambda db: lock(db, "a", "b")), store.run(lambda db: lock(db, "b", "a"))
     assert await asyncio.gather(*both) == ["a", "b"]
     assert len(tries) >= 3
+
+
+@pytest.mark.stores("mariadb")
+async def test_a_transaction_that_was_rolled_back_unnoticed_runs_again_whole(store):
+    tries = []
+
+    async def work(db):
+        tries.append(len(tries) + 1)
+        insert = "INSERT INTO {history} (queue_key, at_minute) VALUES (:key, :minute)"
+        await db.execute(insert, key=tries[-1], minute=1)
+        if tries == [1]:
+            await db.execute("ROLLBACK")
+        await db.execute(insert, key=tries[-1], minute=2)
+
+    await store.run(work)
+    rows = await store.run(lambda db: db.fetch("SELECT queue_key, at_minute FROM {history}"))
+    assert sorted(rows) == [(2, 1), (2, 2)]
+
+
+@pytest.mark.stores("mariadb")
+async def test_an_error_amid_several_statements_is_not_missed(store):
+    for texts in (["DO 1", "DO nothing()", "DO 2"], ["SELECT 1", "DO 1", "DO nothing()"]):
+        with pytest.raises(StoreError, match="nothing"):
+            await store.run(lambda db, texts=texts: db.run_all([*map(Statement, texts)]))
 
 
 @pytest.mark.slow

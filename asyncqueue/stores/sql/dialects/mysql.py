@@ -19,7 +19,7 @@ PACKET = 1 << 20
 MAX_STATEMENT = 32 << 20
 """asyncmy 0.3 garbles a longer one."""
 AFTER_TRANSACTION = (
-    f"SET SESSION wait_timeout = 28800, lock_wait_timeout = {LOCK_WAIT}, "
+    f"SET SESSION autocommit = 1, wait_timeout = 28800, lock_wait_timeout = {LOCK_WAIT}, "
     f"innodb_lock_wait_timeout = {LOCK_WAIT}"
 )
 """Undoes what a transaction of the store's may have set."""

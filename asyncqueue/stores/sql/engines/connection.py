@@ -7,7 +7,7 @@ from abc import abstractmethod
 from collections.abc import Awaitable, Sequence
 
 from asyncqueue.stores.sql.dialects.base import Connection, Row, Statement, T
-from asyncqueue.stores.sql.store import Mode
+from asyncqueue.stores.sql.engines.base import Mode
 
 ABANDONED = 5
 """Seconds after which a transaction is ended if its client has frozen or been cut off."""

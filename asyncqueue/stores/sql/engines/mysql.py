@@ -24,6 +24,7 @@ from asyncqueue.stores.contract.store import Store, StoreOptions
 from asyncqueue.stores.sql.dialects.base import Connection, Row, RowLocked, Statement, Work
 from asyncqueue.stores.sql.dialects.mysql import AFTER_TRANSACTION, MySql, packets
 from asyncqueue.stores.sql.dialects.mysql_options import Tls, tls_context, tls_mode, word
+from asyncqueue.stores.sql.engines.base import MissingSchema, Mode
 from asyncqueue.stores.sql.engines.connection import (
     ABANDONED,
     LOCK_WAIT,
@@ -35,7 +36,6 @@ from asyncqueue.stores.sql.engines.urls import Url, is_false, is_true
 from asyncqueue.stores.sql.procedures.base import NoProcedure
 from asyncqueue.stores.sql.procedures.mysql import MySqlProcedures
 from asyncqueue.stores.sql.procedures.store import ProcedureStore
-from asyncqueue.stores.sql.store import MissingSchema, Mode
 
 # The network timeouts end a transaction whose client falls silent in the middle of a packet.
 _SET_UP = (
@@ -44,6 +44,10 @@ _SET_UP = (
     f"innodb_lock_wait_timeout = {LOCK_WAIT}, net_read_timeout = {ABANDONED}, "
     f"net_write_timeout = {ABANDONED}; SELECT VERSION(), @@max_allowed_packet"
 )
+# Should the server roll a transaction back without its error reaching us, the statements after that
+# must not take effect alone. Without autocommit they start another, which lacks the savepoint.
+_START_GUARDED = ", autocommit = 0; START TRANSACTION; SAVEPOINT whole"
+_COMMIT_GUARDED = "RELEASE SAVEPOINT whole; COMMIT"
 _DENIED = {1044, 1045, 1130, 1142, 1143, 1227, 1698, 1820, 1862, 2059, 3118, 4151}
 _NEEDS_TLS = 3159
 _NEEDS_TLS_OR_KEY = 2061
@@ -79,14 +83,15 @@ class MySqlConnection(ServerConnection):
             # MySQL can limit how long a connection idles, but not how long a transaction does.
             wait = self.dialect.least_wait if mode == "nowait" else LOCK_WAIT
             limits = f"wait_timeout = {ABANDONED}, innodb_lock_wait_timeout = {wait}"
-            await self.query(Statement(f"SET SESSION {limits}; START TRANSACTION"))
+            start = "; START TRANSACTION" if mode == "schema" else _START_GUARDED
+            await self.query(Statement(f"SET SESSION {limits}{start}"))
 
     async def set_nowait(self, nowait: bool) -> None:
         wait = self.dialect.least_wait if nowait else LOCK_WAIT
         await self.query(Statement(f"SET SESSION innodb_lock_wait_timeout = {wait}"))
 
     async def commit(self) -> None:
-        await self._end("COMMIT")
+        await self._end("COMMIT" if self._mode == "schema" else _COMMIT_GUARDED)
 
     async def rollback(self) -> None:
         await self._end("ROLLBACK")
@@ -254,7 +259,7 @@ class MySqlBackend(ServerBackend):
             return None
         code = error.args[0] if error.args and isinstance(error.args[0], int) else 0
         problem = f"{self.description}: {self.url.one_line(error)}"
-        if code in (1020, 1213):
+        if code in (1020, 1213) or (code == 1305 and "whole" in str(error).split()):
             return Conflict()
         if code in _FULL or "No space left" in problem:
             return StoreFull(f"{problem}; free some disk space on the server")

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 from asyncqueue.errors import AsyncQueueError, StoreUnavailable
 from asyncqueue.stores.loop_thread import LoopThread
 from asyncqueue.stores.sql.dialects.base import RowLocked, T, Work
+from asyncqueue.stores.sql.engines.base import Mode
 from asyncqueue.stores.sql.engines.connection import (
     MIGRATION_PATIENCE,
     PATIENCE,
@@ -23,7 +24,6 @@ from asyncqueue.stores.sql.engines.connection import (
     ServerConnection,
 )
 from asyncqueue.stores.sql.signals import subscribers
-from asyncqueue.stores.sql.store import Mode
 from asyncqueue.values.backoff import backoff
 
 if TYPE_CHECKING:

@@ -30,6 +30,7 @@ from asyncqueue.stores.sql.dialects.base import (
     rows_changed,
 )
 from asyncqueue.stores.sql.dialects.postgres import Postgres, identifier
+from asyncqueue.stores.sql.engines.base import Engine, MissingSchema, Mode
 from asyncqueue.stores.sql.engines.connection import (
     ABANDONED,
     LOCK_WAIT,
@@ -49,7 +50,6 @@ from asyncqueue.stores.sql.schema.tables import key_of
 from asyncqueue.stores.sql.signals import channels, listening
 from asyncqueue.stores.sql.signals.polling import Read
 from asyncqueue.stores.sql.signals.subscribers import Subscribers
-from asyncqueue.stores.sql.store import Engine, MissingSchema, Mode
 from asyncqueue.values.backoff import backoff
 from asyncqueue.values.model import Finding
 

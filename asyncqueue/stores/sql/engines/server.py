@@ -10,28 +10,13 @@ from abc import abstractmethod
 from asyncqueue.errors import AsyncQueueError, ConfigurationError, StoreError, StoreUnavailable
 from asyncqueue.stores.contract.store import StoreOptions
 from asyncqueue.stores.sql.dialects.base import Connection, Dialect, T, Work
-from asyncqueue.stores.sql.engines.connection import (
-    LOCK_WAIT,
-    NOWAIT_MS,
-    PATIENCE,
-    Conflict,
-    ServerConnection,
-)
+from asyncqueue.stores.sql.engines.base import Engine, Mode
+from asyncqueue.stores.sql.engines.connection import Conflict, ServerConnection
 from asyncqueue.stores.sql.engines.pool import Pool
 from asyncqueue.stores.sql.engines.urls import Url
 from asyncqueue.stores.sql.signals.polling import Read, poll
 from asyncqueue.stores.sql.signals.subscribers import Subscribers
-from asyncqueue.stores.sql.store import Engine, Mode, SqlBackend, SqlStore
-
-__all__ = [
-    "LOCK_WAIT",
-    "NOWAIT_MS",
-    "PATIENCE",
-    "Conflict",
-    "ServerBackend",
-    "ServerConnection",
-    "ServerEngine",
-]
+from asyncqueue.stores.sql.store import SqlBackend, SqlStore
 
 POLL = (0.02, 0.25)
 """Seconds between looks for news, just after there was some and after long silence."""

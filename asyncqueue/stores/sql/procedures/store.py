@@ -9,10 +9,11 @@ from time import monotonic
 from asyncqueue.errors import StoreError, StoreUnavailable
 from asyncqueue.stores.contract.records import Added, Exchange, ExchangeResult, NewJob
 from asyncqueue.stores.sql.dialects.base import Connection, RowLocked, T, finding
+from asyncqueue.stores.sql.engines.base import MissingSchema
 from asyncqueue.stores.sql.engines.connection import ServerConnection
 from asyncqueue.stores.sql.procedures.base import NoProcedure, Procedures
 from asyncqueue.stores.sql.schema.tables import key_of
-from asyncqueue.stores.sql.store import MissingSchema, SqlBackend, SqlStore
+from asyncqueue.stores.sql.store import SqlBackend, SqlStore
 from asyncqueue.stores.sql.verbs.adding import CROWD
 from asyncqueue.values.model import Finding
 
