@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Awaitable
 from typing import TYPE_CHECKING, Any
 
@@ -16,9 +17,16 @@ if TYPE_CHECKING:
 class LoopExecutor:
     def __init__(self, app: AppState) -> None:
         self._app = app
+        self._bare: set[TaskDefinition] = set()
+        """The tasks that `prepare` leaves as they are, until Django is imported."""
 
     def run(
         self, attempt: Attempt, task: TaskDefinition, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Awaitable[Any]:
-        running: Awaitable[Any] = prepare(task.function, self._app.overrides)(*args, **kwargs)
+        handler = task.function
+        if task not in self._bare or "django.db" in sys.modules:
+            handler = prepare(handler, self._app.overrides)
+            if handler is task.function:
+                self._bare.add(task)
+        running: Awaitable[Any] = handler(*args, **kwargs)
         return running
