@@ -18,7 +18,7 @@ from tests.support import eventually
 
 GUN = "began"
 """This file appears in the run's folder when the faults begin."""
-_PAUSE = 0.1
+_PAUSE = 0.25
 _BATCH = 500
 _KEYS = 6
 _SLOW_JOBS = 25
@@ -126,7 +126,7 @@ async def _trigger_keys():
             trigger = workload.keyed.options(key=str(key), **timing)
             job = await trigger.enqueue(str(key), random.uniform(0, 1))
             records.write(records.Triggered(str(key), job.id, sent))
-        await asyncio.sleep(2 * _PAUSE)
+        await asyncio.sleep(_PAUSE)
 
 
 def main():
