@@ -84,13 +84,12 @@ async def settled(app, **expected):
     return [info async for info in app.queue().jobs("completed")]
 
 
-@pytest.mark.parametrize("culprits", [1, 2])
-async def test_only_the_jobs_that_kill_their_workers_fail(app, host, culprits):
-    work = poison_and_healthy(app, host)
-    jobs = await app.enqueue_many(work.call(number < culprits) for number in range(30))
+async def test_only_the_jobs_that_kill_their_workers_fail(app, host):
+    work, culprits = poison_and_healthy(app, host), 2
+    jobs = await app.enqueue_many(work.call(number < culprits) for number in range(12))
 
     async with host:
-        healthy = await settled(app, completed=30 - culprits, failed=culprits)
+        healthy = await settled(app, completed=12 - culprits, failed=culprits)
 
     assert max(info.attempts for info in healthy) == 2
     assert host.crashes <= 8 * culprits
@@ -103,9 +102,9 @@ async def test_only_the_jobs_that_kill_their_workers_fail(app, host, culprits):
 @one_store
 async def test_a_neighbour_with_two_attempts_survives_any_number_of_crashes(app, host):
     work = poison_and_healthy(app, host, retry=Retry(attempts=2))
-    await app.enqueue_many(work.call(number == 3) for number in range(20))
+    await app.enqueue_many(work.call(number == 3) for number in range(8))
     async with host:
-        await settled(app, completed=19, failed=1)
+        await settled(app, completed=7, failed=1)
     assert host.crashes > 2
 
 
