@@ -21,13 +21,20 @@ from asyncqueue.stores.contract.store import FORMAT
 @click.command()
 @click.option("--sql", is_flag=True, help="Print the statements instead, without connecting.")
 @click.option(
+    "--from",
+    "since",
+    type=click.IntRange(0, FORMAT),
+    metavar="FORMAT",
+    help="With --sql: for a database at this format, rather than an empty one.",
+)
+@click.option(
     "--finish",
     is_flag=True,
     help="Also shut out the previous release, which turns on the features that it would mishandle.",
 )
 @prompts.yes_option
 @with_app(creates=True)
-async def migrate(app: App, sql: bool, finish: bool, yes: bool) -> None:
+async def migrate(app: App, sql: bool, since: int | None, finish: bool, yes: bool) -> None:
     """Create the store's schema, or bring it up to this release's.
 
     The previous release goes on working on the store until --finish, which can't be undone. On a
@@ -35,10 +42,12 @@ async def migrate(app: App, sql: bool, finish: bool, yes: bool) -> None:
     """
     client = state_of(app).client
     store = client.backend.description
+    if since is not None and not sql:
+        raise click.UsageError("--from goes with --sql; otherwise the store's own format is used")
     if sql:
         if finish:
             raise click.UsageError("--finish changes the store itself, so it can't go with --sql")
-        click.echo(client.backend.migration_sql().rstrip())
+        click.echo(client.backend.migration_sql(since or 0).rstrip())
         return
 
     async def admits_previous() -> bool:

@@ -308,3 +308,11 @@ def test_status_says_when_the_store_awaits_the_end_of_an_upgrade(run, tmp_path):
     assert "asyncqueue migrate --finish" in run("status", "--json", *store).err
     assert "asyncqueue migrate --finish" in run("migrate", *store).out
     assert "--finish" not in run("migrate", "--finish", *store).out + run("status", *store).out
+
+
+def test_the_printed_upgrade_fits_a_database_of_the_previous_format(run, tmp_path):
+    statements = run("migrate", "--sql", "--from", "1", "--url", "sqlite:///old.db").out
+    with closing(sqlite3.connect(tmp_path / "old.db")) as database:
+        database.executescript((FOLDER / "sqlite-1.sql").read_text())
+        database.executescript(statements)
+    assert App(f"sqlite:///{tmp_path}/old.db", migrate=False).enqueue_sync("a").created
