@@ -105,7 +105,7 @@ class Catalog:
 
     async def list_register(self, name: str) -> None:
         if monotonic() > self._registers_listed_until.get(name, 0):
-            self._registers_listed_until[name] = await self._list(name, "registers")
+            self._registers_listed_until[name] = _next_listing(await self._list(name, "registers"))
 
     async def format(self) -> StoreFormat:
         found = StoreFormat(*await self._runner.script("store/format", None))
@@ -141,25 +141,37 @@ class Catalog:
 
     async def _enrol(self, queue: str, needs: Collection[Feature]) -> Enrolment:
         await self.check_rights(queue)
-        until = await self._list(queue, "queues")
-        stored, is_new = await self._runner.script("enrol", queue, (self._oldest, *needs))
+        lists = ["queues", "followed"] if "followers" in needs else ["queues"]
+        is_listed = await self._list(queue, *lists)
+        # An outbox that no list names might never be read, so a first follower must wait for that.
+        allowed = [feature for feature in needs if is_listed or feature != "followers"]
+        stored, is_new = await self._runner.script("enrol", queue, (self._oldest, *allowed))
         features = frozenset(stored.decode().split())
-        if "followers" in features:
-            until = await self._list(queue, "queues", "followed")
-        elif is_new:  # a removal may have struck the name off since it was listed
-            until = await self._list(queue, "queues")
+        if not features.issuperset(needs):
+            raise StoreUnavailable(
+                f"the node of {self._runner.description} that lists its queues isn't answering"
+            )
+        # A removal may have struck the name off since it was listed.
+        if is_listed and (is_new or "followers" in features):
+            lists = ["queues", "followed"] if "followers" in features else ["queues"]
+            is_listed = await self._list(queue, *lists)
+
         if len(self._enrolled) > _MOST_REMEMBERED:
             self._enrolled.clear()
-        known = self._enrolled[queue] = Enrolment(stored.decode(), features, until)
+        known = Enrolment(stored.decode(), features, _next_listing(is_listed))
+        self._enrolled[queue] = known
         return known
 
-    async def _list(self, name: str, *lists: str) -> float:
-        """Add a name to some of the store's lists, and return when to do so again. They are on a
-        slot of their own, and if its node is down, the queues on other nodes must go on."""
+    async def _list(self, name: str, *lists: str) -> bool:
+        """Add a name to some of the store's lists, and say whether that worked. They are on a slot
+        of their own, and if its node is down, the queues on other nodes must go on."""
         oldest = await self._runner.router.attempt(
             self._runner.script("store/list", None, (0, name, *lists))
         )
-        if oldest is None:
-            return monotonic() + _LIST_RETRY
-        self._learn(oldest)
-        return monotonic() + _LIST_AGAIN
+        if oldest is not None:
+            self._learn(oldest)
+        return oldest is not None
+
+
+def _next_listing(is_listed: bool) -> float:
+    return monotonic() + (_LIST_AGAIN if is_listed else _LIST_RETRY)
