@@ -19,6 +19,7 @@ from tests.support import eventually
 
 pytestmark = pytest.mark.stores(exclude=["memory", "mssql"])
 
+REMEMBERED = ("memos", "memo_ends", "receipts")
 DAMAGE = {
     "deleted": b"",
     "garbled": b"\xff\xfe{not json",
@@ -137,7 +138,7 @@ async def test_a_damaged_job_does_not_block_listing_or_pruning(app, raw, damage)
 @pytest.mark.slow
 async def test_store_and_worker_shrink_back_once_retention_has_passed(app, raw, store_kind):
     queue = app.queue(group_limit=Limit(concurrency=1, rate="100/100ms"))
-    snoozed = set()
+    snoozed, cancels = set(), 0
 
     async def mixed(number: int, ballast: str) -> int:
         job = current_job()
@@ -156,6 +157,7 @@ async def test_store_and_worker_shrink_back_once_retention_has_passed(app, raw, 
     tasks = [app.task(mixed, name=n, retry=p, keep=0, keep_failed=0) for n, p in policies.items()]
 
     async def churn(numbers):
+        nonlocal cancels
         jobs = await app.enqueue_many(
             tasks[n % 2]
             .options(
@@ -169,6 +171,7 @@ async def test_store_and_worker_shrink_back_once_retention_has_passed(app, raw, 
         )
         for job in jobs[1::100]:
             await job.cancel()
+            cancels += 1
         del jobs
 
         async def emptied():
@@ -181,7 +184,10 @@ async def test_store_and_worker_shrink_back_once_retention_has_passed(app, raw, 
     async def leftovers():
         await app.prune()
         # History grows by one entry a minute, whatever the number of jobs, and for a day at most.
-        return {name: size for name, size in raw.sizes().items() if name != "history" and size > 20}
+        sizes = {name: size for name, size in raw.sizes().items() if name != "history"}
+        # Each cancel is remembered for some minutes, in case it is sent again.
+        spare = {name: cancels for name in sizes if name in REMEMBERED}
+        return {name: size for name, size in sizes.items() if size > 20 + spare.get(name, 0)}
 
     async with Worker(app, concurrency=100, log_jobs=False):
         await churn(range(300))

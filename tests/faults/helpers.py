@@ -26,7 +26,7 @@ def request(verb):
     """What a proxy can recognise a verb's request by."""
     if verb == "exchange":  # it has many scripts, and no other verb has this key
         return b":receipts\r\n"
-    return scripts.script(verb, scripts.Build("") if verb == "add" else None).sha
+    return scripts.script(verb, scripts.Build("") if verb.endswith("add") else None).sha
 
 
 def key(prefix, name, queue="default"):

@@ -157,7 +157,7 @@ async def test_readonly_inside_a_scripts_error_reopens_every_connection(
         await quiet(redis)
         before = connections()
         proxy.answer(
-            request("add"),
+            request("short/add"),
             b"-ERR Error running script (call to f_1): @user_script:9: -READONLY You can't write "
             b"against a read only replica.\r\n",
         )
