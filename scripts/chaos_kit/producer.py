@@ -42,7 +42,7 @@ class JobMix:
     def __init__(self, settings):
         self._settings = settings
         self._longest = 1.3 * settings.lease
-        per_second = {"slow": 2 * _SLOW_JOBS / self._longest, "limited": 8, "metered": 2, "flow": 2}
+        per_second = {"slow": 2 * _SLOW_JOBS / self._longest, "limited": 4, "metered": 2, "flow": 2}
         shares = [min(0.1, n * settings.duration / settings.jobs) for n in per_second.values()]
         self._kinds, self._weights = [*per_second, "quick"], [*accumulate(shares), 1]
         # In the first half, since finding each one takes several leases.
@@ -57,7 +57,7 @@ class JobMix:
             return JobPlan(task, "a", {"how": how}, {})
         rng = random.Random(self._settings.seed << 40 | number)
         [kind] = rng.choices(self._kinds, cum_weights=self._weights)
-        brief = {"seconds": rng.uniform(0, 0.3)}
+        brief = {"seconds": rng.uniform(0, 0.15)}
         if kind == "limited":
             return JobPlan(kind, "limited", brief, {"group": rng.choice("xyz")})
         if kind in ("metered", "flow"):

@@ -39,6 +39,7 @@ def run_trial(settings, folder, verbose):
     began = time.monotonic()
     with start_store(settings, folder) as store, Storm(settings, store, folder) as storm:
         app = App(store.url, store_timeout=60)
+        asyncio.run(app.migrate())  # or the first fault might freeze a worker in mid-migration
         storm.gather()
         storm.rage(announce)
         asyncio.run(_await_calm(app, storm))
