@@ -4,8 +4,9 @@ from datetime import timedelta
 
 import pytest
 
-from asyncqueue import ConfigurationError, Retry, current_job
+from asyncqueue import App, ConfigurationError, Retry, current_job
 from asyncqueue.api import outbox
+from asyncqueue.testing import Harness
 from asyncqueue.values.model import JobRef
 from asyncqueue.worker import workflows as glue
 from asyncqueue.workflows import Signal, children, gather, sleep
@@ -307,6 +308,46 @@ async def test_a_later_job_with_the_same_id_has_children_of_its_own(local, harne
         assert await job.result(0) == [2]
         await job.delete()
     assert ran == [1, 1]
+
+
+@pytest.mark.stores("redis", "sqlite")
+async def test_a_waiting_workflow_carries_on_in_a_copy_of_its_store(app, tmp_path):
+    ran = []
+
+    def declare(app):
+        double, doubled = doubler(app, queue="children")
+        ran.append(doubled)
+        return gatherer(app, lambda: map(double.call, range(5)), limit=2)
+
+    job = await declare(app).enqueue()
+    await drain(app, queues=["default"])
+    await drain(app, queues=["children"])
+    await drain(app, queues=["default"])
+    target = App(f"sqlite:///{tmp_path}/copy.db")
+    copied = declare(target).job(job.id)
+    async with target:
+        await app.copy_to(target)
+        await drain(target)
+        assert await copied.result(0) == [0, 2, 4, 6, 8]
+    assert ran == [[0, 1], [2, 3, 4]]
+
+
+async def test_a_workflow_can_run_on_a_schedule_and_its_failure_calls_hooks(local):
+    double, ran = doubler(local)
+    heard = []
+
+    @local.cron(every=60)
+    @local.workflow
+    async def nightly() -> None:
+        await gather([double.call(-1)])
+
+    @nightly.on_failure
+    async def alert(job) -> None:
+        heard.append(job.error.type)
+
+    with Harness(local) as harness:
+        await harness.advance(120)
+    assert (ran, heard) == ([-1, -1], ["JobFailed", "JobFailed"])
 
 
 async def test_too_many_children_fail_the_job_before_any_is_added(local, harness, monkeypatch):

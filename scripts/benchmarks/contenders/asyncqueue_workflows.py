@@ -64,10 +64,12 @@ async def fan_out(size):
 
 async def long_history(size):
     """Record every step, and then replay them all."""
-    job = await sequence.enqueue(size, replay=True)
-    await until(lambda queue: queue.suspended)
+    others = (await app.queue().info()).suspended
+    job = await sequence.enqueue(size - 1, replay=True)  # the sleep is an entry too
+    await until(lambda queue: queue.suspended > others)
     await job.retry()
-    await until(lambda queue: queue.suspended)
+    await until(lambda queue: queue.suspended > others)
+    assert len(await job.steps()) == size
     return job
 
 

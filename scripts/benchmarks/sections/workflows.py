@@ -14,7 +14,7 @@ from scripts.benchmarks.sections import handlers
 from tests.support import Postgres, RedisServer
 
 OURS = replace(environments.OURS, module="asyncqueue_workflows")
-DBOS = Contender("dbos", "DBOS", "dbos", ("dbos",), 100)
+DBOS = Contender("dbos", "DBOS", "dbos", ("dbos",), 300)
 NODE = replace(environments.NODE, module="bullmq_flows.cjs")
 CELERY = replace(handlers.CELERY, module="celery_chord")
 
@@ -51,7 +51,7 @@ def _report(contender, url, **orders):
 
 
 def _steps(run, contender, store, url):
-    count = run.scaled(WORKFLOWS if contender is OURS else contender.jobs * 3)
+    count = run.scaled(WORKFLOWS if contender is OURS else contender.jobs)
     orders = {"work": "many_workflows", "length": LENGTH, "count": count, "warm_up": 20}
     seconds = _report(contender, url, threads=True, pool=20, **orders)["seconds"]
     run.record(contender.title, **{store: count * LENGTH / seconds})
