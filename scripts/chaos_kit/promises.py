@@ -24,13 +24,13 @@ _STANDSTILL = 20.0
 """Seconds, beyond a lease, in which unlucky faults may keep every worker or producer away."""
 
 
-def check(audit, found, queues):
-    """`queues` has the ids of each queue's jobs."""
+def check(audit, found, queues, ends):
+    """`queues` has the ids of each queue's jobs, and `ends` what the store says of each."""
     yield from _limits(audit, found, queues)
     yield from _keys(audit, found)
     yield from _limiter(audit, found)
     yield from _workflows(found)
-    yield from _movement(audit, queues)
+    yield from _movement(audit, queues, ends)
 
 
 def _limits(audit, found, queues):
@@ -95,11 +95,13 @@ def _workflows(found):
             yield CHILD_TWICE, str(each)
 
 
-def _movement(audit, queues):
+def _movement(audit, queues, ends):
     """Jobs arrive throughout, so a long gap between first starts means that a queue was blocked."""
     allowed = audit.lease + _STANDSTILL
     for queue in ("a", "b"):
-        jobs = (job for job in queues[queue] if job.isdecimal() and job in audit.runs)
+        # A job with an error may have been claimed long before, by a worker that died at once.
+        clean = (job for job in queues[queue] if ends[job] and not ends[job].error)
+        jobs = (job for job in clean if job.isdecimal() and job in audit.runs)
         for began, ended in pairwise(sorted(audit.runs[job][0].claimed for job in jobs)):
             gap = ended - began
             if gap > allowed and gap - audit.faults.hindrance(None, began, ended) > allowed:

@@ -49,9 +49,10 @@ def run_trial(settings, folder, verbose):
         numbers = {number for each in found[records.Acknowledged] for number in each.numbers}
         queues = _jobs_by_queue(JobMix(settings), numbers, found)
         books = audit.Audit(found, settings.lease)
-        verdict = books.judge(asyncio.run(_read_ends(app, queues)))
+        ends = asyncio.run(_read_ends(app, queues))
+        verdict = books.judge(ends)
         verdict.problems[CASUALTIES] = storm.casualties(set(books.faults.poisoned))
-    for problem, evidence in promises.check(books, found, queues):
+    for problem, evidence in promises.check(books, found, queues, ends):
         verdict.problems[problem].append(evidence)
     verdict.problems[UNSENT] = [f"job {n}" for n in range(settings.jobs) if n not in numbers]
     counts = {

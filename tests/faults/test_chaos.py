@@ -162,5 +162,5 @@ def occupying(scope, count, outcome="completed"):
 )
 def test_a_broken_promise_is_found(records, problem):
     found, queues = by_type(records), {"a": ["0", "1"], "b": [], "limited": ["limited"]}
-    broken = promises.check(audit.Audit(found, lease=15), found, queues)
+    broken = promises.check(audit.Audit(found, lease=15), found, queues, {"0": DONE, "1": DONE})
     assert {name for name, _ in broken} == {problem} - {None}
