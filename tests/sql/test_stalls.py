@@ -9,8 +9,7 @@ import pytest
 
 from asyncqueue import StoreUnavailable
 from asyncqueue.stores.sql.dialects import postgres
-from asyncqueue.stores.sql.engines import pool
-from asyncqueue.stores.sql.engines import postgres as postgres_engine
+from asyncqueue.stores.sql.engines import pool, postgres_connection
 from tests.conformance.contract.driver import HOUR, Claimer, add
 from tests.sql.helpers import SERVERS, opened
 from tests.support import Process, Proxy, eventually
@@ -96,8 +95,8 @@ async def test_a_renewal_that_stalls_is_ended_though_nobody_waits_for_it(
     admin, prefix, monkeypatch
 ):
     monkeypatch.setattr(pool, "IDLE_TIME", 0.5)
-    sooner = re.sub(r"'\d seconds'", "'0.5 seconds'", postgres_engine._END_STALLED)
-    monkeypatch.setattr(postgres_engine, "_END_STALLED", sooner)
+    sooner = re.sub(r"'\d seconds'", "'0.5 seconds'", postgres_connection._END_STALLED)
+    monkeypatch.setattr(postgres_connection, "_END_STALLED", sooner)
     with Proxy(admin.server) as proxy:
         async with opened(admin.url, prefix=prefix) as store:
             claimer = Claimer(store)

@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-import re
 import ssl
-from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
 
 import asyncpg
@@ -18,84 +15,37 @@ from asyncqueue.errors import (
     StoreError,
     StoreFull,
 )
-from asyncqueue.stores.contract.records import Signal
 from asyncqueue.stores.contract.store import Store, StoreOptions
 from asyncqueue.stores.sql.dialects.base import (
     Connection,
-    Row,
     RowLocked,
-    Statement,
     Work,
     finding,
-    rows_changed,
 )
 from asyncqueue.stores.sql.dialects.postgres import Postgres, identifier
-from asyncqueue.stores.sql.engines.base import Engine, MissingSchema, Mode
+from asyncqueue.stores.sql.engines.base import Engine, MissingSchema
 from asyncqueue.stores.sql.engines.connection import (
-    ABANDONED,
-    LOCK_WAIT,
-    NOWAIT_MS,
     PATIENCE,
     Conflict,
-    ServerConnection,
+)
+from asyncqueue.stores.sql.engines.postgres_connection import (
+    SESSION_SETTINGS,
+    PostgresConnection,
+    end_stalled,
 )
 from asyncqueue.stores.sql.engines.postgres_options import PostgresOptions
 from asyncqueue.stores.sql.engines.server import ServerBackend, ServerEngine
 from asyncqueue.stores.sql.engines.urls import Url
 from asyncqueue.stores.sql.procedures.base import NoProcedure
-from asyncqueue.stores.sql.procedures.postgres import PLANNER, PostgresProcedures
+from asyncqueue.stores.sql.procedures.postgres import PostgresProcedures
 from asyncqueue.stores.sql.procedures.store import ProcedureStore
 from asyncqueue.stores.sql.schema import migrations
-from asyncqueue.stores.sql.schema.tables import key_of
-from asyncqueue.stores.sql.signals import channels, listening
+from asyncqueue.stores.sql.signals import listening
 from asyncqueue.stores.sql.signals.polling import Read
 from asyncqueue.stores.sql.signals.subscribers import Subscribers
 from asyncqueue.values.backoff import backoff
 from asyncqueue.values.model import Finding
 
-_SETTINGS = {
-    **PLANNER,
-    "lock_timeout": LOCK_WAIT * 1000,
-    "idle_in_transaction_session_timeout": ABANDONED * 1000,
-}
-_OWN_TRANSACTION = key_of("asyncqueue transaction")
-"""An advisory lock that each of the store's transactions shares, so that others can tell it from
-an application's."""
-_START = "BEGIN ISOLATION LEVEL READ COMMITTED"
-# The session of a pooled connection goes on to other applications, so nothing is set there.
-_LOCAL_SETTINGS = "".join(f"; SET LOCAL {name} = {value}" for name, value in _SETTINGS.items())
-_SESSION_SETTINGS = "; ".join(f"SET {name} = {value}" for name, value in _SETTINGS.items())
-_SESSION_SETTINGS += "; SET default_transaction_isolation = 'read committed'"
-_MARK = f"; SELECT pg_advisory_xact_lock_shared({_OWN_TRANSACTION})"
-_FOR_MIGRATION = (
-    "; SET LOCAL statement_timeout = 0; SET LOCAL lock_timeout = 0; "
-    f"SET LOCAL idle_in_transaction_session_timeout = {ABANDONED * 1000}"
-)
-_NOWAIT = f"SET LOCAL lock_timeout = {NOWAIT_MS}"
-_PATIENT = f"SET LOCAL lock_timeout = {LOCK_WAIT * 1000}"
-# The idle timeout doesn't run while the server waits for the rest of a request, or for its client
-# to take a reply. Such a transaction is ended in time for those that it blocks to have waited less
-# than `ABANDONED`, and otherwise once its own client would have given up.
-_END_STALLED = f"""
-WITH stalled AS MATERIALIZED (
-    SELECT pid, clock_timestamp() - state_change AS age FROM pg_stat_activity
-    WHERE datname = current_database() AND usename = current_user AND state = 'active'
-        AND wait_event IN ('ClientRead', 'ClientWrite')
-        AND state_change < clock_timestamp() - interval '{ABANDONED - 1} seconds'
-)
-SELECT pg_terminate_backend(pid) FROM stalled
-WHERE EXISTS (
-    SELECT FROM pg_locks WHERE pg_locks.pid = stalled.pid AND locktype = 'advisory'
-        AND ((classid::int8 << 32) | objid::int8) = {_OWN_TRANSACTION}
-) AND (age > interval '{PATIENCE} seconds' OR EXISTS (
-    SELECT FROM pg_locks WHERE NOT granted AND stalled.pid = ANY(pg_blocking_pids(pg_locks.pid))
-))
-"""
-# One time is as good as another, so a worker that stays idle writes nothing.
-_NOTE_IDLE = (
-    "UPDATE {{workers}} SET idle_since = {since} WHERE queue_key = {key} AND id = {worker} "
-    "AND (idle_since IS NULL OR LEAST(idle_since, 2) <> LEAST({since}, 2))"
-)
 # Format 1 ignored ?schema= and used the search path. Tables that were made later carry a comment,
 # and those belong to an app that meant to have them there.
 _FIRST_MADE = "asyncqueue: made in format 2 or later"
@@ -113,120 +63,13 @@ _CANNOT_LISTEN = (
 )
 
 
-@lru_cache(maxsize=1024)
-def _as_one(texts: tuple[str, ...], sizes: tuple[int, ...]) -> str:
-    """Several writes as one statement, with their parameters renumbered."""
-    parts: list[str] = []
-    shift = 0
-    for text, size in zip(texts, sizes, strict=True):
-        pieces = re.split(r"(?<=\$)(\d+)", text)
-        pieces[1::2] = [str(int(number) + shift) for number in pieces[1::2]]
-        parts.append(f"w{len(parts)} AS ({''.join(pieces)})")
-        shift += size
-    return f"WITH {', '.join(parts)} SELECT"
-
-
-class PostgresConnection(ServerConnection):
-    dialect: Postgres
-
-    def __init__(self, dialect: Postgres, raw: asyncpg.Connection[Any], *, pooled: bool) -> None:
-        super().__init__(dialect)
-        self.raw = raw
-        self.pooled = pooled
-        self._in_transaction = False
-        self._nowait = False
-        self._turn: list[str] = []
-        """What an exchange has left to be done with its commit."""
-        self._passing_on: dict[int, str] = {}
-
-    async def begin(self, mode: Mode) -> None:
-        self._nowait = mode == "nowait"
-        self._turn, self._passing_on = [], {}
-        self._in_transaction = mode != "autocommit" and (mode != "read" or self.pooled)
-        if mode == "schema":
-            await self._script(_START + _FOR_MIGRATION)
-        elif self._in_transaction:
-            settings = _LOCAL_SETTINGS if self.pooled else ""
-            await self._script(_START + settings + _MARK + f"; {_NOWAIT}" * self._nowait)
-
-    async def set_nowait(self, nowait: bool) -> None:
-        self._nowait = nowait
-        await self._script(_NOWAIT if nowait else _PATIENT)
-
-    def note_turn(self, key: int, worker: str, *, spare_slots: bool, more: bool) -> None:
-        since = channels.BUSY if more else "{now}" if spare_slots else channels.FULL
-        name = channels.literal(worker)
-        self._turn.append(self._spell(_NOTE_IDLE.format(since=since, key=key, worker=name)))
-        if more:
-            self._passing_on[key] = name
-
-    async def commit(self) -> None:
-        # Commits that notify take turns on a lock.
-        script = [_PATIENT] if self._nowait else []
-        script += [] if self.called else [*self._turn, *self._signals()]
-        script += ["COMMIT"] if self._in_transaction else []
-        if script:
-            await self._script("; ".join(script))
-
-    def _signals(self) -> list[str]:
-        prefix, statements = self.dialect.prefix, []
-        for notice in self.notices:
-            if notice.signal is Signal.ADDED and len(notice.names) <= 1:
-                self._passing_on.pop(notice.queue_key, None)
-                but = channels.literal("".join(notice.names))
-                statements.append(self._spell(channels.wake(prefix, str(notice.queue_key), but)))
-            else:
-                statements += channels.notify(prefix, notice)
-        for key, worker in self._passing_on.items():
-            statements.append(self._spell(channels.pass_on(prefix, str(key), worker)))
-        return statements
-
-    def _spell(self, sql: str) -> str:
-        """Not by `bind`, which would keep each text, and these differ by queue and worker."""
-        dialect = self.dialect
-        return sql.replace("{workers}", dialect.table("workers")).replace("{now}", dialect.now)
-
-    async def rollback(self) -> None:
-        if self._in_transaction:
-            await self._script("ROLLBACK")
-
-    async def close(self) -> None:
-        self.raw.terminate()
-
-    def is_closed(self) -> bool:
-        return self.raw.is_closed()
-
-    async def _script(self, statements: str) -> None:
-        await self.in_time(self.raw.execute(statements))
-
-    async def query(self, statement: Statement) -> Sequence[Row]:
-        return await self.in_time(self.raw.fetch(statement.text, *statement.args))
-
-    async def run(self, statement: Statement) -> int:
-        return rows_changed(await self.in_time(self.raw.execute(statement.text, *statement.args)))
-
-    async def query_all(self, statements: Sequence[Statement]) -> list[Row]:
-        if len(statements) < 2:
-            return await super().query_all(statements)
-        arguments = [statement.args for statement in statements]
-        return await self.in_time(self.raw.fetchmany(statements[0].text, arguments))
-
-    async def run_all(self, statements: Sequence[Statement]) -> None:
-        if len(statements) < 2:
-            await super().run_all(statements)
-            return
-        texts, arguments, _ = zip(*statements, strict=True)
-        text = _as_one(texts, tuple(map(len, arguments)))
-        await self.run(Statement(text, [value for args in arguments for value in args]))
-
-
 class PostgresBackend(ServerBackend):
     dialect: Postgres
 
     def __init__(self, url: Url, options: StoreOptions) -> None:
         super().__init__(Postgres(options.prefix), url, options)
         self.given = PostgresOptions(url)
-        self.end_stalled = _end_stalled
+        self.end_stalled = end_stalled
         self._can_listen: bool | None = None
         self._on_search_path = self.dialect
         if self.given.schema:
@@ -257,7 +100,7 @@ class PostgresBackend(ServerBackend):
                 raw = await self.given.log_in(cache=0)
                 await _learn_array_types(raw)
             else:
-                await raw.execute(_SESSION_SETTINGS)
+                await raw.execute(SESSION_SETTINGS)
             dialect = self.dialect
             if dialect.schema and await raw.fetch(
                 _TABLES_ON_SEARCH_PATH, dialect.name("format"), dialect.schema
@@ -358,10 +201,6 @@ async def _learn_array_types(raw: asyncpg.Connection[Any]) -> None:
     await raw.execute("BEGIN")
     await raw.fetch("SELECT NULL::int8[], NULL::bytea[]")
     await raw.execute("ROLLBACK")
-
-
-async def _end_stalled(db: Connection) -> None:
-    await db.run(Statement(_END_STALLED))
 
 
 async def _route(db: Connection) -> tuple[bool, str | None]:
