@@ -105,7 +105,7 @@ class PostgresConnection(ServerConnection):
         self._turn, self._passing_on = [], {}
         self._in_transaction = mode != "autocommit" and (mode != "read" or self.pooled)
         if mode == "schema":
-            await self._script(_START + _FOR_MIGRATION)
+            await self._script(_START + _FOR_MIGRATION + _MARK)
         elif self._in_transaction:
             settings = _LOCAL_SETTINGS if self.pooled else ""
             await self._script(_START + settings + _MARK + f"; {_NOWAIT}" * self._nowait)
