@@ -10,7 +10,7 @@ from typing import Any
 from asyncqueue.errors import PayloadTooLarge
 from asyncqueue.stores.contract.records import Added, NewJob, Signal
 from asyncqueue.stores.contract.store import BATCH
-from asyncqueue.stores.sql.dialects.base import Connection, RowLocked, Work
+from asyncqueue.stores.sql.dialects.base import Connection, RowLocked, T, Work
 from asyncqueue.stores.sql.schema import migrations
 from asyncqueue.stores.sql.schema.encoding import blob
 from asyncqueue.stores.sql.schema.extras import Extras
@@ -73,23 +73,28 @@ async def add(db: Connection, queue: str, jobs: Sequence[NewJob], *, again: bool
     if again:
         await db.dialect.refuse_held(db, key, ids)
     admit = crowded is not None or len(jobs) > CROWD
-    follows: list[tuple[str, bytes]] = []
     if again or any(known) or not _are_distinct(jobs, keyed=len(names)):
-        existing = await _read_existing(db, key, ids, now)
-        if outlived := _outlived(jobs, existing):
-            await _patiently(db, _freeing(queue, outlived))
-            await db.set_nowait(True)
-            existing = {name: job for name, job in existing.items() if name not in outlived}
-        existing = await _insert_missing(db, queue, jobs, now, existing)
-        follows, admit = _follows(jobs, existing), admit or bool(names)
-    else:
-        existing = await _insert_assuming_new(db, queue, jobs, now)
-        if not (existing or admit):
-            return [True] * len(jobs)
+        return await _add_carefully(db, queue, jobs, now, admit=admit)
+    existing = await _insert_assuming_new(db, queue, jobs, now)
+    if admit:
+        await _patiently(db, transaction.locking(queue, transaction.inbox_pending))
+    return [*_answers(jobs, existing)] if existing else [True] * len(jobs)
 
+
+async def _add_carefully(
+    db: Connection, queue: str, jobs: Sequence[NewJob], now: int, *, admit: bool
+) -> list[Added]:
+    """Add jobs whose ids or keys may be taken. Admitting a keyed job tells what absorbs it."""
+    existing = await _read_existing(db, key_of(queue), [job.id for job in jobs], now)
+    if outlived := _outlived(jobs, existing):
+        await _patiently(db, _freeing(queue, outlived))
+        await db.set_nowait(True)
+        existing = {name: job for name, job in existing.items() if name not in outlived}
+    existing = await _insert_missing(db, queue, jobs, now, existing)
+    follows, keyed = _follows(jobs, existing), any(job.key for job in jobs)
     absorbed: dict[str, str] = {}
-    if admit or follows:
-        verb = partial(_admit, follows=follows, whole_inbox=bool(names))
+    if admit or follows or keyed:
+        verb = partial(_admit, follows=follows, whole_inbox=keyed)
         absorbed = await _patiently(db, transaction.locking(queue, verb))
     return [
         (job.key and absorbed.get(job.id)) or own
@@ -103,7 +108,7 @@ def _are_distinct(jobs: Sequence[NewJob], keyed: int) -> bool:
     return not keyed or len({(job.task, job.key.name) for job in jobs if job.key}) == keyed
 
 
-async def _patiently(db: Connection, work: Work[Any]) -> Any:
+async def _patiently(db: Connection, work: Work[T]) -> T:
     await db.set_nowait(False)
     return await work(db)
 

@@ -115,8 +115,10 @@ class LockedQueue:
     def withdraw(self, job: JobRow) -> dict[str, Any]:
         """Take a job out of its state, and return the columns that this clears."""
         state, job.state = job.state, "new"
+        if state == "new":
+            return {}
         cleared: dict[str, Any] = {"state_at": None}
-        if state != "new" and (count := getattr(self.row, state)):
+        if count := getattr(self.row, state):
             setattr(self.row, state, count - 1)
         if state == "active":
             self._freed.add(job.grp)
@@ -143,8 +145,7 @@ class LockedQueue:
         self.writes.update(job.seq, changed)
         setattr(self.row, state, getattr(self.row, state) + 1)
 
-    def _enter(self, job: JobRow, columns: dict[str, Any]) -> Lane:
-        self.move(job, "waiting", columns)
+    def _join_lane(self, job: JobRow) -> Lane:
         self.wake = True
         lane = self.lanes.edit(job.tier, job.grp)
         if not lane.size:
@@ -154,13 +155,14 @@ class LockedQueue:
         return lane
 
     def to_back(self, job: JobRow, **columns: Any) -> None:
-        self._enter(job, columns)
-        self.writes.update(job.seq, {"pos": self.tick()})
+        self._join_lane(job)
+        columns["pos"] = self.tick()
+        self.move(job, "waiting", columns)
 
     def to_front(self, job: JobRow, **columns: Any) -> None:
-        lane = self._enter(job, columns)
-        lane.head -= STRIDE
-        self.writes.update(job.seq, {"pos": lane.head})
+        lane = self._join_lane(job)
+        columns["pos"] = lane.head = lane.head - STRIDE
+        self.move(job, "waiting", columns)
 
     async def requeue(self, job: JobRow, offset: int, **columns: Any) -> None:
         """Put a job behind the first `offset + 1` of its lane, or else at the back."""
@@ -184,7 +186,8 @@ class LockedQueue:
             )
             lane.head -= STRIDE
             before -= STRIDE
-        self._enter(job, {**columns, "pos": (before + after) // 2})
+        self._join_lane(job)
+        self.move(job, "waiting", {**columns, "pos": (before + after) // 2})
 
     def schedule(self, job: JobRow, due: int, **columns: Any) -> None:
         self.move(job, "scheduled", {"state_at": due, "pos": self.tick(), **columns})
@@ -216,8 +219,8 @@ class LockedQueue:
         self.save_extras(job)
 
     def finish(self, job: JobRow, state: str, keep: int | None, **columns: Any) -> None:
-        expiry = None if keep is None else self.now + keep
-        columns = {"state_at": self.now, "pos": self.tick(), "expires_at": expiry, **columns}
+        columns["state_at"], columns["pos"] = self.now, self.tick()
+        columns["expires_at"] = None if keep is None else self.now + keep
         if job.watched:
             self._watched[job.id] = columns["watched"] = None
         if job.extras:

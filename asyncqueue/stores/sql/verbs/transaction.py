@@ -22,6 +22,11 @@ ADMIT = 2 * BATCH
 
 FIRST_NEW = f"SELECT seq FROM {INBOX} ORDER BY seq LIMIT 1"
 OPENING = f"{{now}}, {migrations.VERSION}, ({FIRST_NEW})"
+# Each column that is read has its cost, and the others are the same for every job in the inbox.
+_ARRIVALS = (
+    "SELECT seq, id, task, tier, grp, enqueued_at, ready_at, watched, extras "
+    f"FROM {INBOX} AND seq >= :first ORDER BY seq LIMIT {ADMIT}"
+)
 
 Verb = Callable[[LockedQueue], Awaitable[T]]
 
@@ -91,7 +96,12 @@ async def follow_through(locked: LockedQueue) -> None:
 
 async def admit(locked: LockedQueue, first: int = 0) -> None:
     """Give a batch of the jobs in the inbox their places."""
-    jobs = await locked.select(f"{INBOX} AND seq >= :first ORDER BY seq LIMIT {ADMIT}", first=first)
+    jobs = [
+        JobRow(seq, name, task, "new", tier, group, 0, 0, at, ready_at, None, None, watched, extras)
+        for seq, name, task, tier, group, at, ready_at, watched, extras in await locked.fetch(
+            _ARRIVALS, first=first
+        )
+    ]
     locked.inbox_pending = len(jobs) == ADMIT
     # Their producers have woken a worker. Only a listener that polls may have missed the inbox.
     wake = locked.wake
