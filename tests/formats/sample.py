@@ -13,6 +13,7 @@ from datetime import UTC, datetime, timedelta
 from asyncqueue import App, Cron, Fail, Limit, Worker, current_job
 
 QUEUE = "a {queue}"
+FLOW = "flow"
 FAR = datetime(2120, 1, 1, tzinfo=UTC)
 LARGE = "é" * 1100
 KEEP = timedelta(days=30_000)
@@ -34,8 +35,40 @@ def make_app(url, *, crash=False):
     return app, app.task(name="echo", queue=QUEUE, keep=KEEP)(echo)
 
 
+def add_workflow(app, echo, charges):
+    """From format 2."""
+    from asyncqueue.workflows import Signal, gather, step
+
+    approved = Signal[str]("approved")
+
+    @step(name="charge")
+    async def charge(amount: int) -> int:
+        charges.append(amount)
+        return amount
+
+    @app.workflow(name="fulfil", queue=FLOW, keep=KEEP)
+    async def fulfil() -> list[int | str]:
+        charged = await charge(40)
+        packed = await gather([echo.options(queue=FLOW, at=FAR).call("packed")])
+        return [charged, *packed, await approved.wait()]
+
+    return fulfil, approved
+
+
+async def populate_format_2(app, echo):
+    fulfil, approved = add_workflow(app, echo, [])
+    await approved.send(await fulfil.options(id="order").enqueue(), "yes")
+    await Worker(app).run(burst=True)
+    keyed = echo.options(queue=FLOW, key="k", debounce=KEEP, expires=FAR, headers={"user": "7"})
+    for text in ("first", "latest"):
+        await keyed.enqueue(text)
+    await app.limiter("provider", Limit(rate="1/s")).hold(KEEP)
+
+
 async def populate(url):
     app, echo = make_app(url)
+    if hasattr(app, "workflow"):
+        await populate_format_2(app, echo)
     queue = app.queue(QUEUE)
     await echo.options(id="completed").enqueue("done")
     await echo.options(id="failed").enqueue("fail")
@@ -52,10 +85,10 @@ async def populate(url):
 
 
 async def crash(url):
-    """Claim a job and die, under a name that tells nothing of this machine."""
-    socket.gethostname = lambda: "host"
-    await Worker(make_app(url, crash=True)[0], lease=0.1).run()
+    """Claim a job and die."""
+    await Worker(make_app(url, crash=True)[0], queues=[QUEUE], lease=0.1).run()
 
 
 if __name__ == "__main__":
+    socket.gethostname = lambda: "host"  # a recording tells nothing of the machine that made it
     asyncio.run({"populate": populate, "crash": crash}[sys.argv[1]](sys.argv[2]))
