@@ -27,8 +27,7 @@ class _Policy:
             )
         self.on = on
 
-    def allows(self, attempt: int, error: BaseException) -> bool:
-        """Whether another attempt follows when this one fails with `error`."""
+    def _allows(self, attempt: int, error: BaseException) -> bool:
         # The default means any failure, so it covers SystemExit and its kind too.
         return attempt < self.attempts and (self.on is Exception or self._covers(error))
 
@@ -69,8 +68,7 @@ class Retry(_Policy):
         self.delay = delay
         self._own_cap = checks.MAX_SECONDS if cap is None else self.cap
 
-    def wait(self, attempt: int, error: BaseException) -> float:
-        """Seconds between this failed attempt and the next."""
+    def _wait(self, attempt: int, error: BaseException) -> float:
         if self.delay is not None:
             try:
                 return min(checks.seconds("its value", self.delay(attempt, error)), self._own_cap)
@@ -106,3 +104,13 @@ class Requeue(_Policy):
     def __init__(self, attempts: int = 3, offset: int = 42, *, on: ErrorTypes = Exception) -> None:
         super().__init__(attempts, on)
         self.offset = checks.integer("offset", offset, -_MAX_OFFSET, _MAX_OFFSET)
+
+
+def allows_retry(policy: Retry | Requeue, attempt: int, error: BaseException) -> bool:
+    """Whether another attempt follows when this one fails with `error`."""
+    return policy._allows(attempt, error)
+
+
+def retry_delay(policy: Retry, attempt: int, error: BaseException) -> float:
+    """Seconds between this failed attempt and the next."""
+    return policy._wait(attempt, error)

@@ -10,7 +10,7 @@ from asyncqueue.api.definition import TaskDefinition
 from asyncqueue.errors import Fail, InvalidResult, Snooze
 from asyncqueue.stores.contract.records import ClaimedJob, Failure, Outcome, Suspension
 from asyncqueue.values import checks, meta
-from asyncqueue.values.retry import Requeue
+from asyncqueue.values.retry import Requeue, allows_retry, retry_delay
 
 _MAX_TYPE = 200
 _MAX_MESSAGE = 2_000
@@ -129,13 +129,15 @@ def raised(
     if shared:
         retry = job.attempt < policy.attempts
     else:
-        retry = not final and any(policy.allows(job.attempt, each) for each in (error, steer))
+        retry = not final and any(
+            allows_retry(policy, job.attempt, each) for each in (error, steer)
+        )
     if not retry:
         return dead(job, token, task, failure)
     keep = meta.retention(meta.load(job.meta), task.keep)  # in case a newer job supersedes this one
     if isinstance(policy, Requeue):
         return Outcome(job.id, token, "requeue", keep=keep, offset=policy.offset, error=failure)
-    delay = checks.millis(policy.wait(job.attempt, steer))
+    delay = checks.millis(retry_delay(policy, job.attempt, steer))
     return Outcome(job.id, token, "retry", keep=keep, delay=delay, error=failure)
 
 

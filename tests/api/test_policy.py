@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from asyncqueue import ConfigurationError, Cron, Limit, Retry
 from asyncqueue.values import checks
 from asyncqueue.values.cron import last_tick_before, tick_after
+from asyncqueue.values.retry import retry_delay
 from asyncqueue.worker.rotation import Rotation
 
 seeded = settings(derandomize=True, deadline=None, max_examples=100)
@@ -51,18 +52,18 @@ def test_turns_that_found_nothing_do_not_move_the_rotation():
 @seeded
 @given(st.integers(1, 10**7))
 def test_backoff_is_capped_jittered_downwards_and_never_shrinks_below_the_cap(attempt):
-    exact = Retry(jitter=False).wait(attempt, OSError())
+    exact = retry_delay(Retry(jitter=False), attempt, OSError())
     assert exact == min(2 ** min(attempt - 1, 20), 3600)
-    assert exact / 2 <= Retry().wait(attempt, OSError()) <= exact
+    assert exact / 2 <= retry_delay(Retry(), attempt, OSError()) <= exact
 
 
 def test_a_users_own_delay_is_capped_only_on_request():
     def day(attempt, error):
         return 86400
 
-    assert Retry(delay=day).wait(1, OSError()) == 86400
-    assert Retry(delay=day, cap=60).wait(1, OSError()) == 60
-    assert Retry(delay=lambda *_: float("inf"), jitter=False).wait(3, OSError()) == 4
+    assert retry_delay(Retry(delay=day), 1, OSError()) == 86400
+    assert retry_delay(Retry(delay=day, cap=60), 1, OSError()) == 60
+    assert retry_delay(Retry(delay=lambda *_: float("inf"), jitter=False), 3, OSError()) == 4
 
 
 @seeded
