@@ -136,7 +136,8 @@ async def test_a_damaged_job_does_not_block_listing_or_pruning(app, raw, damage)
 
 
 @pytest.mark.slow
-async def test_store_and_worker_shrink_back_once_retention_has_passed(app, raw, store_kind):
+async def test_store_and_worker_shrink_back_once_retention_has_passed(app, raw, store_kind, caplog):
+    caplog.set_level("CRITICAL", "asyncqueue")  # pytest would keep each failure, with its frames
     queue = app.queue(group_limit=Limit(concurrency=1, rate="100/100ms"))
     snoozed, cancels = set(), 0
 

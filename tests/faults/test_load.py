@@ -48,6 +48,7 @@ async def test_a_hundred_thousand_jobs_move_in_bounded_batches(connect, prefix):
                 await store.exchange("default", Exchange("dead", sequence, (), BATCH, 3_600_000))
             active = key(prefix, "active")
             redis.command("ZUNIONSTORE", active, 1, active, "WEIGHTS", 0)  # every lock expires
+            redis.command("HSET", key(prefix, "meta"), "deadline", 0)
             await tidied(store, "expired")
 
             await in_batches(queue.purge("waiting"))

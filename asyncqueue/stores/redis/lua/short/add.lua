@@ -1,5 +1,5 @@
 #!lua
--- add.lua for one small job, at about half the cost. It returns nil, having changed nothing, if it
+-- add.lua for one small job, at much less cost. It returns nil, having changed nothing, if it
 -- meets anything out of the ordinary. The part `later` allows a delay, and `keyed` a key too.
 --
 -- In:  id, lane, the body from the task on; delay; the key's task, name, debounce, max_wait and

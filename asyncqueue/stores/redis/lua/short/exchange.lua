@@ -1,5 +1,5 @@
 #!lua flags=allow-oom
--- exchange.lua for the common case, at about half the cost: the queue has no limits, nothing is
+-- exchange.lua for the common case, at much less cost: the queue has no limits, nothing is
 -- due, every outcome is a completion, and one lane serves the claim. It reads first, and returns
 -- nil, having changed nothing, if it meets anything else. It edits records as text, so as to build
 -- no table for a job; see lib/records.lua for their fields.
