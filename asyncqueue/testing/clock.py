@@ -25,8 +25,9 @@ from asyncqueue.stores.contract.records import (
 from asyncqueue.stores.contract.store import Store, StoreOptions
 from asyncqueue.stores.sql.dialects.base import T, Work
 from asyncqueue.stores.sql.dialects.sqlite import Sqlite
+from asyncqueue.stores.sql.engines.base import Mode
 from asyncqueue.stores.sql.engines.memory import MemoryBackend
-from asyncqueue.stores.sql.store import Mode, SqlStore
+from asyncqueue.stores.sql.store import SqlStore
 from asyncqueue.testing.transactions import Transactions
 from asyncqueue.values import checks, meta
 from asyncqueue.values.codec import decode_data

@@ -333,7 +333,7 @@ class Store(ABC):
     async def groups(self, queue: str, limit: int) -> list[GroupState]:
         """The groups with waiting jobs or a hold, those with the most waiting first.
 
-        With over `BATCH` groups a store may look at only some.
+        Jobs in no group are left out. With over `BATCH` groups a store may look at only some.
         """
 
     @abstractmethod
@@ -399,7 +399,10 @@ class Store(ABC):
 
     @abstractmethod
     async def hand_over(self, queue: str, handovers: Sequence[Handover]) -> list[bool]:
-        """Apply each handover whose job is as it says, and is not active; say which were."""
+        """Apply each handover whose job is as it says, and is not active; say which were.
+
+        To its followers, the job is deleted.
+        """
 
     @abstractmethod
     async def export(self, queue: str, ids: Sequence[str]) -> list[JobCopy | None]:
@@ -411,7 +414,7 @@ class Store(ABC):
 
         Waiting ones go to the back of their lanes in order, and so do active ones. Answers for
         each whether it is there now: newly, or as a job with the same task, `meta` and time of
-        enqueue.
+        enqueue. One whose place under its key is taken is refused too.
         """
 
     @abstractmethod

@@ -71,7 +71,6 @@ from asyncqueue.values.backoff import backoff
 from asyncqueue.values.limits import Limits
 from asyncqueue.values.model import Finding, Sample, State
 
-__all__ = ["Mode", "SqlBackend", "SqlStore"]
 
 FAIL_FAST_TIME = 3
 """Longer than callers pause between their tries."""
