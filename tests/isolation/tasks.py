@@ -154,6 +154,16 @@ async def parent() -> list[int]:
     return [os.getpid(), await (await pid.enqueue()).result()]
 
 
+@app.task(name="go_between")
+async def go_between() -> int:
+    return await (await pid.enqueue()).result()
+
+
+@app.task(name="grandparent", isolate=True)
+def grandparent() -> list[int]:
+    return [os.getpid(), go_between.enqueue_sync().result_sync()]
+
+
 async def get_session():
     yield "real"
     ledger.append("closed")

@@ -162,6 +162,12 @@ async def test_an_isolated_job_can_wait_for_another(app):
     assert len({first, second, os.getpid()}) == 3
 
 
+async def test_an_isolated_job_can_wait_for_one_that_waits_for_an_isolated_job(app):
+    async with Worker(app, max_isolated=1, concurrency=1):
+        first, second = await result_of(tasks.grandparent.enqueue())
+    assert len({first, second, os.getpid()}) == 3
+
+
 async def test_a_harness_runs_children_with_its_store_and_its_overrides(app):
     with Harness(app, overrides={tasks.get_session: tasks.get_fake_session}) as harness:
         await tasks.depends.enqueue()

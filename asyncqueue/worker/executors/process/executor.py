@@ -85,7 +85,7 @@ class ProcessExecutor:
         while True:
             if (child := self._pool.take()) is None:
                 with attempt.queued():
-                    child = await self._pool.wait(attempt.queue, attempt.claimed.id)
+                    child = await self._pool.wait(attempt.queue, attempt.claimed)
             if task.max_memory is None or not _is_bloated(child, task.max_memory):
                 return child
             self._pool.replace(child)

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from asyncqueue.api.state import AppState
 from asyncqueue.errors import ProcessDied
 from asyncqueue.logs import log
+from asyncqueue.stores.contract.records import ClaimedJob
 from asyncqueue.values.backoff import backoff
 from asyncqueue.worker import outcomes
 from asyncqueue.worker.executors.process.child import Child
@@ -25,7 +26,7 @@ _LEAVING_TIME = 2.0
 @dataclass(frozen=True, slots=True, eq=False)
 class _Waiter:
     queue: str
-    job: str
+    job: ClaimedJob
     child: asyncio.Future[Child]
 
 
@@ -43,6 +44,8 @@ class Pool:
         self._waiters: dict[str, deque[_Waiter]] = {}
         """By queue. The queues take turns, so one's backlog doesn't hold up another."""
         self._awaited: Counter[tuple[str, str]] = Counter()
+        self._loans: list[ClaimedJob] = []
+        """The job that waits, for each wait that `_awaited` counts."""
         self._pauses = backoff(0.5, 30)
         self._closed = False
 
@@ -70,7 +73,7 @@ class Pool:
                 return child
         return None
 
-    async def wait(self, queue: str, job: str) -> Child:
+    async def wait(self, queue: str, job: ClaimedJob) -> Child:
         waiter = _Waiter(queue, job, asyncio.get_running_loop().create_future())
         self._waiters.setdefault(queue, deque()).append(waiter)
         self._balance()
@@ -93,14 +96,16 @@ class Pool:
         self.give_back(child)
 
     @contextmanager
-    def lending(self, queue: str, job: str) -> Iterator[None]:
+    def lending(self, lender: ClaimedJob, queue: str, job: str) -> Iterator[None]:
         """An isolated handler waits for this job, which may then have a child beyond `size`."""
         self._awaited[queue, job] += 1
+        self._loans.append(lender)
         self._balance()
         try:
             yield
         finally:
             self._awaited -= Counter([(queue, job)])
+            self._loans.remove(lender)
             self._balance()
 
     def _next_waiter(self) -> _Waiter | None:
@@ -125,8 +130,18 @@ class Pool:
             self._waiters[waiter.queue] = line
 
     def _awaited_waiters(self) -> list[_Waiter]:
-        lines = self._waiters.values() if self._awaited else ()
-        return [w for line in lines for w in line if (w.queue, w.job) in self._awaited]
+        """The waiters that may have a child beyond `size`."""
+        if not self._loans:
+            return []
+        waiters = [waiter for line in self._waiters.values() for waiter in line]
+        awaited = [waiter for waiter in waiters if (waiter.queue, waiter.job.id) in self._awaited]
+        if awaited or len(set(map(id, self._loans))) < max(self._size, len(self._busy)):
+            return awaited
+        # Every child only waits, perhaps for a job that in turn needs one of these waiters, or
+        # that another worker in the same state has claimed. More jobs of the tasks that wait
+        # would only wait too.
+        tasks = {lender.task for lender in self._loans}
+        return [waiter for waiter in waiters if waiter.job.task not in tasks][:1]
 
     def _balance(self) -> None:
         """Hand idle children to waiters, and then retire or start some to suit the demand."""
@@ -134,7 +149,7 @@ class Pool:
         while self._idle and (waiter := self._next_waiter()):
             self._busy.add(child := self._idle.pop())
             waiter.child.set_result(child)
-        while self._idle and len(self._busy) + len(self._idle) > self._size + len(self._awaited):
+        while self._idle and len(self._busy) + len(self._idle) > self._size + len(self._loans):
             self._idle.pop().retire(_LEAVING_TIME)
         self._grow()
 
@@ -142,7 +157,7 @@ class Pool:
         busy, waiting = len(self._busy), sum(map(len, self._waiters.values()))
         wanted = max(1, min(busy + waiting, self._size))
         if awaited := len(self._awaited_waiters()):
-            wanted = max(wanted, min(busy + awaited, self._size + len(self._awaited)))
+            wanted = max(wanted, min(busy + awaited, self._size + len(self._loans)))
         while not self._closed and busy + len(self._idle) + len(self._starting) < wanted:
             # Not create_task: an eager task factory could end the task before it is listed.
             self._starting.add(asyncio.Task(self._add(), context=Context()))

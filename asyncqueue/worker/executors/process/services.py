@@ -12,13 +12,14 @@ import structlog
 from structlog.contextvars import bind_contextvars
 
 from asyncqueue.api.state import AppState
+from asyncqueue.stores.contract.records import ClaimedJob
 from asyncqueue.worker.executors.process import errors
 from asyncqueue.worker.executors.process.messages import Call, Channel, Raised
 
 if TYPE_CHECKING:
     from asyncqueue.worker.attempt import Attempt
 
-Lending = Callable[[str, str], AbstractContextManager[Any]]
+Lending = Callable[[ClaimedJob, str, str], AbstractContextManager[Any]]
 
 
 class Services:
@@ -61,7 +62,7 @@ class Services:
             loan = ExitStack()
             self._loans.append(((queue, job), loan))
             loan.enter_context(self._attempt.lending(queue, job))
-            loan.enter_context(self._lend_child(queue, job))
+            loan.enter_context(self._lend_child(self._attempt.claimed, queue, job))
 
     async def end_loan(self, queue: str, job: str) -> None:
         for index, (awaited, loan) in enumerate(self._loans):
