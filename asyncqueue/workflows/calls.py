@@ -271,11 +271,13 @@ class Calls:
             self.working -= 1
 
     def _answer(self, turn: list[Record]) -> None:
-        self._was_alone = len(self.open) == 1 and turn == [self.journal.history.last_outcome]
+        last = self.journal.history.last_outcome
+        self._was_alone = turn == [last] and len(self.open) == 1 and turn[0].id in self.open
         for record in turn:
             self._answered.add(record.id)
             if call := self.open.get(record.id):
                 self._resume(call)
+        self.quiet.reset()  # a cancelled branch takes no outcome, but the next turn must still come
 
     def _suspect(self, call: Call) -> bool:
         return call.record is None and self.replay.unclaimed_namesake(call.id) is not None
