@@ -78,6 +78,8 @@ class Calls:
         self._attempt = asyncio.current_task()
         self._size = len(journal.history.records)
         self._answered: set[CallId] = set()
+        self._undelivered: dict[str, list[CallId]] = {}
+        """By name, the waits that took a signal and were cancelled before they could return it."""
         self._was_alone = False
         self._refusals = 0
 
@@ -93,7 +95,9 @@ class Calls:
         chosen_id: str | None = None,
     ) -> Record:
         """The call's record once it has ended. `work` runs only if the history has no outcome."""
-        if chosen_id is None:
+        if kind == "signal" and (undelivered := self._undelivered.get(name)):
+            id = undelivered.pop(0)
+        elif chosen_id is None:
             id = self.replay.identify(kind, name, fingerprint)
         else:
             id = CallId(kind, name, f"={chosen_id}")
@@ -122,6 +126,10 @@ class Calls:
                     await self._hold(call)
                 await self._perform(call, work)
             await self._park(call)
+        except asyncio.CancelledError:
+            if kind == "signal" and call.record and call.record.state == "completed":
+                self._undelivered.setdefault(name, []).append(id)
+            raise
         finally:
             del self.open[id]
             self.quiet.reset()
