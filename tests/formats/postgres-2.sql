@@ -1,0 +1,348 @@
+CREATE TABLE asyncqueue_format (
+    version bigint NOT NULL,
+    PRIMARY KEY (version)
+) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 1000);
+
+CREATE TABLE asyncqueue_jobs (
+    seq bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    queue_key bigint NOT NULL,
+    state text COLLATE "C",
+    tier bigint,
+    pos bigint,
+    state_at bigint,
+    locked_until bigint,
+    expires_at bigint,
+    attempts bigint,
+    enqueued_at bigint,
+    ready_at bigint,
+    started_at bigint,
+    requeue_offset bigint,
+    passed_at bigint,
+    requeued_by text COLLATE "C",
+    token text COLLATE "C",
+    grp text COLLATE "C",
+    id text COLLATE "C" NOT NULL,
+    queue text COLLATE "C",
+    task text COLLATE "C",
+    note bytea,
+    meta bytea,
+    progress bytea,
+    errors bytea,
+    result bytea,
+    payload bytea,
+    UNIQUE (id, queue_key)
+) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 1000);
+
+CREATE INDEX asyncqueue_inbox ON asyncqueue_jobs (queue_key, (seq / 128)) WHERE state = 'new';
+
+CREATE INDEX asyncqueue_waiting ON asyncqueue_jobs (queue_key, tier, grp, pos) WHERE state = 'waiting';
+
+CREATE INDEX asyncqueue_timeline ON asyncqueue_jobs (queue_key, state, state_at, pos) WHERE state_at IS NOT NULL;
+
+CREATE INDEX asyncqueue_locks ON asyncqueue_jobs (queue_key, locked_until) WHERE locked_until IS NOT NULL;
+
+CREATE INDEX asyncqueue_busy ON asyncqueue_jobs (grp, queue_key) WHERE state = 'active' AND grp <> '';
+
+CREATE INDEX asyncqueue_expiry ON asyncqueue_jobs (queue_key, expires_at) WHERE expires_at IS NOT NULL;
+
+CREATE TABLE asyncqueue_queues (
+    queue_key bigint NOT NULL,
+    paused bigint,
+    tick bigint,
+    next_due bigint,
+    next_expiry bigint,
+    next_reopening bigint,
+    scheduled bigint,
+    waiting bigint,
+    active bigint,
+    completed bigint,
+    failed bigint,
+    cancelled bigint,
+    added bigint,
+    revoked bigint,
+    changed bigint,
+    tally bytea,
+    starts bytea,
+    declared_limits bytea,
+    override_limits bytea,
+    name text COLLATE "C",
+    PRIMARY KEY (queue_key)
+) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 1000);
+
+CREATE TABLE asyncqueue_lanes (
+    grp text COLLATE "C" NOT NULL,
+    queue_key bigint NOT NULL,
+    tier bigint NOT NULL,
+    size bigint,
+    head bigint,
+    turn bigint,
+    blocked_until bigint,
+    PRIMARY KEY (grp, queue_key, tier)
+) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 1000);
+
+CREATE INDEX asyncqueue_rotation ON asyncqueue_lanes (queue_key, tier, turn) WHERE blocked_until IS NULL;
+
+CREATE INDEX asyncqueue_blocked ON asyncqueue_lanes (queue_key, blocked_until) WHERE blocked_until IS NOT NULL;
+
+CREATE TABLE asyncqueue_rates (
+    grp text COLLATE "C" NOT NULL,
+    queue_key bigint NOT NULL,
+    spent_at bigint,
+    starts bytea,
+    PRIMARY KEY (grp, queue_key)
+) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 1000);
+
+CREATE INDEX asyncqueue_spent ON asyncqueue_rates (queue_key, spent_at) WHERE spent_at IS NOT NULL;
+
+CREATE TABLE asyncqueue_workers (
+    queue_key bigint NOT NULL,
+    id text COLLATE "C" NOT NULL,
+    seen_at bigint,
+    live_until bigint,
+    keep_until bigint,
+    joined_in bigint,
+    last_exchange bigint,
+    receipt bytea,
+    info bytea,
+    PRIMARY KEY (queue_key, id)
+) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 1000);
+
+CREATE TABLE asyncqueue_schedules (
+    queue_key bigint NOT NULL,
+    id text COLLATE "C" NOT NULL,
+    revision text COLLATE "C",
+    due_at bigint,
+    data bytea,
+    PRIMARY KEY (queue_key, id)
+) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 1000);
+
+CREATE INDEX asyncqueue_due ON asyncqueue_schedules (queue_key, due_at) WHERE due_at IS NOT NULL;
+
+CREATE TABLE asyncqueue_history (
+    queue_key bigint NOT NULL,
+    at_minute bigint NOT NULL,
+    tally bytea,
+    PRIMARY KEY (queue_key, at_minute)
+) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 1000);
+
+CREATE TABLE asyncqueue_layout (
+    version bigint NOT NULL,
+    PRIMARY KEY (version)
+) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 1000);
+
+CREATE TABLE asyncqueue_keys (
+    name text COLLATE "C" NOT NULL,
+    queue_key bigint NOT NULL,
+    task text COLLATE "C" NOT NULL,
+    pending text COLLATE "C",
+    running text COLLATE "C",
+    started_at bigint,
+    keep_until bigint,
+    PRIMARY KEY (name, queue_key, task)
+) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 1000);
+
+CREATE INDEX asyncqueue_vacant ON asyncqueue_keys (queue_key, keep_until) WHERE keep_until IS NOT NULL;
+
+CREATE TABLE asyncqueue_receipts (
+    id text COLLATE "C" NOT NULL,
+    queue_key bigint NOT NULL,
+    kind text COLLATE "C" NOT NULL,
+    answer text COLLATE "C",
+    keep_until bigint,
+    PRIMARY KEY (id, queue_key, kind)
+) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 1000);
+
+CREATE INDEX asyncqueue_outdated ON asyncqueue_receipts (queue_key, keep_until) WHERE keep_until IS NOT NULL;
+
+CREATE TABLE asyncqueue_holds (
+    grp text COLLATE "C" NOT NULL,
+    queue_key bigint NOT NULL,
+    held_until bigint,
+    PRIMARY KEY (grp, queue_key)
+) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 1000);
+
+CREATE INDEX asyncqueue_held ON asyncqueue_holds (queue_key, held_until) WHERE held_until IS NOT NULL;
+
+CREATE TABLE asyncqueue_entries (
+    seq bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    job_seq bigint NOT NULL,
+    number bigint,
+    added_at bigint,
+    topic text COLLATE "C" NOT NULL,
+    id text COLLATE "C" NOT NULL,
+    data bytea,
+    UNIQUE (id, job_seq, topic)
+) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 1000);
+
+CREATE INDEX asyncqueue_journal ON asyncqueue_entries (job_seq, topic, number) WHERE number IS NOT NULL;
+
+CREATE TABLE asyncqueue_outbox (
+    queue_key bigint NOT NULL,
+    receipt text COLLATE "C" NOT NULL,
+    state text COLLATE "C",
+    job text COLLATE "C",
+    error bytea,
+    follower bytea,
+    result bytea,
+    PRIMARY KEY (queue_key, receipt)
+) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 1000);
+
+CREATE TABLE asyncqueue_registers (
+    name text COLLATE "C" NOT NULL,
+    grp text COLLATE "C" NOT NULL,
+    revision text COLLATE "C",
+    written_at bigint,
+    keep_until bigint,
+    data bytea,
+    PRIMARY KEY (name, grp)
+) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 1000);
+
+CREATE INDEX asyncqueue_lapse ON asyncqueue_registers (keep_until) WHERE keep_until IS NOT NULL;
+
+CREATE TABLE asyncqueue_tallies (
+    queue_key bigint NOT NULL,
+    at_minute bigint NOT NULL,
+    task text COLLATE "C" NOT NULL,
+    completed bigint NOT NULL DEFAULT 0,
+    failed bigint NOT NULL DEFAULT 0,
+    retried bigint NOT NULL DEFAULT 0,
+    ran bigint NOT NULL DEFAULT 0,
+    longest bigint NOT NULL DEFAULT 0,
+    PRIMARY KEY (queue_key, at_minute, task)
+) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 1000);
+
+CREATE TABLE asyncqueue_changes (
+    seq bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    queue_key bigint,
+    noted_at bigint,
+    names bytea
+) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 1000);
+
+ALTER TABLE asyncqueue_queues
+    ADD COLUMN paused_until bigint NOT NULL DEFAULT 0,
+    ADD COLUMN held_until bigint NOT NULL DEFAULT 0,
+    ADD COLUMN groups_held_until bigint NOT NULL DEFAULT 0,
+    ADD COLUMN riders bigint NOT NULL DEFAULT 0,
+    ADD COLUMN suspended bigint NOT NULL DEFAULT 0,
+    ADD COLUMN behind_key bigint NOT NULL DEFAULT 0,
+    ADD COLUMN followed bigint NOT NULL DEFAULT 0,
+    ADD COLUMN outbox bigint NOT NULL DEFAULT 0,
+    ADD COLUMN lookahead bytea;
+
+ALTER TABLE asyncqueue_workers
+    ADD COLUMN idle_since bigint;
+
+ALTER TABLE asyncqueue_jobs
+    ADD COLUMN extras bytea,
+    ADD COLUMN rider bigint,
+    ADD COLUMN watched bigint;
+
+INSERT INTO asyncqueue_layout (version) VALUES (2);
+
+INSERT INTO asyncqueue_format (version) VALUES (1), (2);
+
+DELETE FROM asyncqueue_changes;
+
+DELETE FROM asyncqueue_entries;
+
+INSERT INTO asyncqueue_entries OVERRIDING SYSTEM VALUE VALUES (1, 1, 1, 1798211643801, 'signal e08729110c4e860910916822', 'd45a5yFzyxGMZY', '\x7b2276616c7565223a22796573227d');
+
+INSERT INTO asyncqueue_entries OVERRIDING SYSTEM VALUE VALUES (2, 1, 1, 1798211643997, 'history', '9qYAsBIF1SRI:2 0', '\x7b226f7574636f6d65223a22636f6d706c65746564222c2263616c6c223a5b2273746570222c22636861726765222c223630623134336233653261616636623137346466623333312331225d2c22617267756d656e7473223a227b5c22616d6f756e745c223a34307d222c22626567616e223a313739383231313634333939332c0a22726573756c74223a34307d');
+
+INSERT INTO asyncqueue_entries OVERRIDING SYSTEM VALUE VALUES (3, 1, 2, 1798211644013, 'history', '9qYAsBIF1SRI:2 1', '\x7b226368696c6472656e223a7b226669727374223a302c22636f756e74223a312c226c6973746564223a5b5b22666c6f77222c22303936393430623162353661326163342d30225d5d7d2c2263616c6c223a5b22676174686572222c226563686f222c223938663262306434306136613236313636646465373730632331225d2c22617267756d656e7473223a227b5c22746578745c223a5c227061636b65645c227d222c22626567616e223a313739383231313634343030332c22616c6f6e65223a747275657d');
+
+INSERT INTO asyncqueue_entries OVERRIDING SYSTEM VALUE VALUES (4, 1, 1, 1798211644021, '096940b1b56a2ac4-0.0 added', '0-1', '\x7b226164646564223a302c22616464696e67223a317d');
+
+INSERT INTO asyncqueue_entries OVERRIDING SYSTEM VALUE VALUES (5, 1, 1, 1798211644035, 'descendants', 'b896f9b2469cbc492a859369', '\x7b22646f223a2263616e63656c222c2272756e223a2230393639343062316235366132616334222c227175657565223a22666c6f77222c22626c6f636b223a307d');
+
+INSERT INTO asyncqueue_entries OVERRIDING SYSTEM VALUE VALUES (6, 1, 2, 1798211644047, '096940b1b56a2ac4-0.0 added', '1-1', '\x7b226164646564223a312c22616464696e67223a317d');
+
+DELETE FROM asyncqueue_format;
+
+INSERT INTO asyncqueue_format OVERRIDING SYSTEM VALUE VALUES (1);
+
+INSERT INTO asyncqueue_format OVERRIDING SYSTEM VALUE VALUES (2);
+
+DELETE FROM asyncqueue_history;
+
+DELETE FROM asyncqueue_holds;
+
+DELETE FROM asyncqueue_jobs;
+
+INSERT INTO asyncqueue_jobs OVERRIDING SYSTEM VALUE VALUES (10, 8417288002389942743, 'cancelled', 0, 16384, 1798211645802, NULL, 4390211645802, 0, 1798211645794, 1798211645794, NULL, NULL, NULL, NULL, NULL, '', 'cancelled', 'a {queue}', 'echo', NULL, '\x7b226e6f6e6365223a227779393259393251377947736252222c226b656570223a323539323030303030302e307d', NULL, NULL, NULL, '\x7b2274657874223a226e65766572227d', NULL, NULL, NULL);
+
+INSERT INTO asyncqueue_jobs OVERRIDING SYSTEM VALUE VALUES (2, 916501655943364506, 'scheduled', 0, 5120, 4733510400000, NULL, NULL, 0, 1798211644030, 4733510400000, NULL, NULL, NULL, NULL, NULL, '', '096940b1b56a2ac4-0', 'flow', 'echo', NULL, '\x7b22706172656e74223a5b22666c6f77222c226f72646572225d2c226b656570223a323539323030303030302e307d', NULL, NULL, NULL, '\x7b2274657874223a227061636b6564227d', '\x7b22666f6c6c6f77657273223a5b227b5c22646f5c223a5c2274656c6c5c222c5c2271756575655c223a5c22666c6f775c222c5c226a6f625c223a5c226f726465725c222c5c22746f7069635c223a5c22303936393430623162353661326163342d302e305c222c5c22696e6465785c223a307d225d7d', NULL, NULL);
+
+INSERT INTO asyncqueue_jobs OVERRIDING SYSTEM VALUE VALUES (1, 916501655943364506, 'scheduled', 0, 6144, 253370764800000, NULL, NULL, 0, 1798211643787, 253370764800000, 1798211643965, NULL, NULL, NULL, NULL, '', 'order', 'flow', 'fulfil', '\x', '\x7b226e6f6e6365223a226d79584766736d366f7978666765222c226b656570223a323539323030303030302e302c22776f726b666c6f77223a747275657d', NULL, NULL, NULL, '\x7b7d', '\x7b226861735f6a6f75726e616c223a747275652c2273757370656e73696f6e223a5b7b22303936393430623162353661326163342d302e30223a317d2c6e756c6c2c227b5c226b696e645c223a5c226368696c6472656e5c222c5c226e616d655c223a5c226563686f5c222c5c22756e74696c5c223a6e756c6c2c5c226a6f696e5c223a7b5c22746f7069635c223a5c22303936393430623162353661326163342d302e305c222c5c226561726c6965725c223a302c5c22746f74616c5c223a317d7d225d2c22666f6c6c6f77657273223a5b227b5c22646f5c223a5c2263616e63656c5c222c5c2272756e5c223a5c22303936393430623162353661326163345c222c5c2271756575655c223a5c22666c6f775c222c5c22626c6f636b5c223a307d225d7d', NULL, NULL);
+
+INSERT INTO asyncqueue_jobs OVERRIDING SYSTEM VALUE VALUES (3, 916501655943364506, 'scheduled', 0, 8192, 4390211644126, 4733510400000, NULL, 0, 1798211644120, 4390211644126, NULL, NULL, NULL, NULL, NULL, '', 'zCyMr3Lken3RAh', 'flow', 'echo', NULL, '\x7b226b656570223a323539323030303030302e302c2268656164657273223a7b2275736572223a2237227d7d', NULL, NULL, NULL, '\x7b2274657874223a226c6174657374227d', '\x7b226b6579223a5b226b222c323539323030303030303030302c6e756c6c2c6e756c6c5d2c2266697273745f6d657461223a22646263333730613366386664653161383862643933643138222c22657870697265735f6174223a343733333531303430303030307d', NULL, NULL);
+
+INSERT INTO asyncqueue_jobs OVERRIDING SYSTEM VALUE VALUES (5, 8417288002389942743, 'completed', 0, 6144, 1798211644295, NULL, 4390211644295, 1, 1798211644165, 1798211644165, 1798211644278, NULL, NULL, NULL, NULL, '', 'completed', 'a {queue}', 'echo', '\x', '\x7b226e6f6e6365223a226a64667946757139334b32503975222c226b656570223a323539323030303030302e307d', '\x7b226672616374696f6e223a302e352c226d657373616765223a2268616c66227d', NULL, '\x22646f6e6522', '\x7b2274657874223a22646f6e65227d', NULL, NULL, NULL);
+
+INSERT INTO asyncqueue_jobs OVERRIDING SYSTEM VALUE VALUES (6, 8417288002389942743, 'failed', 0, 7168, 1798211644302, NULL, NULL, 1, 1798211644185, 1798211644185, 1798211644278, NULL, NULL, NULL, NULL, '', 'failed', 'a {queue}', 'echo', '\x', '\x7b226e6f6e6365223a2279786f5447314a3647476177686b222c226b656570223a323539323030303030302e307d', '\x7b226672616374696f6e223a302e352c226d657373616765223a2268616c66227d', '\x5b312c313739383231313634343330322c224661696c222c226f6e20707572706f7365222c2254726163656261636b20286d6f737420726563656e742063616c6c206c617374293a5c6e202046696c65205c227461736b732e70795c222c206c696e652033302c20696e206563686f5c6e6173796e6371756575652e6572726f72732e4661696c3a206f6e20707572706f73655c6e225d', NULL, '\x7b2274657874223a226661696c227d', NULL, NULL, NULL);
+
+INSERT INTO asyncqueue_jobs OVERRIDING SYSTEM VALUE VALUES (7, 8417288002389942743, 'active', 0, 10240, 1798211645756, 1798211645864, NULL, 1, 1798211644407, 1798211644407, 1798211645756, NULL, NULL, NULL, 'PrsyrXfsqWPD:2', 'g', 'active', 'a {queue}', 'echo', NULL, '\x7b226e6f6e6365223a2274376172735776747a6a6671324a222c226b656570223a323539323030303030302e307d', NULL, NULL, NULL, '\x7b2274657874223a2268656c64227d', NULL, NULL, NULL);
+
+INSERT INTO asyncqueue_jobs OVERRIDING SYSTEM VALUE VALUES (9, 8417288002389942743, 'scheduled', 0, 13312, 4733510400000, NULL, NULL, 0, 1798211645794, 4733510400000, NULL, NULL, NULL, NULL, NULL, '', 'scheduled', 'a {queue}', 'echo', NULL, '\x7b226e6f6e6365223a227778525145586a556d337956566a222c226b656570223a323539323030303030302e307d', NULL, NULL, NULL, '\x7b2274657874223a226c61746572227d', NULL, NULL, NULL);
+
+INSERT INTO asyncqueue_jobs OVERRIDING SYSTEM VALUE VALUES (8, 8417288002389942743, 'waiting', -5, 12288, NULL, NULL, NULL, 0, 1798211645792, 1798211645792, NULL, NULL, NULL, NULL, NULL, 'g', 'waiting', 'a {queue}', 'echo', NULL, '\x7b226e6f6e6365223a22485870696c336a31796149636d68222c2274696d656f7574223a36302e302c226b656570223a323539323030303030302e307d', NULL, NULL, NULL, '\x7b2274657874223a22c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9c3a9227d', NULL, NULL, NULL);
+
+DELETE FROM asyncqueue_keys;
+
+INSERT INTO asyncqueue_keys OVERRIDING SYSTEM VALUE VALUES ('k', 916501655943364506, 'echo', 'zCyMr3Lken3RAh', NULL, NULL, NULL);
+
+DELETE FROM asyncqueue_lanes;
+
+INSERT INTO asyncqueue_lanes OVERRIDING SYSTEM VALUE VALUES ('g', 8417288002389942743, -5, 1, 11264, 11264, NULL);
+
+DELETE FROM asyncqueue_layout;
+
+INSERT INTO asyncqueue_layout OVERRIDING SYSTEM VALUE VALUES (2);
+
+DELETE FROM asyncqueue_outbox;
+
+DELETE FROM asyncqueue_queues;
+
+INSERT INTO asyncqueue_queues OVERRIDING SYSTEM VALUE VALUES (916501655943364506, 0, 8192, 4390211644126, 4733510400000, 4611686018427387904, 3, 0, 0, 0, 0, 0, 5, 0, 0, NULL, NULL, NULL, NULL, 'flow', 0, 0, 0, 0, 1, 0, 1, 0, NULL);
+
+INSERT INTO asyncqueue_queues OVERRIDING SYSTEM VALUE VALUES (8417288002389942743, 1, 16384, 4733510400000, 1798211645864, 4611686018427387904, 1, 1, 1, 1, 1, 1, 8, 0, 0, '\x5b32393937303139342c312c312c302c3230365d', NULL, NULL, '\x5b5b6e756c6c2c223130302f73225d2c5b312c6e756c6c5d5d', 'a {queue}', 0, 0, 0, 0, 0, 0, 0, 0, NULL);
+
+DELETE FROM asyncqueue_rates;
+
+DELETE FROM asyncqueue_receipts;
+
+INSERT INTO asyncqueue_receipts OVERRIDING SYSTEM VALUE VALUES ('hHEbIGf036BDXX', 916501655943364506, 'absorbed', 'zCyMr3Lken3RAh', 1798212244132);
+
+INSERT INTO asyncqueue_receipts OVERRIDING SYSTEM VALUE VALUES ('0RKzrS78RN61aK', 8417288002389942743, 'change', '1', 1798212245802);
+
+DELETE FROM asyncqueue_registers;
+
+INSERT INTO asyncqueue_registers OVERRIDING SYSTEM VALUE VALUES ('provider', '', 'O88yYyrdoEnBHx', 1798211644157, 4390211704157, '\x5b5b5d2c302c7b7d2c5b5d2c343339303231313634343135375d');
+
+DELETE FROM asyncqueue_schedules;
+
+INSERT INTO asyncqueue_schedules OVERRIDING SYSTEM VALUE VALUES (8417288002389942743, 'nightly', 'TXNKhuPOG8IaLs', 1798250400000, '\x7b2265787072657373696f6e223a22302033202a202a202a222c227772697474656e223a6e756c6c2c226576657279223a6e756c6c2c22747a223a224575726f70652f5061726973222c2263617463685f7570223a226f6e6365222c226f7665726c6170223a747275652c227461736b223a226563686f222c227061796c6f6164223a227b5c22746578745c223a5c227469636b5c227d222c227072696f72697479223a302c2267726f7570223a22222c2274696d656f7574223a6e756c6c2c226b656570223a323539323030303030302e302c226f776e6572223a22222c22637572736f72223a313739383235303430303030302c226c6173745f6a6f62223a6e756c6c2c226c6173745f7469636b223a6e756c6c2c226b6579223a6e756c6c2c226465626f756e6365223a6e756c6c2c226d61785f77616974223a6e756c6c2c227468726f74746c65223a6e756c6c2c22657870697265735f696e223a6e756c6c2c2268656164657273223a6e756c6c2c22776f726b666c6f77223a66616c73657d');
+
+DELETE FROM asyncqueue_tallies;
+
+INSERT INTO asyncqueue_tallies OVERRIDING SYSTEM VALUE VALUES (8417288002389942743, 29970194, 'echo', 1, 1, 0, 15331, 9338);
+
+DELETE FROM asyncqueue_workers;
+
+INSERT INTO asyncqueue_workers OVERRIDING SYSTEM VALUE VALUES (8417288002389942743, 'PrsyrXfsqWPD', 1798211645764, 1798211660764, 1798215245764, 1, 2, '\x5b5b5d2c5b375d5d', '\x7b22686f7374223a22686f7374222c22706964223a32353335302c22717565756573223a5b2261207b71756575657d225d2c2271756575655f636f756e74223a312c22636f6e63757272656e6379223a35302c22737461727465645f6174223a313739383231313634353534322c226c696d69746564223a66616c73652c2263726f6e73223a22222c22737475636b5f7761697473223a5b5d7d', 1);
+
+INSERT INTO asyncqueue_workers OVERRIDING SYSTEM VALUE VALUES (8417288002389942743, '9qYAsBIF1SRI', 1798211643947, 0, 1798215244078, 1, 5, '\x5b5b5d2c5b5d5d', '\x7b22686f7374223a22686f7374222c22706964223a32353137392c22717565756573223a5b2261207b71756575657d222c22666c6f77225d2c2271756575655f636f756e74223a322c22636f6e63757272656e6379223a35302c22737461727465645f6174223a313739383231313634333831312c226c696d69746564223a66616c73652c2263726f6e73223a22222c22737475636b5f7761697473223a5b5d7d', 1);
+
+INSERT INTO asyncqueue_workers OVERRIDING SYSTEM VALUE VALUES (916501655943364506, '9qYAsBIF1SRI', 1798211643965, 0, 1798215244079, 1, 6, '\x5b5b5d2c5b5d5d', '\x7b22686f7374223a22686f7374222c22706964223a32353137392c22717565756573223a5b2261207b71756575657d222c22666c6f77225d2c2271756575655f636f756e74223a322c22636f6e63757272656e6379223a35302c22737461727465645f6174223a313739383231313634333831312c226c696d69746564223a66616c73652c2263726f6e73223a22222c22737475636b5f7761697473223a5b5d7d', 1);
+
+INSERT INTO asyncqueue_workers OVERRIDING SYSTEM VALUE VALUES (916501655943364506, 'YGO3dVhFtTDV', 1798211644267, 0, 1798215244331, 1, 5, '\x5b5b5d2c5b5d5d', '\x7b22686f7374223a22686f7374222c22706964223a32353137392c22717565756573223a5b2261207b71756575657d222c22666c6f77225d2c2271756575655f636f756e74223a322c22636f6e63757272656e6379223a35302c22737461727465645f6174223a313739383231313634343138362c226c696d69746564223a66616c73652c2263726f6e73223a22222c22737475636b5f7761697473223a5b5d7d', 1);
+
+INSERT INTO asyncqueue_workers OVERRIDING SYSTEM VALUE VALUES (8417288002389942743, 'YGO3dVhFtTDV', 1798211644278, 0, 1798215244338, 1, 6, '\x5b5b5d2c5b5d5d', '\x7b22686f7374223a22686f7374222c22706964223a32353137392c22717565756573223a5b2261207b71756575657d222c22666c6f77225d2c2271756575655f636f756e74223a322c22636f6e63757272656e6379223a35302c22737461727465645f6174223a313739383231313634343138362c226c696d69746564223a66616c73652c2263726f6e73223a22222c22737475636b5f7761697473223a5b5d7d', 1);
+
+SELECT setval('asyncqueue_jobs_seq_seq', 10);
+
+SELECT setval('asyncqueue_entries_seq_seq', 6);
+
+SELECT setval('asyncqueue_changes_seq_seq', 1);
+
+SELECT setval('asyncqueue_flush', 1);
