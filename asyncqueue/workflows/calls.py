@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal, NoReturn, TypeVar
+from weakref import WeakSet
 
 from asyncqueue.replay.history import MAX_CALLS, Event, Record
 from asyncqueue.replay.identity import CallId, Kind, step_key
@@ -80,6 +81,8 @@ class Calls:
         self._answered: set[CallId] = set()
         self._undelivered: dict[str, list[CallId]] = {}
         """By name, the waits that took a signal and were cancelled before they could return it."""
+        self._branches: WeakSet[asyncio.Task[Any]] = WeakSet()
+        """The tasks that have made a call."""
         self._was_alone = False
         self._refusals = 0
 
@@ -113,12 +116,15 @@ class Calls:
         self.made += 1
         self.quiet.reset()
         self.replay.claim(id)
-        if record and not self.open and self.replay.take_alone(record):
+        task = asyncio.current_task()
+        if task is not None and task not in self._branches:
+            self._branches.add(task)  # it must park, so that the branches started with it can run
+        elif record and not self.open and self.replay.take_alone(record):
             self._answered.add(id)
             if not self.made % _REPLAYED_AT_A_STRETCH:
                 await asyncio.sleep(0)
             return record
-        call = Call(id, arguments, self.journal.now(), asyncio.current_task(), record)
+        call = Call(id, arguments, self.journal.now(), task, record)
         self.open[id] = call
         try:
             if record is None or record.state == "waiting":

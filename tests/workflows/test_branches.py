@@ -60,3 +60,23 @@ async def test_a_signal_that_a_cancelled_branch_never_got_goes_to_the_next_wait(
         await go.send(job, 2)
         await harness.drain()
         assert await job.result(0) == [1, 2]
+
+
+async def test_a_branch_with_no_durable_call_keeps_its_place_in_a_replay(local, harness):
+    fetch = noting("fetch", [])
+
+    @local.workflow
+    async def collect() -> list[str]:
+        done = []
+
+        async def one(item):
+            done.append(await fetch(item) if item == "new" else item)
+
+        await asyncio.gather(one("new"), one("known"))
+        await fetch(" ".join(done))
+        await sleep(60)
+        return done
+
+    job = await collect.enqueue()
+    await harness.drain()
+    assert await job.result(0) == ["known", "fetchnew"]
