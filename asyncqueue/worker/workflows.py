@@ -69,6 +69,10 @@ class _Host:
         self.now = attempt.now
         self.timeout = attempt.meta.get("timeout") or task.timeout
 
+    @property
+    def lock_lost(self) -> bool:
+        return self._attempt.interruption == "lost"
+
     async def try_step(
         self, step: TaskDefinition, attempt: int, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Outcome:

@@ -20,6 +20,9 @@ class Host(Protocol):
     """The store's time at the claim."""
     timeout: float | None
 
+    @property
+    def lock_lost(self) -> bool: ...
+
     async def try_step(
         self, step: TaskDefinition, attempt: int, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Outcome:

@@ -28,6 +28,8 @@ _LINGER_BUDGET = 2.0
 _DIVERGENCE_GRACE = 0.25
 """Seconds for another branch to make the recorded call after all."""
 _LAST_WRITES = 1.0
+_AFTER_LOST_LOCK = 60.0
+"""Seconds for which children that were being added may still be seen to, once the lock is lost."""
 
 
 class Run:
@@ -213,11 +215,17 @@ class Run:
         try:
             with suppress(Exception):  # what isn't recorded is done again
                 async with asyncio.timeout(_LAST_WRITES):
-                    await asyncio.gather(*self._errands, return_exceptions=True)
+                    if self._errands:
+                        await asyncio.wait(self._errands)
                     await self._journal.flush()
         finally:
             for errand in self._errands:
-                errand.cancel()
+                if self._host.lock_lost:
+                    # If the job was cancelled, no other attempt follows, and only this errand can
+                    # cancel the children that it is adding. It stops at its next write.
+                    _cancel_later(errand, _AFTER_LOST_LOCK)
+                else:
+                    errand.cancel()
 
     def _errand_done(self, task: asyncio.Task[Any]) -> None:
         self._errands.remove(task)
@@ -269,3 +277,8 @@ def _with_causes(error: BaseException) -> list[BaseException]:
                 found[id(each)] = each
                 unseen += filter(None, (each.__cause__, each.__context__))
     return list(found.values())
+
+
+def _cancel_later(task: asyncio.Task[Any], seconds: float) -> None:
+    timer = task.get_loop().call_later(seconds, task.cancel)
+    task.add_done_callback(lambda _: timer.cancel())

@@ -6,6 +6,7 @@ import pytest
 
 from asyncqueue import App, ConfigurationError, Retry, current_job
 from asyncqueue.api import outbox
+from asyncqueue.api.app import state_of
 from asyncqueue.testing import Harness
 from asyncqueue.values.model import JobRef
 from asyncqueue.worker import workflows as glue
@@ -255,13 +256,18 @@ async def test_a_cancelled_parent_cancels_its_descendants_and_no_job_that_it_joi
 async def test_a_cancel_just_before_the_children_arrive_still_cancels_them(app, monkeypatch):
     double, _ = doubler(app, queue="nobody")
     job = await gatherer(app, lambda: map(double.call, range(1200))).enqueue()
+    monkeypatch.setattr("asyncqueue.workflows.run._LAST_WRITES", 0.01)
+    ended = []
+    state_of(app).observers.append(lambda *_: ended.append(True))
     async with app:
         store = store_of(app)
         add = store.add
 
         async def cancel_then_add(queue, jobs):
             await job.cancel()
-            return await add(queue, jobs)
+            created = await add(queue, jobs)
+            await eventually(lambda: ended)  # the reply is so slow that the attempt ends first
+            return created
 
         monkeypatch.setattr(store, "add", cancel_then_add)
         async with working(app, queues=["default"]):
