@@ -7,11 +7,13 @@ tests of one process, which `prefix` keeps apart: a test that harms a server sta
 """
 
 import contextlib
+import gc
 import os
 import shutil
 import uuid
 
 import pytest
+import structlog
 
 from tests.support import Ledger, MariaDB, Postgres, RedisCluster, RedisServer, WorkerProcess
 from tests.support.servers import Server
@@ -81,6 +83,19 @@ def pytest_collection_modifyitems(config, items):
     if dropped:
         config.hook.pytest_deselected(items=dropped)
         items[:] = kept
+
+
+def pytest_collection_finish():
+    # Otherwise each full garbage collection would walk every collected test again.
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def unconfigured_structlog():
+    """`capture_logs` leaves structlog marked as configured, which changes where lines go."""
+    yield
+    structlog.reset_defaults()
 
 
 @pytest.fixture(scope="session")

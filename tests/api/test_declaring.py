@@ -1,6 +1,7 @@
 """Declaring apps and tasks, and the mistakes that are refused on the spot."""
 
 import inspect
+import logging
 import pickle
 import subprocess
 import sys
@@ -131,6 +132,7 @@ def test_defining_an_app_opens_nothing(tmp_path, monkeypatch):
 
 async def test_with_no_url_jobs_go_to_a_file_that_is_named_once(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(logging.getLogger("asyncqueue"), "propagate", False)  # pytest has handlers
     async with App() as app:
         await app.enqueue("a")
         await app.enqueue("b")

@@ -69,7 +69,9 @@ def test_queues_take_several_values_and_weights(run, write, words, env, queues):
 def test_every_flag_has_a_variable(run, write):
     from asyncqueue.cli.worker import worker
 
-    assert all(each.envvar == f"ASYNCQUEUE_{each.name.upper()}" for each in worker.params)
+    for each in worker.params:
+        name = each.opts[0].removeprefix("--").replace("-", "_")
+        assert each.envvar == f"ASYNCQUEUE_{name.upper()}"
     write("tasks.py", SOURCE.format(queue="x"))
     env = {"ASYNCQUEUE_BURST": "true", "ASYNCQUEUE_CONCURRENCY": "7", "ASYNCQUEUE_LEASE": ""}
     assert started(run("worker", env=env))["concurrency"] == 7
