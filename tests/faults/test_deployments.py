@@ -252,7 +252,7 @@ async def test_a_running_worker_outlasts_a_spell_of_refused_credentials(connect,
 async def test_no_fault_puts_a_password_or_a_payload_in_the_logs(connect, spawn_worker):
     with RedisServer(requirepass="hunter2") as redis, Proxy(redis) as proxy:
         app = connect(redis.url)
-        worker = spawn_worker(TARGET, "--log-level", "debug", "--lease", "1", url=proxy.url)
+        worker = spawn_worker(TARGET, "--log-level=debug", "--lease=1", "--grace=1", url=proxy.url)
         for task, arguments in [("block", {"seconds": 1}), ("refuse", {}), ("unheard of", {})]:
             await app.enqueue(task, {"secret": "confidential", **arguments})
         await worker.logged("event loop blocked")
