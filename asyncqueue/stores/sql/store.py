@@ -41,7 +41,7 @@ from asyncqueue.stores.contract.store import (
 )
 from asyncqueue.stores.contract.transfer import JobCopy
 from asyncqueue.stores.sql.dialects.base import Connection, Dialect, RowLocked, Work, drive
-from asyncqueue.stores.sql.engines.base import Engine, Mode
+from asyncqueue.stores.sql.engines.base import Engine
 from asyncqueue.stores.sql.engines.caller import CallerConnection, wrap_connection
 from asyncqueue.stores.sql.runner import LONG_WAIT, SHORT_WAIT, Runner
 from asyncqueue.stores.sql.schema import migrations
@@ -70,7 +70,6 @@ from asyncqueue.stores.sql.verbs.transaction import locking, locking_existing
 from asyncqueue.values.backoff import backoff
 from asyncqueue.values.limits import Limits
 from asyncqueue.values.model import Finding, Sample, State
-
 
 FAIL_FAST_TIME = 3
 """Longer than callers pause between their tries."""
