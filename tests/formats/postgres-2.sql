@@ -344,5 +344,3 @@ SELECT setval('asyncqueue_jobs_seq_seq', 10);
 SELECT setval('asyncqueue_entries_seq_seq', 6);
 
 SELECT setval('asyncqueue_changes_seq_seq', 1);
-
-SELECT setval('asyncqueue_flush', 1);

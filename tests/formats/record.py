@@ -51,7 +51,9 @@ def record_sqlite(run):
 def record_postgres(run):
     with Postgres() as server:
         text = dump(run, server, "public", "'\\x{}'", " OVERRIDING SYSTEM VALUE")
-        for name, value in server.sql("SELECT sequencename, last_value FROM pg_sequences"):
+        # Only the tables' own sequences: any other comes with the routines, on first use.
+        sequences = "SELECT sequencename, last_value FROM pg_sequences WHERE sequencename ~ '_seq$'"
+        for name, value in server.sql(sequences):
             text += f"SELECT setval('{name}', {value or 1}){SEPARATOR}"
         return text
 
