@@ -37,6 +37,8 @@ class CrashRecord:
     probation: int = 0
     """Milliseconds after which a running suspect has outlived its last crash, and no longer makes
     other suspects wait."""
+    regrouped: bool = False
+    """It has had its one run in a set that was larger than its crashes allow."""
 
     @classmethod
     def parse(cls, note: str) -> Self | None:
@@ -46,8 +48,10 @@ class CrashRecord:
         match [*map(int, words)]:
             case [attempts]:
                 return cls(attempts)
-            case [attempts, crashes, charged, alone, started_at, probation]:
-                return cls(attempts, crashes, charged, bool(alone), started_at, probation)
+            case [attempts, crashes, charged, alone, started_at, probation, regrouped]:
+                return cls(
+                    attempts, crashes, charged, bool(alone), started_at, probation, bool(regrouped)
+                )
         return None
 
     @classmethod
@@ -69,6 +73,16 @@ class CrashRecord:
     @property
     def set_size(self) -> int:
         return _SET_SIZES.get(self.crashes, 1)
+
+    def set_size_beside(self, cleared: int, uptime: float) -> int:
+        """The size in a process that has lived for `uptime` seconds, and run `cleared` suspects to
+        their ends which were to run alone.
+
+        One culprit leaves fewer of those than its last set held. More point to kills from outside,
+        and if the process has outlived this job's last crash too, the kills seem to be over.
+        """
+        is_calm = cleared >= min(_SET_SIZES.values()) and uptime * 1000 > self.probation
+        return cleared if is_calm and self.set_size == 1 and not self.regrouped else self.set_size
 
     def at_claim(self, attempt: int, now: int, lease: int) -> Self:
         """The record once the crashes since it was written have been charged or refunded."""

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 _SHORTEST_DEFERRAL = 0.1
 _LONGEST_DEFERRAL = 10.0
+_MOST_RETURNING = 16
 
 _by_loop: WeakKeyDictionary[asyncio.AbstractEventLoop, Suspects] = WeakKeyDictionary()
 
@@ -33,6 +34,7 @@ class _Probation:
     began: float
     ends: float
     set_size: int
+    is_due_alone: bool
 
 
 class Suspects:
@@ -48,6 +50,9 @@ class Suspects:
         self._changed: dict[Attempt, None] = {}
         self._reviews: list[asyncio.Task[None]] = []
         self._gathering = False
+        self._began = monotonic()
+        self._started_due_alone = 0
+        self._last_returns: dict[int, float] = {}
 
     @classmethod
     def here(cls) -> Suspects:
@@ -109,24 +114,34 @@ class Suspects:
         running = {attempt: p for attempt, p in self._running.items() if not attempt.is_over}
         members = [probation for probation in running.values() if probation.ends > now]
         size = min((member.set_size for member in members), default=len(suspects))
+        cleared = self._started_due_alone - sum(p.is_due_alone for p in running.values())
         admitted = []
         for attempt, record in suspects:
-            if len(members) < min(size, record.set_size):
-                size = min(size, record.set_size)
-                members.append(_Probation(now, now + record.probation / 1000, record.set_size))
+            its_size = record.set_size_beside(cleared, now - self._began)
+            if len(members) < min(size, its_size):
+                size, is_due_alone = min(size, its_size), record.set_size == 1
+                ends = now + record.probation / 1000
+                members.append(_Probation(now, ends, its_size, is_due_alone))
                 self._running[attempt] = members[-1]
-                admitted.append((attempt, record))
+                self._started_due_alone += is_due_alone
+                regrouped = record.regrouped or its_size > record.set_size
+                admitted.append((attempt, replace(record, regrouped=regrouped)))
             else:
                 self._write(attempt, record.at_rest(record.attempts))
-                # The longer the set has run, the less often those that wait for it ask again.
-                age = now - members[0].began
-                delay = min(max(age / 2, _SHORTEST_DEFERRAL), _LONGEST_DEFERRAL)
+                delay = self._deferral(now, now - members[0].began, min(its_size, _MOST_RETURNING))
                 attempt.ruling = outcomes.deferred(attempt.claimed, attempt.token, delay)
         for attempt, record in admitted:
             self._write(attempt, replace(record, alone=len(members) == 1, started_at=attempt.now))
         for attempt in running if admitted else ():
             if attempt.crash_record and attempt.crash_record.alone:
                 self._write(attempt, replace(attempt.crash_record, alone=False))
+
+    def _deferral(self, now: float, set_age: float, set_size: int) -> float:
+        """The longer the set has run, the less often those that wait for it ask again. And they
+        come back a set at a time, or a crowd of them would take every claim from new jobs."""
+        returns = max(self._last_returns.get(set_size, now), now) + _SHORTEST_DEFERRAL / set_size
+        self._last_returns[set_size] = returns
+        return max(min(max(set_age / 2, _SHORTEST_DEFERRAL), _LONGEST_DEFERRAL), returns - now)
 
     def _write(self, attempt: Attempt, record: CrashRecord) -> None:
         attempt.crash_record = record

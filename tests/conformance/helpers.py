@@ -55,11 +55,12 @@ def skip_ahead(app, seconds):
     state_of(app).client.backend.advance(seconds * 1000)
 
 
-async def crash_with(app, job):
-    """Do what a worker does that claims the job and dies."""
+async def crash_with(app, *jobs):
+    """Do what a worker does that claims the jobs and dies."""
     async with app:
         store = state_of(app).client.session().store
-        assert await Claimer(store, uuid.uuid4().hex, job.queue).take(lease=1) == [job.id]
+        taken = await Claimer(store, uuid.uuid4().hex, jobs[0].queue).take(len(jobs), lease=1)
+        assert taken == [job.id for job in jobs]
         await let_pass(store, 1)
 
 

@@ -1,6 +1,7 @@
 """Who pays for a crash. Here a worker only seems to die; tests/faults kills real ones."""
 
 import asyncio
+import time
 from collections import Counter
 
 import pytest
@@ -9,6 +10,7 @@ from asyncqueue import Retry, Worker, current_job
 from asyncqueue.api.app import state_of
 from asyncqueue.api.context import running_job
 from asyncqueue.stores.contract.records import ExchangeResult
+from asyncqueue.worker import suspects
 from tests.conformance.contract.driver import let_pass
 from tests.conformance.helpers import HOUR, WAIT, Gate, counts, crash_with, drain, reaches, recorder
 from tests.support import eventually
@@ -161,6 +163,66 @@ async def test_a_suspect_that_outlives_its_crashes_stops_holding_up_the_others(a
             await crash_with(app, jobs[-1])
     async with Worker(app, lease=0.3, grace=0):
         await gate.holds(2)
+
+
+async def after_four_crashes(app, task, values):
+    jobs = await app.enqueue_many(task.call(value) for value in values)
+    for _ in range(4):
+        await crash_with(app, *jobs)
+    return jobs
+
+
+@one_store
+async def test_a_crowd_of_suspects_does_not_come_back_all_at_once(app):
+    gate = Gate(app)
+    await after_four_crashes(app, gate.task, range(40))
+
+    async def due_times():
+        return [info.run_at async for info in app.queue().jobs("scheduled")]
+
+    async def spread():
+        due = await due_times()
+        return len(due) > 20 and (max(due) - min(due)).total_seconds() > 2
+
+    async with Worker(app, grace=0):
+        await eventually(spread)
+        assert len(gate.running) == 1
+
+
+@pytest.fixture
+def outlive_the_crashes(monkeypatch):
+    """Call it, and the process has been up for longer than any of the crashes took to come."""
+    return lambda: monkeypatch.setattr(suspects, "monotonic", lambda: time.monotonic() + 60)
+
+
+@one_store
+async def test_sets_grow_again_after_a_storm_of_kills(app, outlive_the_crashes):
+    gate = Gate(app)
+    record, _ = recorder(app)
+    await after_four_crashes(app, record, "abcd")
+    async with Worker(app, grace=0):
+        await settled(app, completed=4)
+    outlive_the_crashes()
+    await after_four_crashes(app, gate.task, range(6))
+    async with Worker(app, grace=0):
+        await gate.holds(4)
+        await eventually(app.queue().counts, counts(completed=4, active=4, scheduled=2))
+
+
+@one_store
+async def test_a_culprit_gets_into_a_grown_set_only_once(app, host, outlive_the_crashes):
+    work = poison_and_healthy(app, host)
+    async with app:
+        await after_four_crashes(app, work, [False] * 4)
+        async with Worker(app, grace=0):
+            await settled(app, completed=4)
+        outlive_the_crashes()
+        [culprit, *_] = await after_four_crashes(app, work, [True, False, False, False])
+        async with host:
+            healthy = await settled(app, completed=7, failed=1)
+    assert host.crashes <= 5
+    assert {info.attempts for info in healthy} == {2}
+    assert (await culprit.info()).error.type == "WorkerCrashed"
 
 
 @one_store
