@@ -16,6 +16,8 @@ from tests.support import Proxy, eventually_sync
 _SILENCE = 6.0
 """The most seconds that a client takes to give up a silent connection."""
 _TICK = 0.2
+_WAKING = 0.1
+"""Seconds in which a thawed process may not yet have run."""
 _LEAST_REQUEST = 100
 """A request of more bytes than this is no greeting, ping or commit."""
 
@@ -29,6 +31,9 @@ class Storm(ExitStack):
         self._current = {}
         self._ended = set()
         self._all = []
+        self._max_stall = 2 * settings.lease + 5
+        self._freezes = {}
+        self._may_stall = set()
 
     def gather(self):
         for name in WORKERS + PRODUCERS:
@@ -92,6 +97,7 @@ class Storm(ExitStack):
             for process in self._all
             if process.pid not in self._ended | poisoned
             and (process.name in WORKERS or process.code != 0)
+            and not (process.pid in self._may_stall and "Timeout (" in process.output)
         ]
 
     def _course(self, fault):
@@ -104,7 +110,7 @@ class Storm(ExitStack):
             case "stop worker":
                 self._replace(process, signal.SIGTERM)
             case "pause worker" | "freeze worker":
-                with self._hindering(name), ExitStack() as also:
+                with self._hindering(name), self._timing_freeze(process), ExitStack() as also:
                     process.signal(signal.SIGSTOP)
                     if self.store.is_blocked():
                         also.enter_context(self._hindering(STORE))
@@ -150,6 +156,17 @@ class Storm(ExitStack):
         yield
         self._note(records.Hindered(target, began, time.time() + lingers))
 
+    @contextmanager
+    def _timing_freeze(self, process):
+        """Freezes that follow each other at once are one stall, and `max_stall` rightly ends it."""
+        now = time.time()
+        began, thawed = self._freezes.get(process.pid, (now, 0))
+        began = began if now - thawed < _WAKING else now
+        yield
+        self._freezes[process.pid] = began, time.time()
+        if time.time() - began > self._max_stall:
+            self._may_stall.add(process.pid)
+
     def _replace(self, process, number):
         self._end(process, number)
         if process.name in PRODUCERS:  # two at once would both write its progress
@@ -173,7 +190,7 @@ class Storm(ExitStack):
         if name in WORKERS:
             module = workload.__name__
             arguments = ["worker", f"{module}:app", "--queues", *workload.QUEUES, "--no-log-jobs"]
-            arguments += ["--max-stall", 2 * settings.lease + 5, "--max-isolated", 1]
+            arguments += ["--max-stall", self._max_stall, "--max-isolated", 1]
         else:
             module, arguments = producer.__name__, [name, json.dumps(asdict(settings))]
         process = self._current[name] = Forked(name, module, arguments, self.folder, environment)
