@@ -8,19 +8,22 @@ tests of one process, which `prefix` keeps apart: a test that harms a server sta
 
 import contextlib
 import gc
+import inspect
 import os
 import shutil
-import uuid
 
 import pytest
 import structlog
 
 from tests.support import Ledger, MariaDB, Postgres, RedisCluster, RedisServer, WorkerProcess
+from tests.support.prefixes import UsedPrefixes, new_prefix
 from tests.support.servers import Server
 
 MEMORY_DISK = "/dev/shm"
 STORES = ["memory", "sqlite", "redis", "cluster", "postgres", "mariadb", "mssql"]
 MSSQL_URL = os.environ.get("ASYNCQUEUE_TEST_MSSQL_URL")
+SHARED_SUITES = ("tests.conformance.", "tests.workflows.", "tests.dashboard.")
+LONGEST = ("test_chaos.py", "test_package.py")
 SERVER_FIXTURES = {
     "redis": "redis_server",
     "cluster": "redis_cluster",
@@ -46,6 +49,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "stores(*names, exclude=()): the stores a test runs on")
+    config.addinivalue_line("markers", "fresh: its workers are fresh interpreters")
     for name in chosen_stores(config):
         if name not in STORES:
             raise pytest.UsageError(f"unknown store {name!r}; choose from {', '.join(STORES)}")
@@ -82,13 +86,15 @@ def pytest_collection_modifyitems(config, items):
         (kept if kind is None or kind in chosen else dropped).append(item)
     if dropped:
         config.hook.pytest_deselected(items=dropped)
-        items[:] = kept
+    # Or one process would still be busy with these when the others have finished.
+    items[:] = sorted(kept, key=lambda item: item.path.name not in LONGEST)
 
 
 def pytest_collection_finish():
     # Otherwise each full garbage collection would walk every collected test again.
     gc.collect()
     gc.freeze()
+    gc.set_threshold(20_000, 10, 10)
 
 
 @pytest.fixture(autouse=True)
@@ -139,9 +145,28 @@ def store_url(request, store_kind, tmp_path):
     return urls[store_kind]
 
 
+@pytest.fixture(scope="session")
+def used_prefixes():
+    """For each SQL server, the prefixes that tests have finished with."""
+    pools = {}
+    yield lambda server: pools.setdefault(server, UsedPrefixes(server))
+    for pool in pools.values():
+        pool.close()
+
+
 @pytest.fixture
-def prefix():
-    return f"t{uuid.uuid4().hex[:12]}"
+def prefix(request, used_prefixes):
+    """A prefix with no jobs. It is also new, unless the test can't tell the difference."""
+    kind = request.getfixturevalue("store_kind") if "store_kind" in request.fixturenames else None
+    looks_below = "prefix" in inspect.signature(request.function).parameters or (
+        {"spawn_worker", "raw"} & {*request.fixturenames}
+    )
+    in_shared_suite = request.module.__name__.startswith(SHARED_SUITES)
+    if kind in ("postgres", "mariadb") and in_shared_suite and not looks_below:
+        with used_prefixes(request.getfixturevalue(SERVER_FIXTURES[kind])).lend() as prefix:
+            yield prefix
+    else:
+        yield new_prefix()
 
 
 @pytest.fixture
@@ -186,9 +211,10 @@ def spawn_worker(request, prefix, ledger, tmp_path):
     """`spawn_worker("tests.x.tasks:app", "--burst")` starts a `WorkerProcess`.
 
     It gets this test's prefix and ledger, and its store unless given `url=`. Its output is shown
-    if the test fails.
+    if the test fails. A test that is marked `fresh` gets fresh interpreters, and not forks.
     """
     defaults = {"prefix": prefix, "ledger": ledger, "cwd": tmp_path}
+    defaults["fresh"] = bool(request.node.get_closest_marker("fresh"))
     if "store_url" in request.fixturenames:
         defaults["url"] = request.getfixturevalue("store_url")
 

@@ -1,14 +1,12 @@
 """The manual's examples run, its links lead somewhere, and its reference is complete."""
 
-import os
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 import asyncqueue
+from tests.support import Python
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -18,7 +16,7 @@ RUNNER = """
 import ast, asyncio, inspect, sys, types
 
 page = sys.modules["tasks"] = types.ModuleType("tasks")
-code = compile(sys.stdin.read(), sys.argv[1], "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+code = compile(sys.argv[2], sys.argv[1], "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
 running = eval(code, vars(page))
 if inspect.iscoroutine(running):
     asyncio.run(running)
@@ -36,16 +34,9 @@ def program_of(page):
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [*filter(program_of, PAGES)], ids=lambda page: page.name)
 def test_a_pages_examples_run(page, tmp_path):
-    run = subprocess.run(
-        [sys.executable, "-c", RUNNER, str(page)],
-        input=program_of(page),
-        cwd=tmp_path,
-        env={**os.environ, "ASYNCQUEUE_URL": "memory://"},
-        capture_output=True,
-        text=True,
-        timeout=90,
-    )
-    assert run.returncode == 0, run.stderr
+    env = {"ASYNCQUEUE_URL": "memory://"}
+    with Python("-c", RUNNER, page, program_of(page), cwd=tmp_path, env=env) as run:
+        assert run.wait_sync(90) == 0, run.output
 
 
 def anchors_of(page):

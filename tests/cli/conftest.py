@@ -1,17 +1,12 @@
 import json
-import multiprocessing
 import os
-import sys
+import signal
 import textwrap
 from dataclasses import dataclass
 
 import pytest
 
-# Each command gets a real process, forked from one that has already paid for the imports.
-FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(
-    ["pytest", "redis.asyncio", "asyncqueue.cli.status", "asyncqueue.cli.worker", __name__]
-)
+from tests.support.forks import Fork
 
 
 @dataclass
@@ -36,18 +31,6 @@ class Outcome:
         return self.err
 
 
-def _main(words, folder, streams, env):
-    from asyncqueue.cli import main
-
-    os.chdir(folder)
-    os.environ.update(env)
-    for number, path in enumerate(streams):
-        os.dup2(os.open(path, os.O_RDWR), number)
-    sys.stdin = os.fdopen(0)
-    sys.argv = ["asyncqueue", *words]
-    main()
-
-
 @pytest.fixture
 def run(tmp_path, tmp_path_factory):
     """Run a command in `tmp_path`. It must succeed unless `check` is false."""
@@ -57,12 +40,14 @@ def run(tmp_path, tmp_path_factory):
     def run(*words, input=b"", env=None, check=True):
         for path, content in zip(streams, (input, b"", b""), strict=True):
             path.write_bytes(content)
-        child = FORKS.Process(target=_main, args=([*map(str, words)], tmp_path, streams, env or {}))
-        child.start()
-        child.join(60)
-        child.kill()
-        outcome = Outcome(child.exitcode, streams[1].read_text(), streams[2].read_text())
-        assert outcome.code is not None and not (check and outcome.code), outcome
+        env = {**os.environ, **(env or {})}
+        child = Fork(["-m", "asyncqueue", *words], streams=streams, env=env, cwd=tmp_path)
+        try:
+            code = child.wait(60)
+        finally:
+            child.send_signal(signal.SIGKILL)
+        outcome = Outcome(code, streams[1].read_text(), streams[2].read_text())
+        assert not (check and code), outcome
         return outcome
 
     return run

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from asyncqueue import App, Fail, Worker
-from tests.support import Process, eventually
+from tests.support import Python, eventually
 
 on_sqlite = pytest.mark.stores("sqlite")
 
@@ -115,7 +115,7 @@ async def test_move_asks_first_and_reports_what_stayed(app, cli):
 
 
 async def kill_half_way(words, arrived):
-    with Process([sys.executable, "-m", "asyncqueue", *words]) as command:
+    with Python("-m", "asyncqueue", *words) as command:
         await eventually(arrived, interval=0.005)
         command.kill()
 

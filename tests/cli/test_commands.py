@@ -3,7 +3,6 @@
 import asyncio
 import signal
 import sqlite3
-import sys
 from contextlib import closing
 
 import httpx
@@ -11,7 +10,7 @@ import pytest
 
 from asyncqueue import App, Cron, Limit, Retry, Worker, current_job
 from tests.formats.record import FOLDER
-from tests.support import Port, Process, Proxy, eventually
+from tests.support import Port, Proxy, Python, eventually
 
 on_sqlite = pytest.mark.stores("sqlite")
 HOSTILE = "\x1b]0;title\x07[bold red]:smile:[/] \x9b2J\u202e"
@@ -89,7 +88,7 @@ async def test_status_says_why_a_queue_is_not_moving(app, cli):
 async def test_watch_follows_the_queue_until_ctrl_c(app, store_url, prefix):
     await app.enqueue("a")
     words = ["status", "--watch", "--url", store_url, "--prefix", prefix]
-    with Process([sys.executable, "-m", "asyncqueue", *words]) as watch:
+    with Python("-m", "asyncqueue", *words) as watch:
         await eventually(lambda: "1 unfinished job" in watch.output)
         await app.enqueue("a")
         await eventually(lambda: "2 unfinished jobs" in watch.output)
@@ -272,7 +271,7 @@ async def test_migrate_makes_the_schema_or_prints_it(make_app, cli, tmp_path, by
 async def test_the_dashboard_is_served_until_sigterm(app, store_url, prefix):
     await app.enqueue("a", queue="hooks")
     words = ["dashboard", "--port", "0", "--url", store_url, "--prefix", prefix]
-    with Process([sys.executable, "-m", "asyncqueue", *words]) as server:
+    with Python("-m", "asyncqueue", *words) as server:
         url = (await server.logged("dashboard started"))["url"]
         page = await eventually(
             lambda: httpx.get(url, trust_env=False), ignore=[httpx.ConnectError]

@@ -5,7 +5,7 @@ import pytest
 
 from tests.support import eventually
 
-pytestmark = [pytest.mark.slow, pytest.mark.stores("sqlite")]
+pytestmark = [pytest.mark.slow, pytest.mark.fresh, pytest.mark.stores("sqlite")]
 
 TASKS = "tests.cli.tasks:app"
 MODES = pytest.mark.parametrize("flags", [[], ["--processes", "1"]], ids=["alone", "supervised"])

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import Port, eventually
 
-pytestmark = [pytest.mark.slow, pytest.mark.stores("sqlite")]
+pytestmark = [pytest.mark.slow, pytest.mark.fresh, pytest.mark.stores("sqlite")]
 
 TASKS = "tests.cli.tasks:app"
 

@@ -1,14 +1,13 @@
 """Named limiters, shared by several apps as by separate processes."""
 
 import asyncio
-import sys
 from contextlib import AsyncExitStack
 
 import pytest
 
 from asyncqueue import ConfigurationError, Limit, LimiterInfo
 from tests.conformance.helpers import HOUR, WAIT, shared_stores, skip_ahead
-from tests.support import Process, eventually
+from tests.support import Python, eventually
 from tests.support.processes import PREFIX_VARIABLE
 from tests.support.programs import ROOT
 
@@ -154,7 +153,7 @@ with app_from_env().limiter("provider", Limit(concurrency=1), lease=1).acquire_s
 async def test_a_killed_holders_share_returns(app, store_url, prefix):
     limiter = app.limiter("provider", Limit(concurrency=1))
     env = {"ASYNCQUEUE_URL": store_url, PREFIX_VARIABLE: prefix}
-    with Process([sys.executable, "-c", HOLDER], env=env, cwd=ROOT) as holder:
+    with Python("-c", HOLDER, env=env, cwd=ROOT) as holder:
         await eventually(lambda: "holding" in holder.output)
         holder.kill()
     async with limiter.acquire(timeout=WAIT):

@@ -15,7 +15,7 @@ from tests.conformance.helpers import ONCE, WAIT, Gate, counts, drain, reaches
 from tests.faults.helpers import TARGET, Stopwatch, local_stores
 from tests.support import Process, eventually
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.fresh]
 OVERTIME = 6
 
 

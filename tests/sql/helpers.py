@@ -1,10 +1,9 @@
 import contextlib
 import sqlite3
-import sys
 
 from asyncqueue.stores import StoreOptions, load_backend
 from asyncqueue.stores.contract.records import Signal
-from tests.support import Process, eventually
+from tests.support import Python, eventually
 from tests.support.programs import ROOT
 
 SERVERS = ("postgres", "mariadb")
@@ -31,7 +30,7 @@ async def hearing(store, queue="q", worker="listener"):
 
 def program(name, *arguments):
     """One of the functions in `programs`, in a process of its own."""
-    return Process([sys.executable, "-m", "tests.sql.programs", name, *arguments], cwd=ROOT)
+    return Python("-m", "tests.sql.programs", name, *arguments, cwd=ROOT)
 
 
 async def succeed(processes):

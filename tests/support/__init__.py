@@ -7,7 +7,7 @@ ends with the process that started it, even if that one is killed.
 from importlib import import_module
 
 from tests.support.ledger import Ledger
-from tests.support.processes import Process, WorkerProcess, app_from_env
+from tests.support.processes import Process, Python, WorkerProcess, app_from_env
 from tests.support.programs import find_program
 from tests.support.proxy import Proxy
 from tests.support.servers import Port
@@ -21,6 +21,7 @@ __all__ = [
     "Postgres",
     "Process",
     "Proxy",
+    "Python",
     "RedisCluster",
     "RedisSentinel",
     "RedisServer",

@@ -10,6 +10,7 @@ import tempfile
 
 from tests.support import ledger as ledgers
 from tests.support import reaper
+from tests.support.forks import Fork
 from tests.support.programs import ROOT
 from tests.support.waiting import DEADLINE, eventually, eventually_sync
 
@@ -30,16 +31,9 @@ class Process:
         self.command = [str(word) for word in command]
         self._ending = ending
         self._final_output = None
-        self._file = tempfile.TemporaryFile("a+b")  # noqa: SIM115 (it lives until `close`)
-        self.popen = subprocess.Popen(
-            self.command,
-            env={**os.environ, **{name: str(value) for name, value in (env or {}).items()}},
-            stdin=subprocess.DEVNULL,
-            stdout=self._file,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-            **popen,
-        )
+        self._file = tempfile.NamedTemporaryFile("a+b")  # noqa: SIM115 (it lives until `close`)
+        added = {name: str(value) for name, value in (env or {}).items()}
+        self.popen = self._start({**os.environ, **added}, **popen)
         self.pid = self.popen.pid
         reaper.watch(self.pid, ending)
 
@@ -138,13 +132,38 @@ class Process:
         self._final_output = self.output
         self._file.close()
 
+    def _start(self, env, **popen):
+        streams = {"stdin": subprocess.DEVNULL, "stdout": self._file, "stderr": subprocess.STDOUT}
+        return subprocess.Popen(self.command, env=env, start_new_session=True, **streams, **popen)
+
     def _exited(self):
         assert not self.alive, f"still running: {self.command}\n{self.output[-4000:]}"
         return True
 
 
-class WorkerProcess(Process):
-    """`python -m asyncqueue worker TARGET FLAGS...`, able to import from `tests`.
+class Python(Process):
+    """`python WORDS...`, able to import from `tests`, and forked with the package imported.
+
+    It is a `fresh` interpreter if that is asked for, or if `env` has a variable of Python's own.
+    Ask for one to test what a process imports, or how it exits.
+    """
+
+    def __init__(self, *words, env=None, fresh=False, **options):
+        env = env or {}
+        self._fresh = fresh or any(name.startswith("PYTHON") for name in env)
+        path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
+        env = {"PYTHONPATH": path, "PYTHONUNBUFFERED": "1", **env}
+        super().__init__([sys.executable, *words], env=env, **options)
+
+    def _start(self, env, **popen):
+        if self._fresh:
+            return super()._start(env, **popen)
+        streams = os.devnull, self._file.name, self._file.name
+        return Fork(self.command[1:], streams=streams, env=env, **popen)
+
+
+class WorkerProcess(Python):
+    """`python -m asyncqueue worker TARGET FLAGS...`.
 
     The target's module takes up `url` and `prefix` with `app_from_env()`, and the ledger with
     `Ledger()`.
@@ -155,12 +174,10 @@ class WorkerProcess(Process):
             "ASYNCQUEUE_URL": url,
             PREFIX_VARIABLE: prefix,
             ledgers.VARIABLE: ledger and ledger.path,
-            "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)])),
-            "PYTHONUNBUFFERED": "1",
             **(env or {}),
         }
         super().__init__(
-            [sys.executable, "-m", "asyncqueue", "worker", target, *flags],
+            *("-m", "asyncqueue", "worker", target, *flags),
             env={name: value for name, value in settings.items() if value is not None},
             **popen,
         )

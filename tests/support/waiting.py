@@ -11,7 +11,8 @@ _TRUTHY = object()
 async def eventually(probe, equals=_TRUTHY, *, timeout=DEADLINE, interval=0.02, ignore=()):
     """Call `probe`, sync or async, until its value is true or `equals`; return that value.
 
-    A failed `assert` inside the probe, or an error among `ignore`, means "not yet".
+    A failed `assert` inside the probe, or an error among `ignore`, means "not yet". The pause
+    between calls grows from `interval`, or long waits would use up the machine.
     """
     deadline = time.monotonic() + timeout
     while True:
@@ -25,7 +26,7 @@ async def eventually(probe, equals=_TRUTHY, *, timeout=DEADLINE, interval=0.02, 
             last = error
         if time.monotonic() > deadline:
             _give_up(probe, equals, last, timeout)
-        await asyncio.sleep(interval)
+        await asyncio.sleep(_pause(interval, deadline - timeout))
 
 
 def eventually_sync(probe, equals=_TRUTHY, *, timeout=DEADLINE, interval=0.02, ignore=()):
@@ -39,7 +40,11 @@ def eventually_sync(probe, equals=_TRUTHY, *, timeout=DEADLINE, interval=0.02, i
             last = error
         if time.monotonic() > deadline:
             _give_up(probe, equals, last, timeout)
-        time.sleep(interval)
+        time.sleep(_pause(interval, deadline - timeout))
+
+
+def _pause(interval, began):
+    return max(interval, min((time.monotonic() - began) / 10, 0.2))
 
 
 def _holds(value, equals):
