@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cache
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
@@ -57,20 +58,24 @@ _FILTERS: list[Callable[..., object]] = [
 ]
 
 
+@cache
+def _templates(*, read_only: bool) -> Environment:
+    templates = Environment(
+        loader=FileSystemLoader(Path(__file__).with_name("templates")),
+        autoescape=True,
+        undefined=StrictUndefined,
+        auto_reload=False,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters.update({each.__name__: each for each in _FILTERS})
+    templates.globals.update(link=forms.link, TONES=_TONES, CRASHED=CRASHED, writable=not read_only)
+    return templates
+
+
 class Renderer:
     def __init__(self, *, read_only: bool) -> None:
-        self._templates = Environment(
-            loader=FileSystemLoader(Path(__file__).with_name("templates")),
-            autoescape=True,
-            undefined=StrictUndefined,
-            auto_reload=False,
-            trim_blocks=True,
-            lstrip_blocks=True,
-        )
-        self._templates.filters.update({each.__name__: each for each in _FILTERS})
-        self._templates.globals.update(
-            link=forms.link, TONES=_TONES, CRASHED=CRASHED, writable=not read_only
-        )
+        self._templates = _templates(read_only=read_only)
 
     def render(self, request: Request, page: Page) -> Response:
         given = request.query_params.multi_items()
