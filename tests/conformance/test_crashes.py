@@ -23,6 +23,8 @@ class Host:
 
     def __init__(self, app, monkeypatch):
         self.app, self.crashes = app, 0
+        self.forgets = True
+        """Each worker is as in a new process, and knows nothing of earlier suspects."""
         self._store = store = state_of(app).client.session().store
         self._dead, self._locks, self._task = asyncio.Event(), [], None
         exchange, amend = store.exchange, store.amend
@@ -63,6 +65,8 @@ class Host:
                 await self._store.extend("default", locks, 1)
             await let_pass(self._store, 1)
             self.crashes += 1
+            if self.forgets:
+                suspects._by_loop.clear()
             self._dead.clear()
 
 
@@ -211,7 +215,7 @@ async def test_sets_grow_again_after_a_storm_of_kills(app, outlive_the_crashes):
 
 @one_store
 async def test_a_culprit_gets_into_a_grown_set_only_once(app, host, outlive_the_crashes):
-    work = poison_and_healthy(app, host)
+    work, host.forgets = poison_and_healthy(app, host), False
     async with app:
         await after_four_crashes(app, work, [False] * 4)
         async with Worker(app, grace=0):

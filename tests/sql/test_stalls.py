@@ -10,6 +10,7 @@ import pytest
 from asyncqueue import StoreUnavailable
 from asyncqueue.stores.sql.dialects import postgres
 from asyncqueue.stores.sql.engines import pool, postgres_connection
+from asyncqueue.stores.sql.verbs.locked_queue import LockedQueue
 from tests.conformance.contract.driver import HOUR, Claimer, add
 from tests.sql.helpers import SERVERS, opened
 from tests.support import Process, Proxy, eventually
@@ -67,6 +68,35 @@ async def test_a_worker_that_freezes_while_it_receives_jobs(store, admin, prefix
         else:
             # One try: it would fail if the wait for the queue's lock timed out.
             assert await Claimer(store).take() == ["2"]
+
+
+@pytest.mark.slow
+@pytest.mark.stores(*SERVERS)
+async def test_workers_that_freeze_while_they_wait_never_get_the_queue(
+    store, admin, prefix, monkeypatch
+):
+    """Or each would hold it for as long again, while still others froze behind them."""
+    await add(store, "a")
+    await Claimer(store).exchange()
+    lock, asked = LockedQueue.lock_existing, []
+
+    async def lock_and_freeze(locked):
+        asked.append(locked)
+        try:
+            await lock(locked)
+        finally:
+            await asyncio.Event().wait()
+
+    async with opened(url_with(admin.url, "off"), prefix=prefix) as frozen:
+        with monkeypatch.context() as patch:
+            patch.setattr(LockedQueue, "lock_existing", lock_and_freeze)
+            stuck = asyncio.gather(
+                *(Claimer(frozen, name).take() for name in "xyz"), return_exceptions=True
+            )
+            await eventually(lambda: len(asked), 3)
+        async with opened(url_with(admin.url, "off"), prefix=prefix) as healthy:
+            assert await Claimer(healthy, "healthy").take() == ["a"]
+    assert {type(error) for error in await stuck} == {StoreUnavailable}
 
 
 async def count_active(store):

@@ -13,6 +13,9 @@ ABANDONED = 5
 """Seconds after which a transaction is ended if its client has frozen or been cut off."""
 LOCK_WAIT = ABANDONED + 1
 """Seconds for which a statement waits for a lock."""
+LOCK_TRY = 1
+"""The same within a transaction, which is then begun again. A client that froze while it waited
+would otherwise be given the lock, and hold everyone up for `ABANDONED` seconds more."""
 NOWAIT_MS = 10
 PATIENCE = LOCK_WAIT + 2
 """Seconds that one round trip may take."""
@@ -20,7 +23,7 @@ MIGRATION_PATIENCE = 3600
 
 
 class Conflict(Exception):
-    """The server chose this transaction to end a deadlock. It can simply run again."""
+    """The transaction lost a deadlock, or waited too long for a lock. It can simply run again."""
 
 
 class ServerConnection(Connection):
@@ -30,12 +33,14 @@ class ServerConnection(Connection):
     """Whether the server has answered since the connection left the pool."""
     called = False
     """Whether the current work is a `call`."""
+    waits_in_turns = False
+    """Whether the current transaction waits for a lock for `LOCK_TRY`, and should then try again."""
 
     def prepare(self) -> None:
         """Forget the previous work."""
         self.notices = []
         self.patience = PATIENCE
-        self.answered = self.called = False
+        self.answered = self.called = self.waits_in_turns = False
 
     @abstractmethod
     async def begin(self, mode: Mode) -> None:

@@ -27,6 +27,7 @@ from asyncqueue.stores.sql.dialects.mysql_options import Tls, tls_context, tls_m
 from asyncqueue.stores.sql.engines.base import MissingSchema, Mode
 from asyncqueue.stores.sql.engines.connection import (
     ABANDONED,
+    LOCK_TRY,
     LOCK_WAIT,
     Conflict,
     ServerConnection,
@@ -81,14 +82,18 @@ class MySqlConnection(ServerConnection):
         self._mode = mode
         if mode not in ("read", "autocommit"):
             # MySQL can limit how long a connection idles, but not how long a transaction does.
-            wait = self.dialect.least_wait if mode == "nowait" else LOCK_WAIT
+            wait = LOCK_WAIT if mode == "schema" else self._lock_wait(nowait=mode == "nowait")
             limits = f"wait_timeout = {ABANDONED}, innodb_lock_wait_timeout = {wait}"
             start = "; START TRANSACTION" if mode == "schema" else _START_GUARDED
             await self.query(Statement(f"SET SESSION {limits}{start}"))
 
     async def set_nowait(self, nowait: bool) -> None:
-        wait = self.dialect.least_wait if nowait else LOCK_WAIT
+        wait = self._lock_wait(nowait=nowait)
         await self.query(Statement(f"SET SESSION innodb_lock_wait_timeout = {wait}"))
+
+    def _lock_wait(self, *, nowait: bool) -> int:
+        self.waits_in_turns = not nowait
+        return self.dialect.least_wait if nowait else LOCK_TRY
 
     async def commit(self) -> None:
         await self._end("COMMIT" if self._mode == "schema" else _COMMIT_GUARDED)

@@ -138,9 +138,9 @@ class Pool:
                     result = await self._attempt(work, mode)
                 except _Stale:
                     pass
-                except Conflict:
+                except Conflict as conflict:
                     if self._loop.time() > deadline:
-                        raise StoreUnavailable(
+                        raise conflict.__cause__ or StoreUnavailable(
                             f"{description} kept ending the transaction in a deadlock"
                         ) from None
                     await asyncio.sleep(next(pauses))
@@ -166,7 +166,10 @@ class Pool:
         except BaseException as error:
             explained = self._backend.explain(error) if isinstance(error, Exception) else error
             if connection is not None and isinstance(explained, RowLocked) and mode != "schema":
+                try_again = connection.waits_in_turns and explained is not error
                 await self._salvage(connection)
+                if try_again:
+                    raise Conflict from explained
             else:
                 self._discard([] if connection is None else [connection])
                 if isinstance(explained, StoreUnavailable):

@@ -20,6 +20,7 @@ from asyncqueue.stores.sql.dialects.postgres import Postgres
 from asyncqueue.stores.sql.engines.base import Mode
 from asyncqueue.stores.sql.engines.connection import (
     ABANDONED,
+    LOCK_TRY,
     LOCK_WAIT,
     NOWAIT_MS,
     PATIENCE,
@@ -48,6 +49,7 @@ _FOR_MIGRATION = (
     f"SET LOCAL idle_in_transaction_session_timeout = {ABANDONED * 1000}"
 )
 _NOWAIT = f"SET LOCAL lock_timeout = {NOWAIT_MS}"
+_IN_TURNS = f"SET LOCAL lock_timeout = {LOCK_TRY * 1000}"
 _PATIENT = f"SET LOCAL lock_timeout = {LOCK_WAIT * 1000}"
 # The idle timeout doesn't run while the server waits for the rest of a request, or for its client
 # to take a reply. Such a transaction is ended in time for those that it blocks to have waited less
@@ -95,24 +97,26 @@ class PostgresConnection(ServerConnection):
         self.raw = raw
         self.pooled = pooled
         self._in_transaction = False
-        self._nowait = False
         self._turn: list[str] = []
         """What an exchange has left to be done with its commit."""
         self._passing_on: dict[int, str] = {}
 
     async def begin(self, mode: Mode) -> None:
-        self._nowait = mode == "nowait"
         self._turn, self._passing_on = [], {}
         self._in_transaction = mode != "autocommit" and (mode != "read" or self.pooled)
         if mode == "schema":
             await self._script(_START + _FOR_MIGRATION + _MARK)
         elif self._in_transaction:
             settings = _LOCAL_SETTINGS if self.pooled else ""
-            await self._script(_START + settings + _MARK + f"; {_NOWAIT}" * self._nowait)
+            wait = self._lock_wait(nowait=mode == "nowait")
+            await self._script(f"{_START}{settings}; {wait}{_MARK}")
 
     async def set_nowait(self, nowait: bool) -> None:
-        self._nowait = nowait
-        await self._script(_NOWAIT if nowait else _PATIENT)
+        await self._script(self._lock_wait(nowait=nowait))
+
+    def _lock_wait(self, *, nowait: bool) -> str:
+        self.waits_in_turns = not nowait
+        return _NOWAIT if nowait else _IN_TURNS
 
     def note_turn(self, key: int, worker: str, *, spare_slots: bool, more: bool) -> None:
         since = channels.BUSY if more else "{now}" if spare_slots else channels.FULL
@@ -122,10 +126,10 @@ class PostgresConnection(ServerConnection):
             self._passing_on[key] = name
 
     async def commit(self) -> None:
-        # Commits that notify take turns on a lock.
-        script = [_PATIENT] if self._nowait else []
-        script += [] if self.called else [*self._turn, *self._signals()]
-        script += ["COMMIT"] if self._in_transaction else []
+        script = [] if self.called else [*self._turn, *self._signals()]
+        if self._in_transaction:
+            # Commits that notify take turns on a lock.
+            script = [_PATIENT, *script, "COMMIT"] if script else ["COMMIT"]
         if script:
             await self._script("; ".join(script))
 
