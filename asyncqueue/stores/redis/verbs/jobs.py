@@ -44,6 +44,8 @@ class JobVerbs(Verbs):
 
     async def add(self, queue: str, jobs: Sequence[NewJob]) -> list[Added]:
         reply = await self._add_short(queue, jobs[0]) if len(jobs) == 1 else None
+        if reply == 1:
+            return [True]
         answers, wake_up_refused = reply or await self._add_any(queue, jobs)
         if wake_up_refused and not self._has_warned_of_channels:
             self._has_warned_of_channels = True

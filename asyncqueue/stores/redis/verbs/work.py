@@ -84,7 +84,7 @@ class WorkVerbs(Verbs):
         reply = await self._catalog.write("short/exchange", queue, (*arguments, *outcomes))
         if reply is None:
             return None
-        now, claimed, more, wait, outbox = reply
+        now, more, wait, outbox, *claimed = reply
         return ExchangeResult(
             now,
             [decoding.claimed(id, record, now) for id, record in decoding.pairs(claimed)],

@@ -4,7 +4,7 @@
 --
 -- In:  id, lane, the body from the task on; delay; the key's task, name, debounce, max_wait and
 --      throttle
--- Out: as add.lua
+-- Out: 1, or else as add.lua. A table would cost more.
 
 local id, lane, body = ARGV[1], ARGV[2], NOW .. '\0' .. ARGV[3]
 if redis.call('HGET', K.jobs, id) then return false end
@@ -66,4 +66,4 @@ if USES.keyed then
 end
 
 if is_news then Signals.wake_one() end
-return {{1}, Signals.refused()}
+return Signals.refused() and {{1}, true} or 1

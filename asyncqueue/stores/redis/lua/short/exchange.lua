@@ -5,7 +5,7 @@
 -- no table for a job; see lib/records.lua for their fields.
 --
 -- In:  worker, sequence, count, lease, then outcomes
--- Out: now, {id, record...}, more, wait (or -1), outbox
+-- Out: now, more, wait (or -1), outbox, then id, record... A nested reply would cost more.
 
 local worker, sequence, count, lease = ARGV[1], ARGV[2], tonumber(ARGV[3]), ARGV[4]
 local FIRST_OUTCOME = 5
@@ -13,23 +13,32 @@ local unpack_fields, sub = struct.unpack, string.sub
 
 if USES.limits then return false end
 if queue.deadline <= now or queue.paused then return false end
-local receipt = redis.call('HGET', K.receipts, worker)
-if receipt and sequence - string.match(receipt, '^%d+') <= 0 then return false end
+
+-- An exchange that has been here before has settled its outcomes, so their tokens won't match.
+local ids, settled = {nil, nil}, #ARGV - FIRST_OUTCOME + 1
+if settled == 0 then
+  local receipt = redis.call('HGET', K.receipts, worker)
+  if receipt and sequence - string.match(receipt, '^%d+') <= 0 then return false end
+end
 
 -- The ids of the outcomes, and then those at the front of the first lane.
-local ids, settled = {nil, nil}, #ARGV - FIRST_OUTCOME + 1
 for i = 1, settled do
   ids[i] = unpack_fields('s', ARGV[FIRST_OUTCOME + i - 1])
 end
-local lane, next_lane = unpack(redis.call('ZRANGE', K.lanes, '0', '1'))
+local lanes = redis.call('ZRANGE', K.lanes, '0', '1')
+local lane, next_lane = lanes[1], lanes[2]
 local entries, taken, lane_is_open = nil, 0, lane ~= nil
 if lane and count > 0 then
-  entries = redis.call('ZRANGEBYLEX', K.waiting, '[' .. lane .. '\0', '(' .. lane .. '\1',
-    'LIMIT', '0', string.format('%d', count + 1))
-  taken, lane_is_open = math.min(count, #entries), #entries > count
-  if next_lane and (taken < count or string.byte(next_lane) == string.byte(lane)) then
-    return false
+  -- Without limits no lane is parked, so a lone lane is the whole set, and needs no search.
+  if not next_lane then
+    entries = redis.call('ZRANGE', K.waiting, '0', ARGV[3])
+  elseif string.byte(next_lane) ~= string.byte(lane) then
+    entries = redis.call('ZRANGEBYLEX', K.waiting, '[' .. lane .. '\0', '(' .. lane .. '\1',
+      'LIMIT', '0', count + 1)
   end
+  if not entries or (next_lane and #entries < count) then return false end
+  lane_is_open = #entries > count
+  taken = lane_is_open and count or #entries
   for i = 1, taken do
     ids[settled + i] = sub(entries[i], #lane + 2 + Lanes.POSITION_SIZE)
   end
@@ -73,13 +82,15 @@ for i = 1, settled do
 end
 
 local token, lock_ends_at = worker .. ':' .. sequence, now + lease
-local claimed, locks, lock_score = {nil, nil}, {nil, nil}, string.format('%d', lock_ends_at)
+local locks, lock_score = {nil, nil}, string.format('%d', lock_ends_at)
+local reply = {now, 0, -1, 0, nil, nil}
 for i = 1, taken do
   local id, record = ids[settled + i], records[settled + i]
-  local ok, state, attempts, position, ready_at, _, _, pass_over, note, _, body_at =
+  local ok, state, attempts, position, ready_at, _, _, pass_over, note, its_lane, body_at =
     pcall(unpack_fields, 'sssssssss', record)
   if not ok or (state ~= State.WAITING and state ~= State.WAITING .. Mark.AWAITED)
-    or pass_over ~= '' or position ~= sub(entries[i], #lane + 2, #lane + 1 + Lanes.POSITION_SIZE)
+    or pass_over ~= '' or its_lane ~= lane
+    or position ~= sub(entries[i], #lane + 2, #lane + 1 + Lanes.POSITION_SIZE)
     or (attempts ~= '0' and not tonumber(attempts))
   then
     return false
@@ -88,7 +99,7 @@ for i = 1, taken do
   record = (state == State.WAITING and State.ACTIVE or State.ACTIVE .. Mark.AWAITED) .. '\0'
     .. (attempts == '0' and '1' or attempts + 1) .. '\0' .. position .. '\0' .. ready_at .. '\0'
     .. NOW .. '\0\0' .. token .. '\0' .. note .. '\0' .. lane .. sub(record, body_at - 1)
-  claimed[2 * i - 1], claimed[2 * i] = id, record
+  reply[2 * i + 3], reply[2 * i + 4] = id, record
   saved[2 * (settled + i) - 1], saved[2 * (settled + i)] = id, record
   locks[2 * i - 1] = lock_score
   locks[2 * i] = NOW .. '\0' .. lane .. '\0' .. Locks.ORDINARY .. '\0' .. id
@@ -121,8 +132,11 @@ if settled > 0 then
 end
 redis.call('HSET', K.receipts, worker, sequence .. '\n\n' .. table.concat(ids, '\0', settled + 1))
 
-local more, outbox = lane_is_open or next_lane ~= nil, false
+local more = lane_is_open or next_lane ~= nil
 Signals.after_claim(worker, more, more, taken >= count)
-if USES.followers then outbox = redis.call('EXISTS', K.outbox) == 1 end
-local wait = queue.deadline < Contract.FAR_FUTURE and math.max(0, queue.deadline - now) or -1
-return {now, claimed, more, wait, outbox}
+if more then reply[2] = 1 end
+if queue.deadline < Contract.FAR_FUTURE then
+  reply[3] = queue.deadline > now and queue.deadline - now or 0
+end
+if USES.followers then reply[4] = redis.call('EXISTS', K.outbox) end
+return reply
