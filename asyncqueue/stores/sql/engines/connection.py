@@ -34,7 +34,7 @@ class ServerConnection(Connection):
     called = False
     """Whether the current work is a `call`."""
     waits_in_turns = False
-    """Whether the current transaction waits for a lock for `LOCK_TRY`, and should then try again."""
+    """Whether this transaction waits for a lock for `LOCK_TRY`, and should then try again."""
 
     def prepare(self) -> None:
         """Forget the previous work."""

@@ -80,6 +80,7 @@ class PostgresProcedures(Procedures):
             "FULL": channels.FULL,
             "FLUSH": flush,
             "INBOX_KEY": INBOX_KEY,
+            "LINE": key_of(self.dialect.table("queues")) >> 32,
             "LOCK_WAIT_MS": LOCK_WAIT * 1000,
             "MAX_NAMES": channels.MAX_NAMES,
             "PASS_ON": channels.pass_on(prefix, "in_key", "in_worker", news="out_freed"),

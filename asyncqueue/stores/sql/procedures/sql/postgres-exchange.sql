@@ -58,6 +58,8 @@ BEGIN
     {BEGIN};
     <<common>>
     BEGIN
+        -- Those who wait for a row all wake at each change of it. Here they wait in line instead.
+        PERFORM pg_advisory_xact_lock({LINE}, (in_key >> 32)::int4);
         SELECT * INTO q FROM {queues} WHERE queue_key = in_key FOR UPDATE;
         stored := q;
         SELECT {now} AS clock, (SELECT MAX(version) FROM {format}) AS oldest,
@@ -120,25 +122,25 @@ BEGIN
                 ARRAY[clock / 60000, 0, 0, 0, 0]
             );
             EXIT common WHEN counts[1] < clock / 60000;
-            SELECT count(*) AS jobs, array_agg(job.ctid ORDER BY place) AS tids,
-                array_agg(job.grp) FILTER (WHERE job.grp <> '') AS groups,
-                array_agg(outcome.id ORDER BY place)
-                    FILTER (WHERE job.watched IS NOT NULL OR seen.oldest < {FORMAT}) AS watched
-            INTO done
-            FROM unnest(in_ids, in_tokens) WITH ORDINALITY AS outcome (id, token, place),
-                LATERAL (
-                    SELECT ctid, grp, watched FROM {jobs} WHERE id = outcome.id AND queue_key = in_key
-                        AND token = outcome.token AND extras IS NULL
-                    FOR UPDATE
-                ) AS job;
+            WITH completed AS (
+                UPDATE {jobs} SET state = 'completed', state_at = clock, token = NULL,
+                    locked_until = NULL, note = '',
+                    pos = q.tick + array_position(in_ids, id) * {STRIDE},
+                    result = in_results[array_position(in_ids, id)],
+                    expires_at = clock + in_keeps[array_position(in_ids, id)]
+                WHERE id = ANY(in_ids) AND queue_key = in_key
+                    AND token = in_tokens[array_position(in_ids, id)] AND extras IS NULL
+                RETURNING id, grp, pos, watched
+            )
+            SELECT count(*) AS jobs, array_agg(grp) FILTER (WHERE grp <> '') AS groups,
+                array_agg(id ORDER BY pos)
+                    FILTER (WHERE watched IS NOT NULL OR seen.oldest < {FORMAT}) AS watched
+            INTO done FROM completed;
             EXIT common WHEN done.jobs < cardinality(in_ids);
-            tids := done.tids;
-            UPDATE {jobs} SET state = 'completed', state_at = clock, token = NULL,
-                locked_until = NULL, watched = NULL, note = '',
-                pos = q.tick + array_position(tids, ctid) * {STRIDE},
-                result = in_results[array_position(tids, ctid)],
-                expires_at = clock + in_keeps[array_position(tids, ctid)]
-            WHERE ctid = ANY(tids);
+            IF done.watched IS NOT NULL THEN
+                UPDATE {jobs} SET watched = NULL
+                WHERE id = ANY(done.watched) AND queue_key = in_key AND watched IS NOT NULL;
+            END IF;
             changed_ids := done.watched;
             q.tick := q.tick + done.jobs * {STRIDE};
             q.active := GREATEST(0, q.active - done.jobs);
