@@ -55,7 +55,7 @@ def pytest_configure(config):
             raise pytest.UsageError(f"unknown store {name!r}; choose from {', '.join(STORES)}")
         if name == "mssql" and not MSSQL_URL:
             raise pytest.UsageError("--store mssql needs ASYNCQUEUE_TEST_MSSQL_URL")
-    # Each test makes tables of its own, which is several times faster in memory.
+    # Many tests make tables of their own, which is several times faster in memory.
     if os.path.isdir(MEMORY_DISK) and shutil.disk_usage(MEMORY_DISK).free > 8 << 30:
         Server.home = MEMORY_DISK
     # A developer's own settings must never point a test at a store that matters.

@@ -23,7 +23,7 @@ EXAMPLES = ROOT / "examples"
 
 @pytest.mark.slow
 async def test_the_quickstart_needs_no_server(tmp_path):
-    with Python(EXAMPLES / "quickstart.py", cwd=tmp_path) as script:
+    with Python(EXAMPLES / "quickstart.py", cwd=tmp_path, fresh=True) as script:
         assert await script.wait(60) == 0, script.output
     assert "'apple': 4975" in script.output
     assert "published 3 numbers on attempt 3" in script.output

@@ -48,9 +48,9 @@ class CrashRecord:
         match [*map(int, words)]:
             case [attempts]:
                 return cls(attempts)
-            case [attempts, crashes, charged, alone, started_at, probation, regrouped]:
+            case [attempts, crashes, charged, alone, started_at, probation, *rest]:
                 return cls(
-                    attempts, crashes, charged, bool(alone), started_at, probation, bool(regrouped)
+                    attempts, crashes, charged, bool(alone), started_at, probation, any(rest)
                 )
         return None
 
@@ -75,11 +75,11 @@ class CrashRecord:
         return _SET_SIZES.get(self.crashes, 1)
 
     def set_size_beside(self, cleared: int, uptime: float) -> int:
-        """The size in a process that has lived for `uptime` seconds, and run `cleared` suspects to
-        their ends which were to run alone.
+        """The size in a process that has lived for `uptime` seconds, and has survived `cleared`
+        different jobs that were due to run alone.
 
-        One culprit leaves fewer of those than its last set held. More point to kills from outside,
-        and if the process has outlived this job's last crash too, the kills seem to be over.
+        A single culprit shared its last set with three others at most. Four or more such jobs
+        suggest kills from outside, which seem to be over once the process has outlived this job's.
         """
         is_calm = cleared >= min(_SET_SIZES.values()) and uptime * 1000 > self.probation
         return cleared if is_calm and self.set_size == 1 and not self.regrouped else self.set_size

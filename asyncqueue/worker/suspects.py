@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import random
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextvars import Context
 from dataclasses import dataclass, replace
@@ -24,7 +25,9 @@ if TYPE_CHECKING:
 
 _SHORTEST_DEFERRAL = 0.1
 _LONGEST_DEFERRAL = 10.0
+_FURTHEST_RETURN = 60.0
 _MOST_RETURNING = 16
+_MOST_REMEMBERED = 1000
 
 _by_loop: WeakKeyDictionary[asyncio.AbstractEventLoop, Suspects] = WeakKeyDictionary()
 
@@ -51,7 +54,7 @@ class Suspects:
         self._reviews: list[asyncio.Task[None]] = []
         self._gathering = False
         self._began = monotonic()
-        self._started_due_alone = 0
+        self._started_due_alone: set[str] = set()
         self._last_returns: dict[int, float] = {}
 
     @classmethod
@@ -114,7 +117,7 @@ class Suspects:
         running = {attempt: p for attempt, p in self._running.items() if not attempt.is_over}
         members = [probation for probation in running.values() if probation.ends > now]
         size = min((member.set_size for member in members), default=len(suspects))
-        cleared = self._started_due_alone - sum(p.is_due_alone for p in running.values())
+        cleared = len(self._started_due_alone) - sum(p.is_due_alone for p in running.values())
         admitted = []
         for attempt, record in suspects:
             its_size = record.set_size_beside(cleared, now - self._began)
@@ -123,7 +126,8 @@ class Suspects:
                 ends = now + record.probation / 1000
                 members.append(_Probation(now, ends, its_size, is_due_alone))
                 self._running[attempt] = members[-1]
-                self._started_due_alone += is_due_alone
+                if is_due_alone and len(self._started_due_alone) < _MOST_REMEMBERED:
+                    self._started_due_alone.add(attempt.claimed.id)
                 regrouped = record.regrouped or its_size > record.set_size
                 admitted.append((attempt, replace(record, regrouped=regrouped)))
             else:
@@ -140,6 +144,8 @@ class Suspects:
         """The longer the set has run, the less often those that wait for it ask again. And they
         come back a set at a time, or a crowd of them would take every claim from new jobs."""
         returns = max(self._last_returns.get(set_size, now), now) + _SHORTEST_DEFERRAL / set_size
+        if returns > now + _FURTHEST_RETURN:
+            return random.uniform(_LONGEST_DEFERRAL, _FURTHEST_RETURN)
         self._last_returns[set_size] = returns
         return max(min(max(set_age / 2, _SHORTEST_DEFERRAL), _LONGEST_DEFERRAL), returns - now)
 

@@ -224,7 +224,7 @@ async def test_a_culprit_gets_into_a_grown_set_only_once(app, host, outlive_the_
         [culprit, *_] = await after_four_crashes(app, work, [True, False, False, False])
         async with host:
             healthy = await settled(app, completed=7, failed=1)
-    assert host.crashes <= 5
+    assert host.crashes == 1 + 4, "one in the grown set, and its four attempts alone"
     assert {info.attempts for info in healthy} == {2}
     assert (await culprit.info()).error.type == "WorkerCrashed"
 

@@ -99,6 +99,23 @@ async def test_workers_that_freeze_while_they_wait_never_get_the_queue(
     assert {type(error) for error in await stuck} == {StoreUnavailable}
 
 
+@pytest.mark.slow
+@pytest.mark.stores(*SERVERS)
+async def test_a_lock_that_is_only_busy_is_waited_for_in_one_go(store, admin, prefix, monkeypatch):
+    monkeypatch.setattr(pool, "ABANDONED", 0.5)
+    await add(store, "a")
+    await Claimer(store).exchange()
+    lock, tries = LockedQueue.lock_existing, []
+    async with opened(url_with(admin.url, "off"), prefix=prefix) as portable:
+        monkeypatch.setattr(LockedQueue, "lock_existing", lambda q: tries.append(q) or lock(q))
+        with contextlib.closing(admin.connect()) as other:
+            other.cursor().execute(f"SELECT 1 FROM {prefix}_queues FOR UPDATE")
+            taking = asyncio.create_task(Claimer(portable, "waiter").take())
+            await eventually(lambda: len(tries), 2)
+            await asyncio.sleep(1.2)  # longer than a short wait
+        assert (await taking, len(tries)) == (["a"], 2)
+
+
 async def count_active(store):
     return (await store.inspect("q")).counts["active"]
 

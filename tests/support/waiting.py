@@ -8,11 +8,11 @@ DEADLINE = 30
 _TRUTHY = object()
 
 
-async def eventually(probe, equals=_TRUTHY, *, timeout=DEADLINE, interval=0.02, ignore=()):
+async def eventually(probe, equals=_TRUTHY, *, timeout=DEADLINE, interval=None, ignore=()):
     """Call `probe`, sync or async, until its value is true or `equals`; return that value.
 
-    A failed `assert` inside the probe, or an error among `ignore`, means "not yet". The pause
-    between calls grows from `interval`, or long waits would use up the machine.
+    A failed `assert` inside the probe, or an error among `ignore`, means "not yet". Without an
+    `interval`, the pause between calls grows, or long waits would use up the machine.
     """
     deadline = time.monotonic() + timeout
     while True:
@@ -29,7 +29,7 @@ async def eventually(probe, equals=_TRUTHY, *, timeout=DEADLINE, interval=0.02, 
         await asyncio.sleep(_pause(interval, deadline - timeout))
 
 
-def eventually_sync(probe, equals=_TRUTHY, *, timeout=DEADLINE, interval=0.02, ignore=()):
+def eventually_sync(probe, equals=_TRUTHY, *, timeout=DEADLINE, interval=None, ignore=()):
     """`eventually`, for code with no event loop."""
     deadline = time.monotonic() + timeout
     while True:
@@ -44,7 +44,7 @@ def eventually_sync(probe, equals=_TRUTHY, *, timeout=DEADLINE, interval=0.02, i
 
 
 def _pause(interval, began):
-    return max(interval, min((time.monotonic() - began) / 10, 0.2))
+    return interval or max(0.02, min((time.monotonic() - began) / 10, 0.2))
 
 
 def _holds(value, equals):

@@ -33,14 +33,17 @@ class ServerConnection(Connection):
     """Whether the server has answered since the connection left the pool."""
     called = False
     """Whether the current work is a `call`."""
-    waits_in_turns = False
-    """Whether this transaction waits for a lock for `LOCK_TRY`, and should then try again."""
+    lock_wait = LOCK_TRY
+    """Seconds for which the current transaction waits for a lock, unless it is `nowait`."""
+    may_wait = False
+    """Whether `lock_wait` is in force."""
 
-    def prepare(self) -> None:
+    def prepare(self, lock_wait: int = LOCK_TRY) -> None:
         """Forget the previous work."""
+        self.lock_wait = lock_wait
         self.notices = []
         self.patience = PATIENCE
-        self.answered = self.called = self.waits_in_turns = False
+        self.answered = self.called = self.may_wait = False
 
     @abstractmethod
     async def begin(self, mode: Mode) -> None:

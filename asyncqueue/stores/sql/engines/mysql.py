@@ -27,7 +27,6 @@ from asyncqueue.stores.sql.dialects.mysql_options import Tls, tls_context, tls_m
 from asyncqueue.stores.sql.engines.base import MissingSchema, Mode
 from asyncqueue.stores.sql.engines.connection import (
     ABANDONED,
-    LOCK_TRY,
     LOCK_WAIT,
     Conflict,
     ServerConnection,
@@ -92,8 +91,8 @@ class MySqlConnection(ServerConnection):
         await self.query(Statement(f"SET SESSION innodb_lock_wait_timeout = {wait}"))
 
     def _lock_wait(self, *, nowait: bool) -> int:
-        self.waits_in_turns = not nowait
-        return self.dialect.least_wait if nowait else LOCK_TRY
+        self.may_wait = not nowait
+        return self.dialect.least_wait if nowait else self.lock_wait
 
     async def commit(self) -> None:
         await self._end("COMMIT" if self._mode == "schema" else _COMMIT_GUARDED)

@@ -18,6 +18,9 @@ from asyncqueue.stores.loop_thread import LoopThread
 from asyncqueue.stores.sql.dialects.base import RowLocked, T, Work
 from asyncqueue.stores.sql.engines.base import Mode
 from asyncqueue.stores.sql.engines.connection import (
+    ABANDONED,
+    LOCK_TRY,
+    LOCK_WAIT,
     MIGRATION_PATIENCE,
     PATIENCE,
     Conflict,
@@ -132,10 +135,12 @@ class Pool:
         except TimeoutError:
             raise StoreUnavailable(f"{description} did not answer in time") from None
         try:
-            pauses = backoff(0.002, 0.1)
+            pauses, began = backoff(0.002, 0.1), self._loop.time()
             while not answer.cancelled():
+                # No stall lasts longer, so the lock is just busy, and short waits may never get it.
+                is_busy = self._loop.time() > began + ABANDONED
                 try:
-                    result = await self._attempt(work, mode)
+                    result = await self._attempt(work, mode, LOCK_WAIT if is_busy else LOCK_TRY)
                 except _Stale:
                     pass
                 except Conflict as conflict:
@@ -150,14 +155,14 @@ class Pool:
         finally:
             slots.release()
 
-    async def _attempt(self, work: Work[T], mode: Mode) -> T:
+    async def _attempt(self, work: Work[T], mode: Mode, lock_wait: int = LOCK_TRY) -> T:
         connection = self._take_idle()
         reused = connection is not None
         try:
             if connection is None:
                 async with asyncio.timeout(PATIENCE):
                     connection = await self._backend.connect()
-            connection.prepare()
+            connection.prepare(lock_wait)
             await connection.begin(mode)
             if mode == "schema":
                 connection.patience = MIGRATION_PATIENCE
@@ -166,7 +171,7 @@ class Pool:
         except BaseException as error:
             explained = self._backend.explain(error) if isinstance(error, Exception) else error
             if connection is not None and isinstance(explained, RowLocked) and mode != "schema":
-                try_again = connection.waits_in_turns and explained is not error
+                try_again = connection.may_wait and lock_wait < LOCK_WAIT and explained is not error
                 await self._salvage(connection)
                 if try_again:
                     raise Conflict from explained

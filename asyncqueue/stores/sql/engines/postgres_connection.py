@@ -20,7 +20,6 @@ from asyncqueue.stores.sql.dialects.postgres import Postgres
 from asyncqueue.stores.sql.engines.base import Mode
 from asyncqueue.stores.sql.engines.connection import (
     ABANDONED,
-    LOCK_TRY,
     LOCK_WAIT,
     NOWAIT_MS,
     PATIENCE,
@@ -49,7 +48,6 @@ _FOR_MIGRATION = (
     f"SET LOCAL idle_in_transaction_session_timeout = {ABANDONED * 1000}"
 )
 _NOWAIT = f"SET LOCAL lock_timeout = {NOWAIT_MS}"
-_IN_TURNS = f"SET LOCAL lock_timeout = {LOCK_TRY * 1000}"
 _PATIENT = f"SET LOCAL lock_timeout = {LOCK_WAIT * 1000}"
 # The idle timeout doesn't run while the server waits for the rest of a request, or for its client
 # to take a reply. Such a transaction is ended in time for those that it blocks to have waited less
@@ -115,8 +113,8 @@ class PostgresConnection(ServerConnection):
         await self._script(self._lock_wait(nowait=nowait))
 
     def _lock_wait(self, *, nowait: bool) -> str:
-        self.waits_in_turns = not nowait
-        return _NOWAIT if nowait else _IN_TURNS
+        self.may_wait = not nowait
+        return _NOWAIT if nowait else f"SET LOCAL lock_timeout = {self.lock_wait * 1000}"
 
     def note_turn(self, key: int, worker: str, *, spare_slots: bool, more: bool) -> None:
         since = channels.BUSY if more else "{now}" if spare_slots else channels.FULL

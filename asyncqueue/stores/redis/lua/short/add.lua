@@ -4,7 +4,8 @@
 --
 -- In:  id, lane, the body from the task on; delay; the key's task, name, debounce, max_wait and
 --      throttle
--- Out: 1, or else as add.lua. A table would cost more.
+-- Out: 1 if it added the job and could signal, or else as add.lua. Redis is slow to reply with a
+--      table.
 
 local id, lane, body = ARGV[1], ARGV[2], NOW .. '\0' .. ARGV[3]
 if redis.call('HGET', K.jobs, id) then return false end

@@ -58,7 +58,7 @@ BEGIN
     {BEGIN};
     <<common>>
     BEGIN
-        -- Those who wait for a row all wake at each change of it. Here they wait in line instead.
+        -- Each commit wakes every session that waits for the row. An advisory lock wakes only one.
         PERFORM pg_advisory_xact_lock({LINE}, (in_key >> 32)::int4);
         SELECT * INTO q FROM {queues} WHERE queue_key = in_key FOR UPDATE;
         stored := q;
