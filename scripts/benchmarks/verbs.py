@@ -24,11 +24,13 @@ class Hand:
     def id_of(number):
         return f"{number:016}"
 
-    async def add(self, count, group=lambda number: ""):
+    async def add(self, count, group=lambda number: "", **options):
         end = self.added + count
         for first in range(self.added, end, BATCH):
             numbers = range(first, min(first + BATCH, end))
-            jobs = [NewJob(self.id_of(n), "noop", PAYLOAD, group=group(n)) for n in numbers]
+            jobs = [
+                NewJob(self.id_of(n), "noop", PAYLOAD, group=group(n), **options) for n in numbers
+            ]
             await self.store.add(QUEUE, jobs)
         self.added = end
 
