@@ -5,7 +5,7 @@ import threading
 
 import pytest
 import structlog
-from structlog.testing import capture_logs
+from structlog.testing import LogCapture
 
 from asyncqueue import ConfigurationError, Retry, Worker, current_job
 from tests.conformance.helpers import WAIT, drain, reaches, recorder
@@ -42,8 +42,10 @@ async def test_chosen_headers_are_in_every_line_about_a_job_and_in_no_other(app)
 
     await work.options(headers={"request_id": "r1", "secret": "s"}).enqueue()
     worker = Worker(app, log_headers=["request_id", "absent"])
-    with capture_logs([structlog.contextvars.merge_contextvars]) as lines:
-        await worker.run()
+    capture = LogCapture()
+    structlog.configure(processors=[structlog.contextvars.merge_contextvars, capture])
+    lines = capture.entries
+    await worker.run()
 
     about_job = {line["event"]: line.get("request_id") for line in lines if "job_id" in line}
     assert about_job == {"from the handler": "r1", "job failed": "r1"}

@@ -14,6 +14,10 @@ from tests.support.waiting import eventually_sync
 
 SLOTS = 16384
 
+# The synchronous client of redis-py 7.2, the oldest that is supported, reads this on each command.
+if not hasattr(redis.UnixDomainSocketConnection(), "port"):
+    redis.UnixDomainSocketConnection.port = None
+
 
 class RedisServer(Server):
     """`RedisServer(appendonly="yes", maxmemory_policy="noeviction")`: keywords are directives.
