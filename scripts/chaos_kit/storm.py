@@ -7,6 +7,7 @@ from collections import Counter
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 
+from asyncqueue.cli.stalls import is_stall
 from scripts.chaos_kit import producer, records, workload
 from scripts.chaos_kit.plan import PRODUCERS, STORE, WORKERS, faults_of
 from scripts.chaos_kit.processes import Forked
@@ -20,6 +21,10 @@ _WAKING = 0.1
 """Seconds in which a thawed process may not yet have run."""
 _LEAST_REQUEST = 100
 """A request of more bytes than this is no greeting, ping or commit."""
+
+
+def _has_stalled(process):
+    return any(map(is_stall, process.output.splitlines()))
 
 
 class Storm(ExitStack):
@@ -97,7 +102,7 @@ class Storm(ExitStack):
             for process in self._all
             if process.pid not in self._ended | poisoned
             and (process.name in WORKERS or process.code != 0)
-            and not (process.pid in self._may_stall and "Timeout (" in process.output)
+            and not (process.pid in self._may_stall and _has_stalled(process))
         ]
 
     def _course(self, fault):

@@ -16,8 +16,9 @@ from asyncqueue.values.limits import Limits
 from scripts.benchmarks import driving
 from scripts.benchmarks.environments import OURS
 from scripts.benchmarks.report import Target, grid
+from scripts.benchmarks.servers import mariadb, postgres
 from scripts.benchmarks.verbs import HOUR, PAYLOAD, QUEUE, hand_on
-from tests.support import MariaDB, Postgres, RedisServer, eventually
+from tests.support import RedisServer, eventually
 
 SLOTS, SETTLING_TIME, IDLE_TIME = 50, 10, 90
 COLUMNS = {
@@ -45,15 +46,13 @@ def _sqlite(run):
 
 @contextmanager
 def _postgres(run):
-    with Postgres() as server:
-        run.note_server("PostgreSQL", server.sql("SHOW server_version")[0][0].split()[0])
+    with postgres(run) as server:
         yield server.create_database
 
 
 @contextmanager
 def _mariadb(run):
-    with MariaDB(innodb_buffer_pool_size="1G", innodb_log_file_size="256M") as server:
-        run.note_server("MariaDB", server.sql("SELECT VERSION()")[0][0].partition("-")[0])
+    with mariadb(run) as server:
         yield server.create_database
 
 

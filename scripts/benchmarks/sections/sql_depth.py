@@ -9,8 +9,8 @@ from statistics import median
 
 from asyncqueue.stores.sql.schema.tables import JOBS
 from scripts.benchmarks.report import Target, grid
+from scripts.benchmarks.servers import mariadb, postgres
 from scripts.benchmarks.verbs import hand_on
-from tests.support import MariaDB, Postgres
 
 BATCH, CLAIMS = 10, 50
 COLUMNS = {"shallow": "ms with 10,000 waiting", "deep": "With 650,000, and a million finished"}
@@ -32,15 +32,13 @@ def _sqlite(run):
 
 @contextmanager
 def _postgres(run):
-    with Postgres() as server:
-        run.note_server("PostgreSQL", server.sql("SHOW server_version")[0][0].split()[0])
+    with postgres(run) as server:
         yield server.create_database(), server.url, server.sql, "{} || {}"
 
 
 @contextmanager
 def _mariadb(run):
-    with MariaDB(innodb_buffer_pool_size="1G", innodb_log_file_size="256M") as server:
-        run.note_server("MariaDB", server.sql("SELECT VERSION()")[0][0].partition("-")[0])
+    with mariadb(run) as server:
         yield server.create_database(), server.url, server.sql, "CONCAT({}, {})"
 
 
