@@ -42,6 +42,8 @@ class ExchangeProtocol(Generic[E]):
         """Why the last try at an exchange failed, if it did."""
         self.request: Exchange | None = None
         """Sent, and not yet answered."""
+        self.superseded: Sequence[E] = ()
+        """Those left out of the last request, since a later claim of their job has ended too."""
         self._worker = worker
         self._lease = lease
         self._sequence = 0
@@ -99,6 +101,9 @@ class ExchangeProtocol(Generic[E]):
             size += len(outcome.result) if outcome.verdict == "complete" else _weight(outcome)
             if outcome.id not in outcomes or _is_later(outcome, outcomes[outcome.id]):
                 outcomes[outcome.id] = outcome
+        self.superseded = ()
+        if len(outcomes) < len(sent):
+            self.superseded = [e for e in sent if e.outcome and e.outcome != outcomes[e.outcome.id]]
         self.prompted, self.urgent = False, bool(unsent)
         self._sequence += 1
         if not self.joined:  # limits are declared on joining, and must precede any claim

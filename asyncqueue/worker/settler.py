@@ -73,6 +73,11 @@ class Settler:
 
     def confirm(self, settled: Sequence[Attempt], result: ExchangeResult) -> None:
         """The store has answered the exchange that carried these attempts' outcomes."""
+        for attempt in self._protocol.superseded:
+            attempt.outcome = None
+            if attempt.began:
+                job_logs.lost(attempt)
+                self._observe(attempt, "lost")
         rejected = set(result.rejected) if result.rejected else ()
         self.tallies.count(settled, rejected, result.now)
         for attempt in settled:

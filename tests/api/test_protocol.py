@@ -91,3 +91,13 @@ def test_each_retry_goes_in_a_smaller_batch_and_the_last_goes_alone(size, attemp
     sizes = [batch_size(task, attempt) for attempt in range(1, attempts + 1)]
     assert (sizes[0], sizes[-1]) == (size, 1)
     assert all(later < each or later == 1 for each, later in pairwise(sizes))
+
+
+def test_an_outcome_that_a_later_claim_replaces_is_named_as_never_sent():
+    protocol = ExchangeProtocol("w", 1000)
+    first = SimpleNamespace(outcome=Outcome("job", "w:9", "complete"))
+    second = SimpleNamespace(outcome=Outcome("job", "w:10", "release"))
+    protocol.settle(first)
+    protocol.settle(second)
+    assert protocol.compose(0).outcomes == [second.outcome]
+    assert protocol.superseded == [first]
