@@ -53,7 +53,7 @@ class Join:
         return {"topic": self.topic, "earlier": earlier, "total": self._count}
 
     async def unfinished(self) -> list[int]:
-        """The children that no earlier round has a result of."""
+        """The children that no round has a result of."""
         endings = await self.endings()
         return [index for index in range(self._count) if not isinstance(endings.get(index), str)]
 
@@ -96,7 +96,8 @@ class Join:
             else:
                 children = await self._kept(added, upto)
             await self._mark(sent_topic, {"added": added, "adding": upto})
-            await self._launcher.launch(children, unsure=adding > added, again=self.retried)
+            again = self.unfinished if self.retried else None
+            await self._launcher.launch(children, unsure=adding > added, again=again)
             await self._mark(sent_topic, {"added": upto, "adding": upto})
         return size if max(upto, added) == size else ended + 1
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 
@@ -19,6 +19,9 @@ from asyncqueue.stores.contract.records import Added, NewJob, StoredJob
 from asyncqueue.values import meta
 from asyncqueue.workflows.errors import LockLost
 from asyncqueue.workflows.journal import Journal, persist
+
+Unfinished = Callable[[], Awaitable[Sequence[int]]]
+"""Reads the indices of the children that their parent has no result of."""
 
 
 @dataclass(slots=True)
@@ -62,7 +65,7 @@ class Launcher:
         return to_json(tell)
 
     async def launch(
-        self, children: Sequence[Child], *, unsure: bool, again: bool = False
+        self, children: Sequence[Child], *, unsure: bool, again: Unfinished | None = None
     ) -> list[Added]:
         """With `unsure`, an earlier try may have added some. With `again`, some have run before."""
 
@@ -80,7 +83,9 @@ class Launcher:
     async def deliver(self, queue: str) -> None:
         await persist(lambda: outbox.deliver(self._host.app.client, queue))
 
-    async def _send(self, children: Sequence[Child], *, unsure: bool, again: bool) -> list[Added]:
+    async def _send(
+        self, children: Sequence[Child], *, unsure: bool, again: Unfinished | None
+    ) -> list[Added]:
         answers: dict[int, Added] = {}
         present = await self._find(children) if unsure or again else {}
         # A child that isn't in its queue may have run and been pruned. Its ending is then in that
@@ -98,11 +103,11 @@ class Launcher:
                 else:
                     new.append(child)
             async with self._cancelled_with_parent(batch):
+                if again:
+                    new += await self._retry(queue, known, again)
                 if new:
                     added = await self._store.add(queue, [child.job for child in new])
                     answers.update(zip((child.number for child in new), added, strict=True))
-                if again:
-                    await self._retry(queue, [job for job, _ in known])
             await self.follow(queue, [(job.id, child.job.follower) for job, child in known])
             if known or any(answers[child.number] is not True for child in new):
                 await self.deliver(queue)  # a job that had already ended owes its ending now
@@ -143,10 +148,22 @@ class Launcher:
             for entry in entries
         }
 
-    async def _retry(self, queue: str, jobs: Sequence[StoredJob]) -> None:
+    async def _retry(
+        self, queue: str, known: Sequence[tuple[StoredJob, Child]], unfinished: Unfinished
+    ) -> list[Child]:
+        """Retry those that ended badly. Returns any that were pruned first, to be added anew."""
+        doubtful: list[Child] = []
         for state in ("failed", "cancelled"):
-            if ids := [job.id for job in jobs if job.state == state and self._owns(job)]:
-                await self._store.change(queue, "retry", ids, only=state)
+            own = [child for job, child in known if job.state == state and self._owns(job)]
+            ids = [child.job.id for child in own]
+            if ids and await self._store.change(queue, "retry", ids, only=state) < len(ids):
+                doubtful += own
+        if not doubtful:
+            return []
+        present = await self._find(doubtful)
+        await self.deliver(queue)  # one that is gone may have been retried, and have completed
+        wanted = set(await unfinished())
+        return [c for c in doubtful if c.number not in present and c.index in wanted]
 
     def _owns(self, job: StoredJob) -> bool:
         return messages.is_child_of(self._journal.run_id, job.id, meta.load(job.meta))

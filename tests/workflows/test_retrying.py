@@ -1,5 +1,6 @@
 import asyncio
 from collections import Counter
+from contextvars import Context
 
 import pytest
 
@@ -132,10 +133,10 @@ async def test_a_retry_waits_afresh_for_a_signal_that_timed_out(local, harness):
     assert await job.result(0) == 7
 
 
-def picky(app, broken, **options):
+def picky(app, broken, *, keep=0, **options):
     ids, runs = set(), Counter()
 
-    @app.task(name="child", retry=ONCE, keep=0, **options)
+    @app.task(name="child", retry=ONCE, keep=keep, **options)
     async def child(value: int) -> int:
         ids.add(current_job().id)
         runs[value] += 1
@@ -203,6 +204,34 @@ async def test_retrying_a_cancelled_workflow_revives_the_children_that_it_awaits
     assert await job.retry()
     await drain(app)
     assert (await job.result(0), len(ids)) == ([0, 1, 2, 9], 4)
+
+
+async def test_children_that_vanish_while_their_workflow_is_retried_each_run_once(app, monkeypatch):
+    child, _, runs = picky(app, (), queue="children", keep=3600)
+
+    @app.workflow
+    async def parent() -> list[int]:
+        return await gather(map(child.call, range(3)))
+
+    job = await parent.enqueue()
+    await drain(app, queues=["default"])
+    await job.cancel()
+    assert await job.retry()
+    change = type(store_of(app)).change
+
+    async def change_among_prunes(store, queue, action, ids, **options):
+        """The first child goes before it is retried, and the others once they have completed."""
+        await change(store, queue, "delete", ids[:1])
+        changed = await change(store, queue, action, ids, **options)
+        await asyncio.create_task(drain(app, queues=[queue]), context=Context())
+        await change(store, queue, "delete", ids[1:])
+        return changed
+
+    monkeypatch.setattr(type(store_of(app)), "change", change_among_prunes)
+    await drain(app, queues=["default"])
+    assert runs == {1: 1, 2: 1}
+    await drain(app)
+    assert (await job.result(0), runs) == ([0, 1, 2], {0: 1, 1: 1, 2: 1})
 
 
 async def test_an_ordinary_job_has_no_steps(local, harness):
