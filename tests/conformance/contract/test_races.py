@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from functools import partial
 from random import Random
 
 import pytest
@@ -9,6 +10,7 @@ import pytest
 from asyncqueue.stores import StoreOptions, load_backend
 from asyncqueue.values.limits import Limit, Limits
 from asyncqueue.values.model import STATES
+from asyncqueue.workflows.journal import persist
 from tests.conformance.contract.driver import HOUR, QUEUE, Claimer, job, let_pass, listed
 
 IDS = [str(number) for number in range(40)]
@@ -33,7 +35,9 @@ async def produce(store, random, tally):
             )
             for id in random.sample(IDS, 5)
         ]
-        for each, created in zip(jobs, await store.add(QUEUE, jobs), strict=True):
+        # On SQL, an add gives up after a second of meeting others' rows, and its caller resends.
+        answers = await persist(partial(store.add, QUEUE, jobs))
+        for each, created in zip(jobs, answers, strict=True):
             tally["added", KEEPS[each.id]] += created
 
 
