@@ -6,6 +6,8 @@ from datetime import timedelta
 import pytest
 
 from asyncqueue import Fail, JobFailed, Requeue, Retry, Snooze, Worker, current_job
+from asyncqueue.api.app import state_of
+from asyncqueue.worker.leases import Leases
 from tests.conformance.helpers import (
     HOUR,
     ONCE,
@@ -151,6 +153,24 @@ async def test_a_job_longer_than_its_lease_runs_once(app):
         gate.open()
         await job.result(WAIT)
     assert gate.started == [0]
+
+
+@pytest.mark.stores("memory")
+async def test_of_two_attempts_at_one_job_that_end_together_only_the_later_counts(app, monkeypatch):
+    async def unrefreshed(leases, queue):
+        return True
+
+    monkeypatch.setattr(Leases, "refresh", unrefreshed)
+    gate, heard = Gate(app), []
+    state_of(app).observers.append(lambda job, outcome, *_: heard.append((job.attempt, outcome)))
+    job = await gate.task.enqueue()
+    async with Worker(app, lease=HOUR):
+        await gate.holds(1)
+        skip_ahead(app, 2 * HOUR)
+        await eventually(lambda: gate.started, [0, 0])
+        gate.open()
+        await job.result(WAIT)
+    assert (heard, gate.cancelled) == ([(1, "lost"), (2, "completed")], [])
 
 
 async def test_a_crash_uses_an_attempt_and_the_job_keeps_its_priority(app):
