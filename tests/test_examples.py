@@ -179,7 +179,8 @@ async def test_a_suite_is_spread_over_workers_and_its_flaky_file_is_told_apart(t
     (suite / "test_good.py").write_text("def test(): assert True")
     (suite / "test_bad.py").write_text("def test(): assert 1 == 2")
     command = [sys.executable, EXAMPLES / "spread_tests.py", "suite", "--workers", "2"]
-    with Process(command, cwd=tmp_path, env={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}) as script:
+    plain_pytest = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": ""}
+    with Process(command, cwd=tmp_path, env=plain_pytest) as script:
         assert await script.wait(100) == 1, script.output
     assert "passed suite/test_good.py: 1 passed" in script.output
     assert "flaky  suite/test_flaky.py: attempt 2" in script.output

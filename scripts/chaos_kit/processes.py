@@ -5,6 +5,7 @@ import signal
 
 from tests.support import reaper
 from tests.support.forks import Fork
+from tests.support.processes import wait_until_frozen
 
 
 class Forked:
@@ -35,6 +36,8 @@ class Forked:
 
     def signal(self, number):
         self._fork.send_signal(number)
+        if number == signal.SIGSTOP:  # or it could still take a lock after we have looked
+            wait_until_frozen(self.pid)
 
     def close(self):
         self.signal(signal.SIGKILL)

@@ -8,6 +8,8 @@ import subprocess
 import sys
 import tempfile
 
+import psutil
+
 from tests.support import ledger as ledgers
 from tests.support import reaper
 from tests.support.forks import Fork
@@ -15,10 +17,24 @@ from tests.support.programs import ROOT
 from tests.support.waiting import DEADLINE, eventually, eventually_sync
 
 PREFIX_VARIABLE = "ASYNCQUEUE_TEST_PREFIX"
+_AT_REST = {psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE}
 
 # A shell's background job ignores Ctrl-C, and its children would inherit that.
 if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
     signal.signal(signal.SIGINT, lambda *_: None)
+
+
+def wait_until_frozen(pid):
+    """SIGSTOP reaches one thread, and the others run on until that one has had a turn."""
+
+    def is_frozen():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process = psutil.Process(pid)
+            threads = [psutil.Process(t.id) for t in process.threads()] if psutil.LINUX else []
+            return {each.status() for each in [process, *threads]} <= _AT_REST
+        return not psutil.pid_exists(pid)
+
+    eventually_sync(is_frozen, interval=0.002)
 
 
 class Process:
@@ -101,6 +117,7 @@ class Process:
 
     def freeze(self):
         self.signal(signal.SIGSTOP, group=True)
+        wait_until_frozen(self.pid)
 
     def thaw(self):
         self.signal(signal.SIGCONT, group=True)
