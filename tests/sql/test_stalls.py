@@ -72,12 +72,14 @@ async def test_a_worker_that_freezes_while_it_receives_jobs(store, admin, prefix
 
 @pytest.mark.slow
 @pytest.mark.stores(*SERVERS)
-async def test_workers_that_freeze_while_they_wait_never_get_the_queue(
-    store, admin, prefix, monkeypatch
+@pytest.mark.parametrize("waits", ["short", "long"])
+async def test_the_pauses_of_workers_that_freeze_while_they_wait_do_not_add_up(
+    store, admin, prefix, monkeypatch, waits
 ):
-    """Or each would hold it for as long again, while still others froze behind them."""
     await add(store, "a")
     await Claimer(store).exchange()
+    if waits == "long":
+        monkeypatch.setattr(pool, "ABANDONED", -1)
     lock, asked = LockedQueue.lock_existing, []
 
     async def lock_and_freeze(locked):

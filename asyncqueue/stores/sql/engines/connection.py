@@ -16,6 +16,9 @@ LOCK_WAIT = ABANDONED + 1
 LOCK_TRY = 1
 """The same within a transaction, which is then begun again. A client that froze while it waited
 would otherwise be given the lock, and hold everyone up for `ABANDONED` seconds more."""
+ABANDONED_SOON = 1
+"""Takes the place of `ABANDONED` in a transaction that waits for the whole of `LOCK_WAIT`, and so
+may well be given the lock after its client has frozen."""
 NOWAIT_MS = 10
 PATIENCE = LOCK_WAIT + 2
 """Seconds that one round trip may take."""
@@ -37,10 +40,13 @@ class ServerConnection(Connection):
     """Seconds for which the current transaction waits for a lock, unless it is `nowait`."""
     may_wait = False
     """Whether `lock_wait` is in force."""
+    max_idle = ABANDONED
+    """Seconds for which the server waits for the current transaction's next statement."""
 
-    def prepare(self, lock_wait: int = LOCK_TRY) -> None:
+    def prepare(self, *, waits_long: bool) -> None:
         """Forget the previous work."""
-        self.lock_wait = lock_wait
+        self.lock_wait = LOCK_WAIT if waits_long else LOCK_TRY
+        self.max_idle = ABANDONED_SOON if waits_long else ABANDONED
         self.notices = []
         self.patience = PATIENCE
         self.answered = self.called = self.may_wait = False

@@ -82,7 +82,7 @@ class MySqlConnection(ServerConnection):
         if mode not in ("read", "autocommit"):
             # MySQL can limit how long a connection idles, but not how long a transaction does.
             wait = LOCK_WAIT if mode == "schema" else self._lock_wait(nowait=mode == "nowait")
-            limits = f"wait_timeout = {ABANDONED}, innodb_lock_wait_timeout = {wait}"
+            limits = f"wait_timeout = {self.max_idle}, innodb_lock_wait_timeout = {wait}"
             start = "; START TRANSACTION" if mode == "schema" else _START_GUARDED
             await self.query(Statement(f"SET SESSION {limits}{start}"))
 

@@ -19,8 +19,6 @@ from asyncqueue.stores.sql.dialects.base import RowLocked, T, Work
 from asyncqueue.stores.sql.engines.base import Mode
 from asyncqueue.stores.sql.engines.connection import (
     ABANDONED,
-    LOCK_TRY,
-    LOCK_WAIT,
     MIGRATION_PATIENCE,
     PATIENCE,
     Conflict,
@@ -137,10 +135,10 @@ class Pool:
         try:
             pauses, began = backoff(0.002, 0.1), self._loop.time()
             while not answer.cancelled():
-                # No stall lasts longer, so the lock is just busy, and short waits may never get it.
-                is_busy = self._loop.time() > began + ABANDONED
+                # One stall would be over by now, and short waits may never get a busy lock.
+                waits_long = mode != "schema" and self._loop.time() > began + ABANDONED
                 try:
-                    result = await self._attempt(work, mode, LOCK_WAIT if is_busy else LOCK_TRY)
+                    result = await self._attempt(work, mode, waits_long=waits_long)
                 except _Stale:
                     pass
                 except Conflict as conflict:
@@ -155,14 +153,14 @@ class Pool:
         finally:
             slots.release()
 
-    async def _attempt(self, work: Work[T], mode: Mode, lock_wait: int = LOCK_TRY) -> T:
+    async def _attempt(self, work: Work[T], mode: Mode, *, waits_long: bool = False) -> T:
         connection = self._take_idle()
         reused = connection is not None
         try:
             if connection is None:
                 async with asyncio.timeout(PATIENCE):
                     connection = await self._backend.connect()
-            connection.prepare(lock_wait)
+            connection.prepare(waits_long=waits_long)
             await connection.begin(mode)
             if mode == "schema":
                 connection.patience = MIGRATION_PATIENCE
@@ -171,7 +169,7 @@ class Pool:
         except BaseException as error:
             explained = self._backend.explain(error) if isinstance(error, Exception) else error
             if connection is not None and isinstance(explained, RowLocked) and mode != "schema":
-                try_again = connection.may_wait and lock_wait < LOCK_WAIT and explained is not error
+                try_again = connection.may_wait and not waits_long and explained is not error
                 await self._salvage(connection)
                 if try_again:
                     raise Conflict from explained

@@ -43,10 +43,9 @@ _LOCAL_SETTINGS = "".join(f"; SET LOCAL {name} = {value}" for name, value in _SE
 SESSION_SETTINGS = "; ".join(f"SET {name} = {value}" for name, value in _SETTINGS.items())
 SESSION_SETTINGS += "; SET default_transaction_isolation = 'read committed'"
 _MARK = f"; SELECT pg_advisory_xact_lock_shared({_OWN_TRANSACTION})"
-_FOR_MIGRATION = (
-    "; SET LOCAL statement_timeout = 0; SET LOCAL lock_timeout = 0; "
-    f"SET LOCAL idle_in_transaction_session_timeout = {ABANDONED * 1000}"
-)
+_MAX_IDLE = "; SET LOCAL idle_in_transaction_session_timeout = {}"
+_FOR_MIGRATION = "; SET LOCAL statement_timeout = 0; SET LOCAL lock_timeout = 0"
+_FOR_MIGRATION += _MAX_IDLE.format(ABANDONED * 1000)
 _NOWAIT = f"SET LOCAL lock_timeout = {NOWAIT_MS}"
 _PATIENT = f"SET LOCAL lock_timeout = {LOCK_WAIT * 1000}"
 # The idle timeout doesn't run while the server waits for the rest of a request, or for its client
@@ -107,6 +106,8 @@ class PostgresConnection(ServerConnection):
         elif self._in_transaction:
             settings = _LOCAL_SETTINGS if self.pooled else ""
             wait = self._lock_wait(nowait=mode == "nowait")
+            if self.max_idle != ABANDONED:
+                settings += _MAX_IDLE.format(self.max_idle * 1000)
             await self._script(f"{_START}{settings}; {wait}{_MARK}")
 
     async def set_nowait(self, nowait: bool) -> None:
