@@ -6,6 +6,7 @@ import re
 import sys
 
 import pytest
+from psycopg.errors import LockNotAvailable
 
 from asyncqueue import StoreUnavailable
 from asyncqueue.stores.sql.dialects import postgres
@@ -138,14 +139,17 @@ async def test_a_link_that_falls_silent_in_the_middle_of_a_statement(store, admi
             await stuck
 
 
-@pytest.mark.slow
-@pytest.mark.stores("postgres")
-async def test_a_renewal_that_stalls_is_ended_though_nobody_waits_for_it(
-    admin, prefix, monkeypatch
-):
+@pytest.fixture
+def stalls_end_sooner(monkeypatch):
     monkeypatch.setattr(pool, "IDLE_TIME", 0.5)
     sooner = re.sub(r"'\d seconds'", "'0.5 seconds'", postgres_connection._END_STALLED)
     monkeypatch.setattr(postgres_connection, "_END_STALLED", sooner)
+
+
+@pytest.mark.slow
+@pytest.mark.stores("postgres")
+@pytest.mark.usefixtures("stalls_end_sooner")
+async def test_a_renewal_that_stalls_is_ended_though_nobody_waits_for_it(admin, prefix):
     with Proxy(admin.server) as proxy:
         async with opened(admin.url, prefix=prefix) as store:
             claimer = Claimer(store)
@@ -158,6 +162,30 @@ async def test_a_renewal_that_stalls_is_ended_though_nobody_waits_for_it(
                 await eventually(claimer.take, ["a"])
             with pytest.raises(StoreUnavailable):
                 await stuck
+
+
+@pytest.mark.slow
+@pytest.mark.stores("postgres")
+@pytest.mark.usefixtures("stalls_end_sooner")
+async def test_a_read_that_stalls_does_not_keep_the_tables_from_a_migration(admin, prefix):
+    def lock_as_a_migration_does():
+        with contextlib.closing(admin.connect()) as other:
+            return other.execute(f"LOCK {prefix}_jobs NOWAIT")
+
+    with Proxy(admin.server) as proxy:
+        async with (
+            opened(admin.url, prefix=prefix) as store,
+            opened(proxy.url, prefix=prefix) as silent,
+        ):
+            await add(store, "a")
+            await silent.queues()
+            rule = proxy.drop_reply(f"{prefix}_jobs".encode(), cut=False)
+            stuck = asyncio.create_task(silent.find("q", ["a"], bodies=True))
+            await eventually(lambda: rule.hits)
+            await Claimer(store).take()
+            await eventually(lock_as_a_migration_does, ignore=[LockNotAvailable], timeout=6)
+        with pytest.raises(StoreUnavailable):
+            await stuck
 
 
 @pytest.mark.stores("postgres")

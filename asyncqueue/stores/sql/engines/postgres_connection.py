@@ -35,13 +35,15 @@ _SETTINGS = {
     "idle_in_transaction_session_timeout": ABANDONED * 1000,
 }
 _OWN_TRANSACTION = key_of("asyncqueue transaction")
-"""An advisory lock that each of the store's transactions shares, so that others can tell it from
-an application's."""
+"""An advisory lock that the store's transactions and unpooled sessions share, so that others can
+tell them from an application's."""
 _START = "BEGIN ISOLATION LEVEL READ COMMITTED"
 # The session of a pooled connection goes on to other applications, so nothing is set there.
 _LOCAL_SETTINGS = "".join(f"; SET LOCAL {name} = {value}" for name, value in _SETTINGS.items())
 SESSION_SETTINGS = "; ".join(f"SET {name} = {value}" for name, value in _SETTINGS.items())
 SESSION_SETTINGS += "; SET default_transaction_isolation = 'read committed'"
+# A lone statement has no BEGIN to be marked with, yet if it stalls it keeps its tables locked.
+SESSION_SETTINGS += f"; SELECT pg_advisory_lock_shared({_OWN_TRANSACTION})"
 _MARK = f"; SELECT pg_advisory_xact_lock_shared({_OWN_TRANSACTION})"
 _MAX_IDLE = "; SET LOCAL idle_in_transaction_session_timeout = {}"
 _FOR_MIGRATION = "; SET LOCAL statement_timeout = 0; SET LOCAL lock_timeout = 0"
