@@ -94,7 +94,8 @@ class Audit:
         for job, end in ends.items():
             runs = self.runs.get(job, [])
             verdict.counts["runs"] += len(runs)
-            found = {*self._check_end(job, end, runs, verdict), *self._check_repeats(runs, verdict)}
+            found = {*self._check_end(job, end, runs, verdict)}
+            found.update(self._check_repeats(end, runs, verdict))
             if len(runs) > 2 and end and end.task not in _CAUSES and self._overcharged(end, runs):
                 found.add(OVERCHARGED)
             for problem in found:
@@ -142,7 +143,7 @@ class Audit:
         killers = {self.faults.killer_of(run.pid) for run in runs if not self.outcome(run)} - {None}
         return killers and end.attempts > 1 + self._attempts_lost_to_faults(runs) + len(killers)
 
-    def _check_repeats(self, runs, verdict):
+    def _check_repeats(self, end, runs, verdict):
         for run, again in pairwise(runs):
             outcome, gone_at = self.outcome(run), self.faults.gone_at(run.pid)
             unheard = outcome is None and gone_at < math.inf
@@ -150,13 +151,25 @@ class Audit:
                 yield TWICE
             elif run.retries and (outcome in ("retried", "suspended") or unheard):
                 verdict.counts["planned retries and resumptions"] += 1
-            elif (outcome == "released" and gone_at < again.claimed) or (
-                again.claimed - run.claimed >= self.lease - 0.001
-                and self.faults.could_lose_lock(run.pid, run.claimed, again.claimed, self.lease)
+            elif (
+                (outcome == "released" and gone_at < again.claimed)
+                or (outcome == "retried" and self._missed_the_limiter(end, run, again))
+                or self._lost_its_lock(run, again)
             ):
                 verdict.counts["repeats explained by a fault"] += 1
             else:
                 yield UNEXPLAINED
+
+    def _lost_its_lock(self, run, again):
+        if again.claimed - run.claimed < self.lease - 0.001:
+            return False
+        return self.faults.could_lose_lock(run.pid, run.claimed, again.claimed, self.lease)
+
+    def _missed_the_limiter(self, end, run, again):
+        """A handler that can't reach the store for its share fails, though its lock may last."""
+        if end is None or (end.task, end.error) != ("metered", "StoreUnavailable"):
+            return False
+        return self.faults.hindrance(run.pid, run.claimed, again.claimed) >= self.lease / 3
 
 
 def _result_of(job, task, last_run):

@@ -89,6 +89,8 @@ def runs(*times):
 
 
 DONE = End("work", "completed", "1")
+UNREACHED = End("metered", "completed", "1", "StoreUnavailable", 2)
+RETRIED = [*runs(0, 14), Settled("0", "0", "retried")]
 FIVE_RUNS = runs(0, 20, 40, 60, 80)
 
 
@@ -105,6 +107,9 @@ FIVE_RUNS = runs(0, 20, 40, 60, 80)
         (DONE, [*runs(0, 10), Hindered("worker 0", 0, 10)], [audit.UNEXPLAINED]),
         (DONE, [*runs(0, 20), Hindered("worker 0", 0, 16)], []),
         (DONE, [*runs(0, 20), Poisoned("7", 0, 1)], []),
+        (UNREACHED, [*RETRIED, Hindered("worker 0", 0, 11)], []),
+        (UNREACHED, [*RETRIED, Hindered("worker 1", 0, 11)], [audit.UNEXPLAINED]),
+        (DONE, [*RETRIED, Hindered("worker 0", 0, 11)], [audit.UNEXPLAINED]),
         (
             End("work", "failed", None, "WorkerCrashed", 5),
             [*FIVE_RUNS, *(Ended(pid, 20 * pid + 1) for pid in range(5))],
