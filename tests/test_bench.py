@@ -73,3 +73,16 @@ def test_the_page_and_its_chart_are_rewritten_from_saved_results(tmp_path):
     assert "111,000,000" not in text
     assert "## Method" in text
     assert "222,000,000" in ElementTree.parse(page.with_suffix(".svg")).getroot().itertext()
+
+
+def test_rewriting_one_section_keeps_the_versions_behind_the_others(tmp_path):
+    page = tmp_path / "performance.md"
+    shutil.copy(ROOT / "docs" / page.name, page)
+    before = page.read_text()
+    Run("plain").save(tmp_path)
+
+    write_page(tmp_path, page)
+
+    after, marker = page.read_text(), "<!-- setting -->"
+    assert after != before
+    assert after.split(marker)[1] == before.split(marker)[1]

@@ -48,7 +48,11 @@ def write_page(folder, page):
         picture.write_text(chart.bars(title, rates, OURS.title))
         text = report.replace_block(text, "chart", f"![{title}]({picture.name})")
         text = report.replace_block(text, "estimate", SECTIONS["peers"].estimate(peers))
-    page.write_text(report.replace_block(text, "setting", report.setting(runs.values())))
+    if len(runs) == len(SECTIONS):
+        text = report.replace_block(text, "setting", report.setting(runs.values()))
+    else:
+        click.echo("Some sections have no saved results, so the versions were left as they are.")
+    page.write_text(text)
 
 
 @click.command(epilog=EPILOG, context_settings={"help_option_names": ["-h", "--help"]})
