@@ -35,8 +35,8 @@ _SETTINGS = {
     "idle_in_transaction_session_timeout": ABANDONED * 1000,
 }
 _OWN_TRANSACTION = key_of("asyncqueue transaction")
-"""An advisory lock that the store's transactions and unpooled sessions share, so that others can
-tell them from an application's."""
+"""An advisory lock that the store's sessions, or behind a pooler its transactions, share so that
+others can tell them from an application's."""
 _START = "BEGIN ISOLATION LEVEL READ COMMITTED"
 # The session of a pooled connection goes on to other applications, so nothing is set there.
 _LOCAL_SETTINGS = "".join(f"; SET LOCAL {name} = {value}" for name, value in _SETTINGS.items())
@@ -106,11 +106,11 @@ class PostgresConnection(ServerConnection):
         if mode == "schema":
             await self._script(_START + _FOR_MIGRATION + _MARK)
         elif self._in_transaction:
-            settings = _LOCAL_SETTINGS if self.pooled else ""
+            settings = _LOCAL_SETTINGS + _MARK if self.pooled else ""
             wait = self._lock_wait(nowait=mode == "nowait")
             if self.max_idle != ABANDONED:
                 settings += _MAX_IDLE.format(self.max_idle * 1000)
-            await self._script(f"{_START}{settings}; {wait}{_MARK}")
+            await self._script(f"{_START}{settings}; {wait}")
 
     async def set_nowait(self, nowait: bool) -> None:
         await self._script(self._lock_wait(nowait=nowait))
