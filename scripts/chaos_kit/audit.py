@@ -69,9 +69,12 @@ class Faults:
             for each in (*self._hindered[STORE], *self._hindered[self._target.get(pid)])
         )
 
+    def was_long_hindered(self, pid, began, ended, lease):
+        return self.hindrance(pid, began, ended) >= lease / 3
+
     def could_lose_lock(self, pid, began, ended, lease):
         """It died by the span's end, or was kept from the store for much of a lease."""
-        return self.gone_at(pid) < ended or self.hindrance(pid, began, ended) >= lease / 3
+        return self.gone_at(pid) < ended or self.was_long_hindered(pid, began, ended, lease)
 
 
 class Audit:
@@ -169,7 +172,7 @@ class Audit:
         """A handler that can't reach the store for its share fails, though its lock may last."""
         if end is None or (end.task, end.error) != ("metered", "StoreUnavailable"):
             return False
-        return self.faults.hindrance(run.pid, run.claimed, again.claimed) >= self.lease / 3
+        return self.faults.was_long_hindered(run.pid, run.claimed, again.claimed, self.lease)
 
 
 def _result_of(job, task, last_run):
