@@ -44,8 +44,8 @@ async def test_a_pooler_in_session_mode_is_listened_through(postgres_server, pre
         async with opened(pooler.url, prefix=prefix) as store:
             assert (await levels(store))["wake-ups"] == "ok"
             heard = await hearing(store)
-            listeners = "SELECT 1 FROM pg_locks WHERE locktype = 'advisory' AND mode ~ 'Exclusive'"
-            assert postgres_server.sql(listeners)
+            listeners = "SELECT 1 FROM pg_locks WHERE locktype = 'advisory' AND granted"
+            assert postgres_server.sql(f"{listeners} AND mode = 'ExclusiveLock'")
             async with opened(postgres_server.url, prefix=prefix) as other:
                 await add(other, "a")
             await eventually(lambda: heard, [Signal.ADDED])
