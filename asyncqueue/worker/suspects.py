@@ -158,19 +158,24 @@ class Suspects:
 async def _for_each_queue(
     attempts: Iterable[Attempt], request: Callable[[list[Attempt]], Awaitable[None]]
 ) -> None:
-    """Make a request about each queue's attempts, trying again for as long as any is running."""
+    """Make a request about each queue's attempts, trying again for as long as any is at stake."""
     queues: dict[int, list[Attempt]] = {}
     for attempt in attempts:
         queues.setdefault(id(attempt.context), []).append(attempt)
     for members in queues.values():
         for batch in batches(members, lambda _: 0):
             pauses = backoff()
-            while live := [attempt for attempt in batch if not attempt.ended]:
+            while live := [attempt for attempt in batch if _is_at_stake(attempt)]:
                 try:
                     await request(live)
                     break
                 except StoreError:
                     await asyncio.sleep(next(pauses))
+
+
+def _is_at_stake(attempt: Attempt) -> bool:
+    """It runs, or its worker has yet to store its outcome."""
+    return not attempt.ended or not (attempt.is_over or attempt.context.supervisor.done())
 
 
 async def _infer(records: dict[Attempt, CrashRecord | None], attempts: list[Attempt]) -> None:

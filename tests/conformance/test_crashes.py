@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from asyncqueue import Retry, Worker, current_job
+from asyncqueue import Retry, StoreUnavailable, Worker, current_job
 from asyncqueue.api.app import state_of
 from asyncqueue.api.context import running_job
 from asyncqueue.stores.contract.records import ExchangeResult
@@ -112,6 +112,39 @@ async def test_a_neighbour_with_two_attempts_survives_any_number_of_crashes(app,
     async with host:
         await settled(app, completed=7, failed=1)
     assert host.crashes > 2
+
+
+async def test_a_suspect_whose_outcome_is_on_its_way_is_not_blamed_for_the_next(
+    app, host, monkeypatch
+):
+    work = poison_and_healthy(app, host, retry=Retry(attempts=2))
+    has_ended, store = asyncio.Event(), host._store
+    exchange, has_crashed = store.exchange, False
+
+    @app.task(name="crash_once", queue="other")
+    async def crash_once() -> None:
+        nonlocal has_crashed
+        if not has_crashed:
+            has_crashed = True
+            host.crash()
+
+    async def lose_outcomes_until_the_crash(queue, request):
+        if request.outcomes and not has_crashed:
+            has_ended.set()
+            raise StoreUnavailable("the link is down")
+        return await exchange(queue, request)
+
+    async with app:
+        healthy, culprit = await work.enqueue(False), await crash_once.enqueue()
+        for job in (healthy, culprit):
+            await crash_with(app, job)
+        await app.queue("other").pause()
+        monkeypatch.setattr(store, "exchange", lose_outcomes_until_the_crash)
+        async with host:
+            await eventually(has_ended.is_set)
+            await app.queue("other").resume()
+            await healthy.result(timeout=WAIT)
+        assert (await healthy.info()).attempts == 2
 
 
 @one_store
