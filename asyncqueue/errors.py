@@ -49,6 +49,14 @@ class IncompatibleStore(StoreError):
     """The store's format is one that this release can't use."""
 
 
+class IdConflict(AsyncQueueError, ValueError):
+    """The id of a new job belongs to a job of another task."""
+
+
+class LockLost(AsyncQueueError):
+    """The store refused a write, because this attempt no longer holds its job's lock."""
+
+
 class JobNotFound(AsyncQueueError, LookupError):
     """No such job: it never existed, was deleted, or outlived its retention."""
 

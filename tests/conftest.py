@@ -19,10 +19,14 @@ from tests.support import Ledger, MariaDB, Postgres, RedisCluster, RedisServer, 
 from tests.support.prefixes import UsedPrefixes, new_prefix
 from tests.support.servers import Server
 
+pytest_plugins = ["tests.support.fault_fixtures", "tests.support.web_fixtures"]
+
 MEMORY_DISK = "/dev/shm"
 STORES = ["memory", "sqlite", "redis", "cluster", "postgres", "mariadb", "mssql"]
 MSSQL_URL = os.environ.get("ASYNCQUEUE_TEST_MSSQL_URL")
-SHARED_SUITES = ("tests.conformance.", "tests.workflows.", "tests.dashboard.")
+SHARED_SUITES = tuple(
+    f"tests.{name}." for name in ("api", "worker", "durable", "dashboard", "stores.contract")
+)
 LONGEST = ("test_chaos.py", "test_package.py")
 SERVER_FIXTURES = {
     "redis": "redis_server",

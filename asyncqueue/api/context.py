@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from pydantic_core import to_json
 
-from asyncqueue.api import durable
+from asyncqueue.durable.control import current as durable
 from asyncqueue.errors import ConfigurationError, NoCurrentJob
 from asyncqueue.stores.contract.records import ClaimedJob
 from asyncqueue.values import checks

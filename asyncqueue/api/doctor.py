@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from asyncqueue.api.queue import Queue
 from asyncqueue.client import Client
 from asyncqueue.errors import StoreError
-from asyncqueue.stores.contract.records import NewJob, Signal
+from asyncqueue.stores.contract.records import NewJob, Notification
 from asyncqueue.values import meta
 from asyncqueue.values.model import Finding
 
@@ -37,7 +37,7 @@ async def _wake_up(client: Client, queue: str) -> Finding:
     probe = NewJob(meta.new_id(), "asyncqueue.probe", b"{}", delay=_PROBE_DELAY)
     heard = asyncio.Event()
 
-    def hear(signal: Signal, jobs: Sequence[str]) -> None:
+    def hear(signal: Notification, jobs: Sequence[str]) -> None:
         if not jobs or probe.id in jobs:
             heard.set()
 

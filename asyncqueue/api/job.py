@@ -7,12 +7,13 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import AbstractContextManager, aclosing, nullcontext, suppress
 from typing import Any, Generic, TypeVar, cast
 
-from asyncqueue.api import outbox
 from asyncqueue.api.context import CURRENT
-from asyncqueue.api.durable import DURABLE
-from asyncqueue.api.history import prepare_retry, read_history
 from asyncqueue.client import Client, blocking
 from asyncqueue.client.session import Read
+from asyncqueue.durable.control import outbox
+from asyncqueue.durable.control.current import DURABLE
+from asyncqueue.durable.control.history import prepare_retry, read_history
+from asyncqueue.durable.history.messages import Reason
 from asyncqueue.errors import (
     AsyncQueueError,
     ConfigurationError,
@@ -23,7 +24,6 @@ from asyncqueue.errors import (
     StoreError,
     StoreUnavailable,
 )
-from asyncqueue.replay.messages import Reason
 from asyncqueue.stores.contract.records import StoredJob
 from asyncqueue.stores.contract.store import EXPIRED, SUPERSEDED, Action
 from asyncqueue.values import checks, meta

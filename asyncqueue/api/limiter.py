@@ -6,9 +6,9 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import replace
 
-from asyncqueue.api import durable
 from asyncqueue.client import Client, blocking
 from asyncqueue.client.limiting import LimiterKey, Party, read_register, store_shares
+from asyncqueue.durable.control import current as durable
 from asyncqueue.errors import ConfigurationError
 from asyncqueue.values import checks
 from asyncqueue.values.checks import Duration

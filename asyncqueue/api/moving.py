@@ -52,7 +52,7 @@ async def start_moves(client: Client, queue: str, to: str, copies: Sequence[JobC
 async def finish_moves(client: Client, queue: str, endings: Sequence[Ending]) -> None:
     by_target: dict[str, list[JobCopy]] = defaultdict(list)
     for ending in endings:
-        move = _codec().validate_json(ending.follower)
+        move = _codec().validate_json(ending.callback)
         by_target[move.to].append(move.copy)
     for target, copies in by_target.items():
         # If an id was taken during the move, its job goes back to where it was.

@@ -9,9 +9,9 @@ from typing import Any
 
 from asyncqueue.api.call import JobSpec
 from asyncqueue.api.context import CURRENT
-from asyncqueue.api.durable import DURABLE
 from asyncqueue.api.job import Job
 from asyncqueue.client import Client, blocking
+from asyncqueue.durable.control.current import DURABLE
 from asyncqueue.errors import ConfigurationError, PayloadTooLarge
 from asyncqueue.stores.contract.records import Added, NewJob
 from asyncqueue.stores.contract.store import BATCH, BATCH_BYTES
@@ -142,7 +142,7 @@ class Producer:
     def _add_sync(self, part: _Batch) -> Sequence[Added]:
         if part.tx is None:
             return blocking.run(self._add(part))
-        add = blocking.run(self.client.ask(lambda store: store.prepare_sync(part.tx)))
+        add = blocking.run(self.client.ask(lambda store: store.prepare_sync(part.tx))).add
         return add(part.queue, part.jobs)
 
 

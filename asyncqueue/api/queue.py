@@ -111,17 +111,17 @@ class Queue:
     async def history(self, *, minutes: int = 60) -> list[Sample]:
         """What happened in each of the last minutes, up to a day's. Quiet ones are left out."""
         checks.integer("minutes", minutes, 1, HISTORY_MINUTES)
-        return await self._client.ask(lambda store: store.history(self.name, minutes))
+        return await self._client.ask(lambda store: store.queue_stats(self.name, minutes))
 
     async def tasks(self) -> list[str]:
         """The names of the tasks that have had attempts here in the last day."""
-        return await self._client.ask(lambda store: store.tallied_tasks(self.name))
+        return await self._client.ask(lambda store: store.tasks_with_stats(self.name))
 
     async def task_history(self, task: str, *, minutes: int = 60) -> list[TaskSample]:
         """Like `history`, for one task and with its run times. Workers report every few seconds."""
         task = checks.name("a task's name", task)
         checks.integer("minutes", minutes, 1, HISTORY_MINUTES)
-        tallies = await self._client.ask(lambda store: store.task_history(self.name, task, minutes))
+        tallies = await self._client.ask(lambda store: store.task_stats(self.name, task, minutes))
         return [
             TaskSample(
                 at=checks.to_datetime(tally.minute * 60_000),

@@ -12,9 +12,9 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from asyncqueue.api.history import prepare_retry
 from asyncqueue.api.job import change
 from asyncqueue.client import Client
+from asyncqueue.durable.control.history import prepare_retry
 from asyncqueue.errors import ConfigurationError
 from asyncqueue.stores.contract.records import StoredJob
 from asyncqueue.stores.contract.store import BATCH, Action

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from asyncqueue.api.context import JobContext, Middleware
 from asyncqueue.api.definition import TaskDefinition
-from asyncqueue.api.durable import WorkflowSettings
 from asyncqueue.api.producer import Producer
 from asyncqueue.client import Client
+from asyncqueue.durable.control.current import WorkflowSettings
 from asyncqueue.errors import ConfigurationError
 from asyncqueue.values.cron import Cron
 from asyncqueue.values.limits import Limits

@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Self
 
-from asyncqueue.api import outbox
 from asyncqueue.api.moving import restore, start_moves
 from asyncqueue.api.schedules import Plan, Schedules
 from asyncqueue.api.selection import BULK_BATCH, OnProgress, Selection, Selector
 from asyncqueue.client import Client
+from asyncqueue.durable.control import outbox
 from asyncqueue.errors import ConfigurationError
 from asyncqueue.logs import log
 from asyncqueue.stores.contract.journal import Append, JournalRead
@@ -78,7 +78,7 @@ def _why_it_stays(copy: JobCopy, seen_as: State) -> str | None:
         return "changed meanwhile"
     if copy.job.key is not None:
         return "keyed"
-    if copy.journal or copy.followers or "workflow" in facts or "parent" in facts:
+    if copy.journal or copy.callbacks or "workflow" in facts or "parent" in facts:
         return "a workflow or its child"
     return None
 
@@ -171,7 +171,7 @@ async def _copy_jobs(source: Client, target: Client, queue: str, copies: list[Jo
 
 def _needs_upgrade(copy: JobCopy) -> bool:
     job = copy.job
-    used = (job.key, job.expires_at, copy.journal, copy.followers, copy.suspension)
+    used = (job.key, job.expires_at, copy.journal, copy.callbacks, copy.suspension)
     return any(used) or "workflow" in meta.load(job.meta)
 
 

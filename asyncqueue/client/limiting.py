@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from asyncqueue.client.client import Client
 from asyncqueue.errors import StoreUnavailable
-from asyncqueue.stores.contract.records import Signal
+from asyncqueue.stores.contract.records import Notification
 from asyncqueue.stores.contract.registers import Register, RegisterWrite, register_topic
 from asyncqueue.values import meta
 from asyncqueue.values.limits import Limit
@@ -124,7 +124,7 @@ class Party:
     def _in_use(self) -> bool:
         return bool(self._waiters or self._releases or self._listed)
 
-    def _hear(self, signal: Signal, groups: Sequence[str]) -> None:
+    def _hear(self, signal: Notification, groups: Sequence[str]) -> None:
         if self._waiters and (not groups or self._key.group in groups):
             self._wake.set()
 

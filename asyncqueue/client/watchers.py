@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import Context
 
-from asyncqueue.stores.contract.records import Signal
+from asyncqueue.stores.contract.records import Notification
 from asyncqueue.stores.contract.store import BATCH, Store
 
 _SAFETY_POLL = 3.0
@@ -66,7 +66,7 @@ class _Subscription:
             self._timer.cancel()
             self._unsubscribe()
 
-    def _hear(self, signal: Signal, jobs: Sequence[str]) -> None:
+    def _hear(self, signal: Notification, jobs: Sequence[str]) -> None:
         self.started = True
         for job in jobs or self.events:
             for event in self.events.get(job, ()):
@@ -77,7 +77,7 @@ class _Subscription:
 
     def _start_anyway(self) -> None:
         if not self.started:
-            self._hear(Signal.RESET, ())
+            self._hear(Notification.RESET, ())
         self._later(_SAFETY_POLL, self._poll)
 
     def _poll(self) -> None:
@@ -87,5 +87,5 @@ class _Subscription:
         # A batch at a time, so that the cost of waiting doesn't grow with the waiters.
         self._unpolled = self._unpolled or deque(self.events)
         turn = [self._unpolled.popleft() for _ in range(min(BATCH, len(self._unpolled)))]
-        self._hear(Signal.CHANGED, turn)
+        self._hear(Notification.CHANGED, turn)
         self._later(_SAFETY_POLL, self._poll)

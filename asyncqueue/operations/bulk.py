@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from asyncqueue.api import outbox, transfer
+from asyncqueue.api import transfer
 from asyncqueue.api.app import App, state_of
 from asyncqueue.api.selection import BULK_BATCH, UNFINISHED, OnProgress, Selection, Selector
 from asyncqueue.api.transfer import Transferred
+from asyncqueue.durable.control import outbox
 from asyncqueue.errors import ConfigurationError
 from asyncqueue.operations.formats import plural
 from asyncqueue.values import checks

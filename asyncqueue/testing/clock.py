@@ -13,7 +13,7 @@ from typing import Any
 
 from asyncqueue import Finding
 from asyncqueue.client import blocking
-from asyncqueue.replay.messages import COURIER
+from asyncqueue.durable.history.messages import COURIER
 from asyncqueue.stores.contract.records import (
     Added,
     Exchange,
@@ -22,7 +22,7 @@ from asyncqueue.stores.contract.records import (
     ScheduleWrite,
     StoredSchedule,
 )
-from asyncqueue.stores.contract.store import Store, StoreOptions
+from asyncqueue.stores.contract.store import BlockingWrites, Store, StoreOptions
 from asyncqueue.stores.sql.dialects.base import T, Work
 from asyncqueue.stores.sql.dialects.sqlite import Sqlite
 from asyncqueue.stores.sql.engines.base import Mode
@@ -170,7 +170,7 @@ class _Store(SqlStore):
         await transactions.defer(tx, partial(self._virtual.add_now, queue, jobs))
         return created
 
-    async def prepare_sync(self, tx: object) -> Callable[[str, Sequence[NewJob]], list[bool]]:
+    async def prepare_sync(self, tx: object) -> BlockingWrites:
         def add(queue: str, jobs: Sequence[NewJob]) -> list[bool]:
             if (transactions := self._virtual.transactions) is None:
                 return blocking.run(self.add_in(tx, queue, jobs))
@@ -178,7 +178,10 @@ class _Store(SqlStore):
             transactions.defer_sync(tx, partial(self._virtual.add_now, queue, jobs))
             return created
 
-        return add
+        def unwritten(queue: str, writes: object) -> list[Any]:
+            raise NotImplementedError
+
+        return BlockingWrites(add, unwritten, unwritten)
 
     async def _are_new(self, queue: str, jobs: Sequence[NewJob]) -> list[bool]:
         found = await self.find(queue, [job.id for job in jobs], bodies=False)

@@ -13,7 +13,7 @@ from asyncqueue import App, Call, ConfigurationError, JobInfo, Task
 from asyncqueue.api import handlers
 from asyncqueue.api.app import state_of
 from asyncqueue.api.call import JobSpec, spec_of
-from asyncqueue.api.durable import STEP_OVERRIDES
+from asyncqueue.durable.control.current import STEP_OVERRIDES
 from asyncqueue.testing.clock import Enqueued, VirtualBackend
 from asyncqueue.testing.run import Run
 from asyncqueue.testing.transactions import Transactions

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from asyncqueue import App, JobContext, JobInfo, Worker
-from asyncqueue.api import outbox
 from asyncqueue.api.app import state_of
 from asyncqueue.api.context import running_job
 from asyncqueue.api.job import describe
 from asyncqueue.api.schedules import Plan, Schedules
 from asyncqueue.client.limiting import Party
 from asyncqueue.client.session import Session
+from asyncqueue.durable.control import outbox
 from asyncqueue.stores.contract.records import Exchange
 from asyncqueue.stores.contract.store import FAR_FUTURE, Store
 from asyncqueue.testing.clock import VirtualBackend
@@ -167,7 +167,7 @@ class Run:
 
     async def _look_ahead(self, run: WorkerRun, store: Store, queues: list[str]) -> _Outlook:
         waits, unfinished, active = [], False, 0
-        for queue in await store.followed_queues():
+        for queue in await store.queues_with_callbacks():
             if await outbox.deliver(self._state.client, queue):
                 waits.append(0)
         for queue in queues:

@@ -126,7 +126,7 @@ class BatchCollector:
         assert task is not None and task.batch is not None
         kind = _Kind(job.task, job.priority, job.group, job.attempt - 1)
         pool = self._pools.get(kind)
-        if job.rider:
+        if job.in_batch:
             if pool is None or pool.count >= pool.slots * pool.size:
                 return False
             pool.riders.append(item)
@@ -187,7 +187,7 @@ class BatchCollector:
     def _adapt_claims(self, request: Exchange, result: ExchangeResult) -> None:
         """A leader that ends up in another's batch has used a start of the queue's rate for
         nothing. So claims begin with one job, and double for as long as they come back full."""
-        claimed = [job for job in result.jobs if not job.rider]
+        claimed = [job for job in result.jobs if not job.in_batch]
         tasks = {kind.task for kind in self._pools}
         if not self.may_fill or any(job.task not in tasks for job in claimed):
             self.claim_limit = BATCH

@@ -8,7 +8,7 @@ from time import monotonic
 
 from asyncqueue.api.app import state_of
 from asyncqueue.errors import IncompatibleStore, StoreAccessDenied, StoreError
-from asyncqueue.stores.contract.records import Exchange, ExchangeResult, Signal
+from asyncqueue.stores.contract.records import Exchange, ExchangeResult, Notification
 from asyncqueue.values.backoff import backoff
 from asyncqueue.worker.attempt import Attempt, AttemptContext
 from asyncqueue.worker.claim_size import ClaimSizer
@@ -66,16 +66,19 @@ class QueueConsumer:
         self.protocol.prompt()
         self._slots.review()
 
-    def hear(self, signal: Signal, jobs: Sequence[str]) -> None:
-        if signal is Signal.STANDBY:
+    def hear(self, signal: Notification, jobs: Sequence[str]) -> None:
+        if signal is Notification.STANDBY:
             self._alarm.bring_forward(_STANDBY_DELAY)
-        if signal is Signal.RESET:  # the store may have restarted, and forgotten this worker
+        if signal is Notification.RESET:  # the store may have restarted, and forgotten this worker
             self.maintenance.beat_soon()
-        if signal in (Signal.ADDED, Signal.RESET):
+        if signal in (Notification.ADDED, Notification.RESET):
             self.look()
-        if signal is Signal.REVOKED and self.protocol.claiming:
+        if signal is Notification.REVOKED and self.protocol.claiming:
             self._revoked = True
-        if signal in (Signal.REVOKED, Signal.RESET) and self._context.leases.held[self.queue]:
+        if (
+            signal in (Notification.REVOKED, Notification.RESET)
+            and self._context.leases.held[self.queue]
+        ):
             self._context.leases.check_soon()
 
     async def run(self) -> None:

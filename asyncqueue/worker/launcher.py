@@ -55,7 +55,7 @@ class Launcher:
             is_item = task is not None and task.batch is not None
             attempt = (Item if is_item else Attempt)(context, job, token, now, task)
             held[attempt] = None
-            if not job.rider and not (request.wanted and context.loans.lend_to(attempt)):
+            if not job.in_batch and not (request.wanted and context.loans.lend_to(attempt)):
                 if admitted == free:
                     # It came with a replay that found the slots taken, or after the order to stop.
                     attempt.hand_back()

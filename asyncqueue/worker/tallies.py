@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from asyncqueue.client.batching import batches
 from asyncqueue.errors import StoreError
-from asyncqueue.stores.contract.records import TaskTally
+from asyncqueue.stores.contract.records import TaskStats
 from asyncqueue.stores.contract.store import Store
 from asyncqueue.worker.attempt import Attempt
 
@@ -20,7 +20,7 @@ class Tallies:
     def __init__(self, store: Store, queue: str) -> None:
         self._store = store
         self._queue = queue
-        self._counts: dict[tuple[str, int], TaskTally] = {}
+        self._counts: dict[tuple[str, int], TaskStats] = {}
 
     def count(self, settled: Iterable[Attempt], rejected: Container[str], now: int) -> None:
         """Count the outcomes that the store accepted, as the queue's own history does."""
@@ -34,7 +34,7 @@ class Tallies:
                 continue
             if tally is None or tally.task != task.name:
                 key = task.name, minute
-                tally = self._counts.get(key) or self._counts.setdefault(key, TaskTally(*key))
+                tally = self._counts.get(key) or self._counts.setdefault(key, TaskStats(*key))
             if outcome.verdict == "complete":
                 tally.completed += 1
             elif outcome.verdict == "fail":
@@ -52,4 +52,4 @@ class Tallies:
         counts, self._counts = self._counts, {}
         with suppress(StoreError):
             for batch in batches(counts.values(), lambda _: 0):
-                await self._store.add_task_tallies(self._queue, batch)
+                await self._store.add_task_stats(self._queue, batch)

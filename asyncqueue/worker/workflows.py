@@ -10,18 +10,18 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
-from asyncqueue.api import outbox
 from asyncqueue.api.app import state_of
 from asyncqueue.api.context import CURRENT, Interruption, JobContext, RunningJob
 from asyncqueue.api.definition import TaskDefinition
 from asyncqueue.api.handlers import prepare
+from asyncqueue.durable.control import outbox
+from asyncqueue.durable.runtime.errors import Diverged
+from asyncqueue.durable.runtime.workflow import execute
 from asyncqueue.errors import StoreError
 from asyncqueue.logs import log
 from asyncqueue.stores.contract.records import ClaimedJob, Outcome, Suspension
 from asyncqueue.worker import outcomes
 from asyncqueue.worker.executors.thread import in_thread
-from asyncqueue.workflows.errors import Diverged
-from asyncqueue.workflows.workflow import execute
 
 if TYPE_CHECKING:
     from asyncqueue.worker.attempt import Attempt
@@ -50,7 +50,7 @@ async def sweep_outboxes(context: WorkerContext, served: Sequence[str]) -> None:
         return
     while True:
         with suppress(StoreError):  # the consumers report an absent store
-            others = list(set(await store.followed_queues()).difference(served))
+            others = list(set(await store.queues_with_callbacks()).difference(served))
             for queue in random.sample(others, min(len(others), _SWEPT_AT_ONCE)):
                 if not (await store.inspect(queue)).workers:
                     await store.prune(queue)

@@ -9,7 +9,7 @@ import httpx
 import pytest
 
 from asyncqueue import App, Cron, Limit, Retry, Worker, current_job
-from tests.formats.record import FOLDER
+from tests.stores.formats.record import FOLDER
 from tests.support import Port, Proxy, Python, eventually
 
 on_sqlite = pytest.mark.stores("sqlite")

@@ -1,10 +1,11 @@
-"""Records for jobs that remember and that tell: the journal, and the outbox.
+"""The journal, in which a job keeps data, and the outbox, through which its end is reported.
 
 A job's journal is a set of topics, each an append-only list of entries with unique ids. It goes
-when the job does. A workflow keeps its history in one topic, and gets its messages in others.
+when the job does. A workflow keeps its history in one topic and gets its messages in others, and
+each stream is a topic. Entries have positions from 0, which trimming doesn't change.
 
-A job may have followers, which are opaque to a store. Each time that the job finishes, and when it
-is deleted other than by pruning, the same atomic step puts an `Ending` for each follower in the
+A job may have callbacks, which are opaque to a store. Each time that the job finishes, and when it
+is deleted other than by pruning, the same atomic step puts an `Ending` for each callback in the
 outbox of the job's queue. Whoever reads one there acts on it, and then acknowledges it.
 """
 
@@ -13,7 +14,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from asyncqueue.stores.contract.records import Failure
+from asyncqueue.stores.contract.records import Failure, NewJob
 from asyncqueue.values.model import State
 
 
@@ -23,6 +24,9 @@ class Entry:
     data: bytes
     at: int
     """When the store took it. It never falls within a topic."""
+    order: int = 0
+    """Grows with each entry that the job gets, in whichever topic. It may skip numbers. Entries
+    that were migrated from format 2 have 0."""
 
 
 @dataclass(slots=True)
@@ -38,13 +42,36 @@ class Append:
     finished_too: bool = False
     """Whether a finished job takes the entry."""
     limit: int | None = None
-    """The most entries that the topic may have."""
+    """The most entries that the topic may keep. Trimmed ones don't count."""
+    unless: str | None = None
+    """A topic. If that has ever had an entry, this one is refused as if the job had finished."""
+    start: NewJob | None = None
+    """A job with this id and no key, which is first added as by `Store.add`, in the same step."""
     at: int | None = None
-    """The entry's time, when it is copied from another store."""
+    order: int | None = None
+    """With `at`, what the entry had in the store from which it is copied. Later entries of the
+    job get a higher order."""
 
 
-Appended = Literal["added", "repeated", "missing", "finished", "unlocked", "full"]
-"""Checked in the order: missing, unlocked, repeated (the topic has that id), finished, full."""
+@dataclass(slots=True)
+class Trim:
+    """Drops a topic's oldest entries, and forgets their ids. They can't be read from then on, and
+    a store may reclaim their room later, a batch at a time. Finished jobs are trimmed too."""
+
+    job: str
+    topic: str
+    before: int | None
+    """The position of the first entry to keep; if the topic is shorter, the next entry gets this
+    position. None removes the topic, so that its next entry has position 0."""
+    token: str | None = None
+    """If given, it must hold the job's lock."""
+
+
+JournalWrite = Append | Trim
+
+Appended = Literal["added", "repeated", "missing", "finished", "unlocked", "full", "conflict"]
+"""Checked in the order: conflict (the id of `start` is another task's), missing, unlocked,
+repeated (the topic has that id), finished, full. A `Trim` is added, missing or unlocked."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +79,7 @@ class JournalRead:
     job: str
     topic: str
     start: int = 0
-    """How many entries to skip."""
+    """The position of the first entry to read. A read of trimmed entries begins after them."""
 
 
 @dataclass(slots=True)
@@ -61,14 +88,18 @@ class JournalPage:
     """At most `BATCH`. There are fewer once a reply passes `BATCH_BYTES`, perhaps none; but the
     first read of a call that has any entries gets one at least."""
     total: int
-    """How many entries the topic has."""
+    """The position that the topic's next entry will have."""
+    first: int = 0
+    """The position of the oldest entry that the topic keeps."""
+    state: State | None = None
+    """The job's state, read no later than the entries. None if there is no such job."""
 
 
 @dataclass(frozen=True, slots=True)
 class Ending:
-    receipt: str
+    id: str
     """What to acknowledge."""
-    follower: bytes
+    callback: bytes
     job: str
     state: Literal["completed", "failed", "cancelled", "deleted", "moved"]
     result: bytes = b""

@@ -18,7 +18,7 @@ from asyncqueue.values.model import AttemptError, State
 
 @dataclass(frozen=True, slots=True)
 class Key:
-    """Makes the jobs of one task that share `name` absorb each other. See `Store.add`."""
+    """Merges the pending jobs of one task and group that share `name`. See `Store.add`."""
 
     name: str
     debounce: int | None = None
@@ -43,12 +43,25 @@ class NewJob:
     """From the enqueue, how long the job has to start its first attempt."""
     expires_at: int | None = None
     """The same as a time. At most one of the two is given."""
-    follower: bytes = b""
-    """As if by `Store.follow`, on this job or on the one that has its id or absorbs it."""
+    callback: bytes = b""
+    """As if by `Store.add_callbacks`, on this job, or on the one that has its id or that it is
+    merged into."""
+    sequence: str = ""
+    """The name of the sequence that the job joins at the back. It is never given with `key`."""
+    owner: str = ""
+    """Who alone has asked for the job, in letters and digits. A later add that finds the job's id
+    or is merged into it, and has another owner or none, leaves the job with no owner."""
 
 
-Added = bool | str
-"""Whether a job is the caller's; or, for one with a key, the id of the job that absorbed it."""
+@dataclass(frozen=True, slots=True)
+class IdTaken:
+    """The id belongs to a job of another task. Nothing was changed."""
+
+    task: str
+
+
+Added = bool | str | IdTaken
+"""Whether a job is the caller's; or the id of the pending job that it was merged into."""
 
 
 @dataclass(slots=True)
@@ -66,7 +79,7 @@ class ClaimedJob:
     ready_at: int
     note: str
     """What the last outcome or amendment left for the next claimant. It outlasts a lock."""
-    rider: bool = False
+    in_batch: bool = False
     """Taken by a `Fill`: it counts against no limit for as long as this lock is held."""
 
 
@@ -91,7 +104,7 @@ class Suspension:
     """Shown as `StoredJob.waiting_for`."""
 
 
-Verdict = Literal["complete", "fail", "retry", "requeue", "release", "suspend"]
+Verdict = Literal["complete", "fail", "cancel", "retry", "requeue", "release", "suspend"]
 
 
 @dataclass(slots=True)
@@ -100,6 +113,7 @@ class Outcome:
 
     complete  to `completed`, with `result`, kept for `keep`
     fail      to `failed`, kept for `keep`
+    cancel    to `cancelled`, kept for `keep`
     retry     to `scheduled` for `delay`; with no delay, to the back of its lane
     requeue   to `waiting`, behind the first `offset + 1` jobs of its lane; to the back if the
               lane holds no more than that, or if `offset <= 0`
@@ -129,21 +143,28 @@ class Outcome:
     """With `retry`: for `delay`, nothing starts in the job's group, or in the queue. A hold is
     never shortened. Holding the group of a job that has none holds the jobs that have none."""
     suspension: Suspension | None = None
+    still_running: bool = False
+    """With `fail` or `cancel`: the attempt's code has not ended, so its lock stays as a revoked
+    one. See `Store.change`."""
+    resumes: bool = False
+    """With `retry` or `requeue`: the next attempt continues this one's work, as a workflow's does,
+    so no pending job with the same key supersedes it."""
 
 
 @dataclass(frozen=True, slots=True)
 class Amendment:
-    """Sets the note and the count of attempts of a job whose lock `token` holds."""
+    """Sets those fields that are not None, in a job whose lock `token` holds."""
 
     id: str
     token: str
-    note: str
-    attempts: int
+    note: str | None = None
+    attempts: int | None = None
+    payload: bytes | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Fill:
-    """Asks for up to `count` more items for a batch: riders, in their lane's order.
+    """Asks for up to `count` more items for a batch, in their lane's order.
 
     They are the waiting jobs of this task, with exactly `attempts` so far, among the first
     `FILL_LOOKAHEAD` jobs of the lane. Limits don't apply to them; pauses, holds and expiry do.
@@ -170,7 +191,7 @@ class Exchange:
 
     worker: str
     """Letters and digits, at most 32."""
-    sequence: int
+    number: int
     """Grows with each new exchange of this worker on this queue. One is in flight at a time."""
     outcomes: Sequence[Outcome] = ()
     """At most one for each job."""
@@ -189,7 +210,7 @@ class Exchange:
     @property
     def token(self) -> str:
         """The token of every lock that this exchange takes."""
-        return f"{self.worker}:{self.sequence}"
+        return f"{self.worker}:{self.number}"
 
 
 @dataclass(slots=True)
@@ -199,7 +220,7 @@ class ExchangeResult:
     now: int
     jobs: list[ClaimedJob] = field(default_factory=list)
     rejected: list[str] = field(default_factory=list)
-    """The ids of outcomes whose token no longer held the lock. They changed nothing."""
+    """The ids of outcomes whose token no longer held the lock. They changed no job."""
     more: bool = False
     """Another claim right now might get a job. When false, the store owes the worker a signal
     or a `wait` for whatever changes that."""
@@ -255,6 +276,18 @@ class StoredJob:
     `FAR_FUTURE`."""
     topics: Mapping[str, int] = field(default_factory=dict)
     """While it is suspended, how many entries each topic that it wants has so far."""
+    since: int = 0
+    """When the job entered its present state in this queue. It is never earlier than the step
+    that put it there, whether that was an add, a promotion, a settle, a change or a move."""
+    sequence: str | None = None
+    """It stays with the job after the job has left the sequence."""
+    behind_sequence: bool = False
+    """It is `scheduled` because an earlier job of its sequence has the turn."""
+    blocks_sequence: bool = False
+    """It has failed, and keeps its sequence's turn."""
+    owner: str = ""
+    superseded_by: str | None = None
+    """For a job that was cancelled with `SUPERSEDED`, the id of the job that took its place."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -283,6 +316,10 @@ class QueueState:
     """How many of the scheduled jobs are suspended."""
     behind_key: int = 0
     """How many of the scheduled jobs wait for another job with their key."""
+    behind_sequence: int = 0
+    """How many of the scheduled jobs wait for their turn in a sequence."""
+    blocked_sequences: int = 0
+    """How many sequences are held up by a failed job."""
     oldest_claimable_at: int | None = None
     """Like `oldest_ready_at`, among the lanes that no limit, hold or pause has stopped."""
 
@@ -296,8 +333,19 @@ class GroupState:
     held_until: int | None
 
 
+@dataclass(frozen=True, kw_only=True, slots=True)
+class SequenceState:
+    name: str
+    job: str
+    """The id of the job that has the turn."""
+    blocked: bool
+    """That job has failed."""
+    behind: int
+    """How many jobs wait for their turn."""
+
+
 @dataclass(slots=True)
-class TaskTally:
+class TaskStats:
     """One task's attempts that ended in one minute."""
 
     task: str
@@ -342,7 +390,7 @@ class ScheduleWrite:
     jobs: Sequence[NewJob] = ()
 
 
-class Signal(Enum):
+class Notification(Enum):
     """A hint from a store to a listener. Any may be lost, repeated or spurious."""
 
     RESET = "reset"
@@ -354,4 +402,5 @@ class Signal(Enum):
     REVOKED = "revoked"
     """To a worker: one of its locks may be gone."""
     CHANGED = "changed"
-    """To a watcher: the jobs named changed state or progress; with none named, any may have."""
+    """To a watcher: the named jobs changed state, progress or journal. With none named, any may
+    have."""

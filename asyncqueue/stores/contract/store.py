@@ -7,9 +7,9 @@ again after a lost reply. A verb makes one try: it raises `StoreUnavailable` rat
 wait for a server to return, and the caller decides how long to persist. Whatever else goes wrong
 is a `StoreError` too, or a `ConfigurationError`, with a one-line message that holds no password.
 
-A store doesn't check that its format allows what it is asked: until `migrate(finish=True)`, callers
-use no key, expiry, hold, timed pause, fill, journal, suspension or follower. Everything else leaves
-the store as the code of format 1 expects it, and copes with whatever that code does meanwhile.
+A store has one format. First use brings an earlier one up to date, as `migrate` does. But while a
+worker of an earlier format is alive, it changes nothing and raises `IncompatibleStore`, which names
+that worker and `asyncqueue migrate`.
 """
 
 from __future__ import annotations
@@ -25,9 +25,9 @@ from asyncqueue.stores.contract.journal import (
     Append,
     Appended,
     Ending,
-    Handover,
     JournalPage,
     JournalRead,
+    JournalWrite,
 )
 from asyncqueue.stores.contract.records import (
     Added,
@@ -37,13 +37,14 @@ from asyncqueue.stores.contract.records import (
     Failure,
     GroupState,
     NewJob,
+    Notification,
+    Outcome,
     QueueState,
     ScheduleWrite,
-    Signal,
+    SequenceState,
     StoredJob,
     StoredSchedule,
-    StoreFormat,
-    TaskTally,
+    TaskStats,
 )
 from asyncqueue.stores.contract.registers import Register, RegisterWrite
 from asyncqueue.stores.contract.transfer import JobCopy
@@ -65,7 +66,7 @@ PASS_OVER_COUNT = 32
 FILL_LOOKAHEAD = 2 * BATCH
 HISTORY_MINUTES = 24 * 60
 REPEAT_TIME = 600_000
-"""How long a store remembers an absorbed enqueue or a `change`, to know it when it comes again."""
+"""How long a store remembers a merged enqueue, a `change` or a `move`, to know a repeat of it."""
 FAR_FUTURE = 253_370_764_800_000
 """The due time of a job that waits for something other than time: the year 9999."""
 EXPIRED = Failure("Expired", "the job had not started by the time that it expired")
@@ -73,9 +74,23 @@ EXPIRED_KEEP = 86_400_000
 SUPERSEDED = Failure("Superseded", "a newer job with the same key took the place of this retry")
 LOCK_EXPIRED = Failure("LockExpired", "the lock expired: the worker died, froze or was cut off")
 
-Listener = Callable[[Signal, Sequence[str]], None]
+Listener = Callable[[Notification, Sequence[str]], None]
 """Called on the store's event loop with a signal and, for CHANGED, job ids. It never raises."""
-Action = Literal["cancel", "retry", "delete"]
+Action = Literal["cancel", "retry", "skip", "delete"]
+Moved = Literal["moved", "taken", "changed", "tied"]
+"""See `Store.move`."""
+UNDELIVERED_TASK = "asyncqueue.signal"
+"""The task of the failed job that stands for an entry which was refused after its commit."""
+
+
+@dataclass(frozen=True, slots=True)
+class BlockingWrites:
+    """`add_in`, `append_in` and `complete_in` for one synchronous `tx`, to be called on the
+    caller's own thread. Each takes the queue first."""
+
+    add: Callable[[str, Sequence[NewJob]], Sequence[Added]]
+    append: Callable[[str, Sequence[Append]], list[Appended]]
+    complete: Callable[[str, Sequence[Outcome]], list[bool]]
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -105,8 +120,7 @@ class Backend(ABC):
 
     def migration_sql(self, since: int = 0) -> str:
         """The statements that bring a database at format `since`, or an empty one, to the current
-        format. They leave an existing store unfinished; those since the current format finish it.
-        """
+        format."""
         raise ConfigurationError(f"{self.description} has no SQL schema")
 
 
@@ -118,37 +132,47 @@ class Store(ABC):
         """Add the jobs whose ids are new, in order, and signal a worker.
 
         Answers for each job whether it is the caller's: newly added, or already there with the
-        same `meta`. Callers put a nonce in the `meta` of a job whose id was chosen, so a replay
-        isn't taken for a duplicate. An id may occur twice in a batch; the first one wins. A job
-        that has outlived its retention counts as absent, pruned or not, unless it has the same
-        `meta`, which marks a replay.
+        same task and `meta`. Callers put a nonce in the `meta` of a job whose id was chosen, so a
+        replay isn't taken for a duplicate. An id that a job of another task has gets `IdTaken`. An
+        id may occur twice in a batch; the first one wins. A job that has outlived its retention
+        counts as absent, pruned or not, unless it has the same `meta`, which marks a replay.
 
-        A key belongs to a task in a queue. It has at most one pending job, which has never
-        started, and one running job, which has and is unfinished, in whatever state. A job that
-        meets a pending one is absorbed by it. With `debounce` or `throttle`, the pending job takes
-        its payload, its `meta` and its expiry. With `debounce` the job is due that long after the
-        latest enqueue, but no later than `max_wait` after the first. With `throttle` it is due no
-        sooner than that long after the key's last first start, even if that job is gone. An
-        absorbed job's id leads to the absorbing job for `REPEAT_TIME`, so a replay gets the same
-        answer and changes nothing. A pending job keeps its own priority and group; one that has
-        expired is cancelled, and absorbs nothing.
+        Keys. A key belongs to a task and a group in a queue. It has at most one pending job, which
+        has never started, and one running job, which has and is unfinished, in whatever state. A
+        new job that meets a pending one is merged into it. The pending job takes the new payload
+        and `meta`, the higher priority, the later expiry (none is the latest) and the earlier due
+        time. With `debounce` it is instead due that long after the latest enqueue, but no later
+        than `max_wait` after the first. With `throttle` it is due no sooner than that long after
+        the key's last first start, even if that job is gone. A merged job's id leads to the pending
+        job for `REPEAT_TIME`, so a replay gets the same answer and changes nothing. A pending job
+        that has expired is cancelled, and nothing is merged into it.
 
         A pending job stays `scheduled` while its key has a running one, and is released in the
-        step that ends that one, in whatever way. When a running job that has no journal is settled
-        with an unrefunded `retry` or `requeue` while a job is pending, or is waiting out such a
+        step that ends that one, in whatever way. When a running job is settled with an unrefunded
+        `retry` or `requeue` that doesn't `resume` while a job is pending, or is waiting out such a
         retry when one arrives, it is cancelled with `SUPERSEDED` and kept for the outcome's `keep`.
+        Its callbacks pass to the pending job, and get no ending for this.
+
+        Sequences. The jobs of a sequence, of any task, take turns in the order in which they were
+        added. Only the job with the turn can be waiting or active; the others are `scheduled`, and
+        cost a claim nothing. A job keeps the turn until it is completed, cancelled, deleted or
+        skipped, and the next job gets it in that same step, and is then due at its own time or at
+        once. A job that fails keeps the turn, and its retention begins only when it is skipped. A
+        job that is cancelled, deleted or expires before its turn just leaves the sequence.
         """
 
     @abstractmethod
     async def exchange(self, queue: str, request: Exchange) -> ExchangeResult:
-        """Settle, tidy and claim, in that order, even with a `count` of 0.
+        """Settle, promote and claim, in that order, even with a `count` of 0.
 
         Settle: apply each outcome whose token holds the job's lock, expired or not. Count it in
-        the queue's history as completed, failed, or retried (an unrefunded retry or requeue).
+        the queue's stats as completed, failed, or retried (an unrefunded retry or requeue). An
+        outcome whose token holds a revoked lock is rejected, and ends that lock unless it is
+        `still_running`.
 
-        Tidy, a batch at a time and on a paused queue too: jobs with expired locks go to the front
-        of their lanes, in the order they had, with a `LOCK_EXPIRED` error; due jobs go to the back
-        of theirs, by due time and then in the order they were scheduled. Jobs that expire
+        Promote, a batch at a time and on a paused queue too: jobs with expired locks go to the
+        front of their lanes, in the order they had, with a `LOCK_EXPIRED` error; due jobs go to
+        the back of theirs, by due time and then in the order they were scheduled. Jobs that expire
         unstarted are cancelled with `EXPIRED`, and kept for `EXPIRED_KEEP`; no claim takes one.
 
         Claim: take the front job of the next lane of the highest priority, send that lane to the
@@ -166,14 +190,17 @@ class Store(ABC):
 
         The replay of an exchange that took effect settles, counts and claims nothing more. It
         returns the same `rejected`, and those of the same jobs that the token still holds, their
-        leases renewed, riders and wanted ones included.
+        leases renewed, items of batches and wanted ones included.
         """
 
     @abstractmethod
     async def extend(
         self, queue: str, locks: Sequence[tuple[str, str]], lease: int
     ) -> list[tuple[str, str]]:
-        """Renew each (id, token) lock, and return the lost ones. Other verbs never starve it."""
+        """Renew each (id, token) lock, and return the lost ones. Other verbs never starve it.
+
+        A revoked lock is renewed too, and is among the lost ones.
+        """
 
     @abstractmethod
     async def amend(self, queue: str, amendments: Sequence[Amendment]) -> list[bool]:
@@ -205,11 +232,12 @@ class Store(ABC):
 
         However large the bodies, no single reply from the server holds much more than
         `BATCH_BYTES` and one body. An id that was enqueued with a key in a caller's transaction
-        finds the job that absorbed it.
+        finds the job that it was merged into.
 
         A store owes watchers `CHANGED` for a job from the moment that it is found with `watch`
         until it has finished or gone. It should spend nothing on signals for other jobs. With
-        `results` too, only that end is awaited, and a claim, a retry or progress signals nothing.
+        `results` too, only that end is awaited: a claim, a retry, progress or a write to the job's
+        journal signals nothing.
         """
 
     @abstractmethod
@@ -220,6 +248,7 @@ class Store(ABC):
         *,
         task: str | None = None,
         group: str | None = None,
+        sequence: str | None = None,
         cursor: str | None = None,
         limit: int = BATCH,
         reverse: bool = False,
@@ -230,7 +259,8 @@ class Store(ABC):
         active ones by start time; finished ones by finish time. A cursor is printable ASCII, and
         stays good when jobs come and go; a malformed one is a `ConfigurationError`. With `task` or
         `group`, a page may be short, even empty, and still have a cursor. Listing a group's waiting
-        jobs costs what the group holds.
+        jobs costs what the group holds. With `sequence`, scheduled jobs come in their sequence's
+        order, and listing unfinished jobs costs what the sequence holds.
         """
 
     @abstractmethod
@@ -243,19 +273,64 @@ class Store(ABC):
         only: State | None = None,
         keep: int | None = None,
         request: str = "",
+        before: int | None = None,
+        owner: str | None = None,
+        journal: Sequence[JournalWrite] = (),
     ) -> int:
-        """Act on those jobs that the action fits and that are in state `only`; return how many.
+        """Act on the jobs that the action fits and that meet the conditions; return how many.
 
         cancel  an unfinished job becomes `cancelled`, kept for `keep`
         retry   a failed or cancelled job goes to the back of its lane with its errors, but no
-                attempts, progress, note or expiry; a scheduled one goes there as it is
+                attempts, progress, note or expiry; a scheduled one goes there as it is; and if
+                `only` is `completed`, so does a completed one, without its result
+        skip    a failed job gives up its sequence's turn, and stays failed
         delete  any job disappears
 
-        An active job loses its lock at once, and its worker gets `REVOKED`. A repeat with the same
-        `request` (letters and digits) within `REPEAT_TIME` changes nothing and returns the same
-        count. A keyed job that is retried becomes its key's pending job; `retry` doesn't fit it if
-        the key has one, nor does it fit a job that is behind its key.
+        The conditions, where given: the job is in state `only`, its `since` is not after `before`,
+        and its owner is `owner`. Each write in `journal` is made if and only if its job is changed,
+        and just before that. A repeat with the same `request` (letters and digits) within
+        `REPEAT_TIME` changes nothing and returns the same count.
+
+        An active job's lock is revoked, and its worker gets `REVOKED`. The handler may still be
+        running, so a revoked lock stands until its worker settles it or lets it expire. It admits
+        no write. But it counts against concurrency limits, and no job with its id, key or sequence
+        starts meanwhile: such a job is `scheduled` until the step that ends the lock.
+
+        A keyed job that is retried becomes its key's pending job; `retry` doesn't fit it if the key
+        has one. Nor does `retry` fit a job that waits for its key or for its turn. A failed job
+        that has its sequence's turn keeps it; one that has left its sequence joins it at the back.
         """
+
+    async def move(
+        self,
+        queue: str,
+        to: str,
+        ids: Sequence[str],
+        *,
+        only: State,
+        before: int | None = None,
+        request: str = "",
+    ) -> list[Moved]:
+        """Move jobs whole to another queue, journals included, and signal its workers.
+
+        moved    it is now in `to`, in the same state; waiting jobs join their lanes in this order
+        taken    `to` has a job with that id
+        changed  it is missing or active, is not in state `only`, or its `since` is after `before`
+        tied     it belongs to this queue: it has a key, a place in a sequence, a callback, a
+                 suspension or a revoked lock
+
+        A job can be claimed in at most one queue at any time, and is never lost or doubled, however
+        the caller fails and whatever else uses either queue. Where one step can't reach both
+        queues, `queue` keeps the id until `to` has the job, and `prune` or the next move finishes
+        an interrupted one. Watchers get `CHANGED`. `request` is as for `change`.
+        """
+        raise NotImplementedError
+
+    async def sequences(
+        self, queue: str, *, names: Sequence[str] | None = None, limit: int = BATCH
+    ) -> list[SequenceState]:
+        """Those of `names` that have jobs; or else the blocked ones, longest blocked first."""
+        raise NotImplementedError
 
     @abstractmethod
     async def prune(self, queue: str, limit: int = BATCH) -> int:
@@ -270,7 +345,7 @@ class Store(ABC):
         """Read a queue's counts, settings and workers. An unknown queue is empty, and stays so."""
 
     @abstractmethod
-    async def history(self, queue: str, minutes: int) -> list[Sample]:
+    async def queue_stats(self, queue: str, minutes: int) -> list[Sample]:
         """The minutes in which attempts ended, among the last `minutes`, oldest first."""
 
     @abstractmethod
@@ -317,17 +392,14 @@ class Store(ABC):
         """Check the server's version and set-up for whatever puts jobs or wake-ups at risk."""
 
     @abstractmethod
-    async def migrate(self, *, finish: bool = False) -> int:
-        """Bring the store to the current format, whatever the options say; return its number.
+    async def migrate(self) -> int:
+        """Bring the store to the current format, and return its number.
 
-        That only adds, so older code goes on working. `finish` then raises `StoreFormat.oldest`,
-        which stops that code. A store that held nothing is finished from its first use. Either
-        step is safe to interrupt and to repeat.
+        It goes ahead whatever the options say, and even while older workers are alive. Its first
+        step makes the code of earlier formats stop without touching a job. It works a batch at a
+        time and logs its progress. It is safe to interrupt, to repeat, and to run in several
+        processes at once.
         """
-
-    @abstractmethod
-    async def format(self) -> StoreFormat:
-        """Read the format, changing nothing. An empty store reports what first use will make it."""
 
     @abstractmethod
     async def groups(self, queue: str, limit: int) -> list[GroupState]:
@@ -341,35 +413,40 @@ class Store(ABC):
         """Forget a queue, unless it has a job, a schedule, a live worker or anything to deliver."""
 
     @abstractmethod
-    async def add_task_tallies(self, queue: str, tallies: Sequence[TaskTally]) -> None:
+    async def add_task_stats(self, queue: str, tallies: Sequence[TaskStats]) -> None:
         """Add to the tasks' history, and drop what is over `HISTORY_MINUTES` old.
 
         This alone is not safe to send again.
         """
 
     @abstractmethod
-    async def task_history(self, queue: str, task: str, minutes: int) -> list[TaskTally]:
+    async def task_stats(self, queue: str, task: str, minutes: int) -> list[TaskStats]:
         """A task's minutes with attempts, among the last `minutes`, oldest first."""
 
     @abstractmethod
-    async def tallied_tasks(self, queue: str) -> list[str]:
+    async def tasks_with_stats(self, queue: str) -> list[str]:
         """The names of the tasks that have a history, sorted; at most `BATCH`."""
 
     @abstractmethod
-    async def append(self, queue: str, appends: Sequence[Append]) -> list[Appended]:
-        """Append to journals, in order. A suspended job that now has what it wants goes to the back
-        of its lane, and a worker is signalled. Watchers of a suspended job get `CHANGED`."""
+    async def append(self, queue: str, appends: Sequence[JournalWrite]) -> list[Appended]:
+        """Write to journals, in order. A suspended job that now has what it wants goes to the back
+        of its lane, and a worker is signalled. A job's watchers get `CHANGED`."""
 
     @abstractmethod
     async def read_journal(
-        self, queue: str, reads: Sequence[JournalRead]
+        self, queue: str, reads: Sequence[JournalRead], *, watch: bool = False
     ) -> tuple[int, list[JournalPage]]:
-        """The store's time, and a page for each read. A missing job's topics are empty."""
+        """The store's time, and a page for each read. A missing job's topics are empty.
+
+        The pages of one job are a snapshot: an entry that none of their totals counts has a higher
+        `order` than all that they do, and a time no earlier than the one returned. `watch` is as
+        for `find`.
+        """
 
     @abstractmethod
-    async def follow(self, queue: str, follows: Sequence[tuple[str, bytes]]) -> None:
-        """Give each job a follower, unless it has that one. If the job is finished or missing, an
-        `Ending` for that follower goes to the outbox at once, as often as this is asked."""
+    async def add_callbacks(self, queue: str, follows: Sequence[tuple[str, bytes]]) -> None:
+        """Give each job a callback, unless it has that one. If the job is finished or missing, an
+        `Ending` for that callback goes to the outbox at once, as often as this is asked."""
 
     @abstractmethod
     async def endings(self, queue: str) -> list[Ending]:
@@ -383,8 +460,8 @@ class Store(ABC):
         """Remove endings from the outbox."""
 
     @abstractmethod
-    async def followed_queues(self) -> list[str]:
-        """The queues in which a job has a follower or the outbox has an ending; perhaps more."""
+    async def queues_with_callbacks(self) -> list[str]:
+        """The queues in which a job has a callback or the outbox has an ending; perhaps more."""
 
     @abstractmethod
     async def swap(self, name: str, group: str, write: RegisterWrite | None) -> Register:
@@ -398,13 +475,6 @@ class Store(ABC):
         """Up to `BATCH` registers that have not lapsed."""
 
     @abstractmethod
-    async def hand_over(self, queue: str, handovers: Sequence[Handover]) -> list[bool]:
-        """Apply each handover whose job is as it says, and is not active; say which were.
-
-        To its followers, the job is deleted.
-        """
-
-    @abstractmethod
     async def export(self, queue: str, ids: Sequence[str]) -> list[JobCopy | None]:
         """Read jobs whole. Replies are capped as for `find`."""
 
@@ -414,22 +484,47 @@ class Store(ABC):
 
         Waiting ones go to the back of their lanes in order, and so do active ones. Answers for
         each whether it is there now: newly, or as a job with the same task, `meta` and time of
-        enqueue. One whose place under its key is taken is refused too.
+        enqueue. One whose place under its key is taken is refused too. The jobs of a sequence are
+        restored in the order of their turns, and each joins it at the back.
         """
 
     @abstractmethod
     async def close(self) -> None:
         """Release every connection, task and thread, promptly even if the server is silent."""
 
-    async def add_in(self, tx: object, queue: str, jobs: Sequence[NewJob]) -> list[bool]:
-        """`add`, inside the caller's open transaction, which it never commits.
+    async def add_in(self, tx: object, queue: str, jobs: Sequence[NewJob]) -> Sequence[Added]:
+        """`add`, inside the caller's open transaction, which this never commits.
 
-        A key is resolved after the commit, so a job that has one is always the caller's.
+        A key is resolved after the commit, so a job that has one is always the caller's. Jobs join
+        their sequences in the order of the commits. Here and in the next two verbs, the open
+        transaction holds up no other job.
         """
         raise _no_transactions()
 
-    async def prepare_sync(self, tx: object) -> Callable[[str, Sequence[NewJob]], list[bool]]:
-        """A blocking `add_in` for a synchronous `tx`, to be called on the caller's own thread."""
+    async def append_in(self, tx: object, queue: str, appends: Sequence[Append]) -> list[Appended]:
+        """`append`, inside the caller's open transaction. It answers by what that can see.
+
+        Without a token, the entry is added after the commit. If it is refused only then, as missing
+        or full, the queue gets a failed job of `UNDELIVERED_TASK` that holds its data and says why.
+
+        With a token, the entry can be read once the commit returns, and the job is not claimed
+        again while the transaction is open. Of the transactions that append one id to a topic, at
+        most one can commit.
+        """
+        raise _no_transactions()
+
+    async def complete_in(self, tx: object, queue: str, outcomes: Sequence[Outcome]) -> list[bool]:
+        """Make `complete` outcomes part of the caller's open transaction. Answers for each whether
+        its token holds the lock.
+
+        At most one attempt's transaction can commit with a job's completion. Once it has, the job
+        reads as completed with that result, and is never claimed, cancelled or failed: the store
+        applies this outcome in place of whatever the worker settles, or when the lock expires.
+        """
+        raise _no_transactions()
+
+    async def prepare_sync(self, tx: object) -> BlockingWrites:
+        """The last three verbs, for a synchronous `tx`."""
         raise _no_transactions()
 
 

@@ -16,11 +16,11 @@ class JobCopy:
     keep_until: int | None = None
     """The end of a finished job's retention."""
     key: Key | None = None
-    """An unfinished job's key."""
+    """An unfinished job's key. A job's sequence and owner are in `job`."""
     owns_key: bool = False
     """It counts as running for its key, having started an attempt."""
     suspension: Suspension | None = None
-    followers: Sequence[bytes] = ()
+    callbacks: Sequence[bytes] = ()
     journal: Mapping[str, int] = field(default_factory=dict)
     """The length of each topic. The entries themselves are copied by `read_journal` and
     `append`."""

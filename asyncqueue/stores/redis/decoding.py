@@ -150,7 +150,7 @@ def unreadable(id: str, state: State) -> StoredJob:
 
 
 def copy(exported: Sequence[Any]) -> JobCopy:
-    parts, keep_until, owns_key, followers, lengths = exported
+    parts, keep_until, owns_key, callbacks, lengths = exported
     found = Found(*parts)
     job = stored(found, bodies=True)
     if job is None:
@@ -167,7 +167,7 @@ def copy(exported: Sequence[Any]) -> JobCopy:
         key=_key(found.key) if found.key and job.state not in FINISHED else None,
         owns_key=bool(owns_key),
         suspension=suspension,
-        followers=tuple(filter(None, followers.split(b"\0"))),
+        callbacks=tuple(filter(None, callbacks.split(b"\0"))),
         journal=_counts(lengths),
     )
 
@@ -201,10 +201,10 @@ def entry(value: bytes) -> Entry:
 
 
 def ending(receipt: bytes, value: bytes) -> Ending:
-    follower, job, state, error_line, result = value.split(b"\0", 4)
+    callback, job, state, error_line, result = value.split(b"\0", 4)
     errors = (Failure(each.type, each.message, each.traceback) for each in _errors(error_line))
     how = cast(Any, state.decode())
-    return Ending(receipt.decode(), follower, job.decode(), how, result, next(errors, None))
+    return Ending(receipt.decode(), callback, job.decode(), how, result, next(errors, None))
 
 
 def id_in(state: State, entry: bytes) -> str:

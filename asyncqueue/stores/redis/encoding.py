@@ -46,7 +46,7 @@ def has_options(job: NewJob) -> bool:
     return bool(
         job.delay
         or job.key
-        or job.follower
+        or job.callback
         or not (job.at is job.expires_in is job.expires_at is None)
     )
 
@@ -75,7 +75,7 @@ def pack_jobs(jobs: Iterable[NewJob]) -> list[bytes]:
 def pack_short_job(job: NewJob) -> tuple[bytes | str | int, ...] | None:
     """The arguments of short/add.lua; None for a job that it can't add."""
     is_timed = not (job.at is job.expires_in is job.expires_at is None)
-    if is_timed or job.follower or len(job.payload) > INLINE:
+    if is_timed or job.callback or len(job.payload) > INLINE:
         return None
     lane = b"%c%b" % (TOP_LANE - job.priority, job.group.encode())
     body = b"%b\0%b\0%b" % (job.task.encode(), job.meta, job.payload)
@@ -171,7 +171,7 @@ def pack_copy(copy: JobCopy) -> tuple[bytes, ...]:
         "owns_key": copy.owns_key,
         "was_behind": job.behind_key,
         "suspension": copy.suspension and _pack_suspension(copy.suspension).decode(),
-        "followers": b"\0".join(copy.followers).decode(),
+        "followers": b"\0".join(copy.callbacks).decode(),
     }
     if key := copy.key or (Key(job.key) if job.key else None):
         rest["key"] = [job.task, *_pack_key(key).decode().split("\0")[:-1]]
@@ -194,7 +194,7 @@ def _pack_key(key: Key) -> bytes:
 
 def _pack_options(job: NewJob) -> bytes:
     times = _fields(job.delay, job.at, job.expires_in, job.expires_at)
-    return b"%b%b\0%b" % (times, job.follower, _pack_key(job.key or _NO_KEY))
+    return b"%b%b\0%b" % (times, job.callback, _pack_key(job.key or _NO_KEY))
 
 
 def _pack_suspension(suspension: Suspension) -> bytes:

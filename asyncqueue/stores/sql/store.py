@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from abc import abstractmethod
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Sequence
 from functools import partial
 from itertools import islice
 from time import monotonic
@@ -29,13 +29,14 @@ from asyncqueue.stores.contract.records import (
     ScheduleWrite,
     StoredJob,
     StoredSchedule,
-    TaskTally,
+    TaskStats,
 )
 from asyncqueue.stores.contract.registers import Register, RegisterWrite
 from asyncqueue.stores.contract.store import (
     BATCH,
     Action,
     Backend,
+    BlockingWrites,
     Store,
     StoreOptions,
 )
@@ -150,7 +151,7 @@ class SqlStore(Runner):
         validate = await self._backend.prepare_caller(self)
         return await self._add_as_caller(db, validate, self.run, queue, jobs)
 
-    async def prepare_sync(self, tx: object) -> Callable[[str, Sequence[NewJob]], list[bool]]:
+    async def prepare_sync(self, tx: object) -> BlockingWrites:
         db = wrap_connection(tx, self._backend.dialect, blocking=True)
         validate = await self._backend.prepare_caller(self)
         loop = asyncio.get_running_loop()
@@ -158,7 +159,14 @@ class SqlStore(Runner):
         async def run(work: Work[Any]) -> None:
             asyncio.run_coroutine_threadsafe(self.run(work), loop).result()
 
-        return lambda queue, jobs: drive(self._add_as_caller(db, validate, run, queue, jobs))
+        def unwritten(queue: str, writes: object) -> Any:
+            raise NotImplementedError
+
+        return BlockingWrites(
+            lambda queue, jobs: drive(self._add_as_caller(db, validate, run, queue, jobs)),
+            unwritten,
+            unwritten,
+        )
 
     async def _add_as_caller(
         self,
@@ -299,7 +307,7 @@ class SqlStore(Runner):
     ) -> tuple[int, list[JournalPage]]:
         return await self._read(lambda db: journal_reading.read_journal(db, key_of(queue), reads))
 
-    async def follow(self, queue: str, follows: Sequence[tuple[str, bytes]]) -> None:
+    async def add_callbacks(self, queue: str, follows: Sequence[tuple[str, bytes]]) -> None:
         if follows:
             await self.run(locking(queue, partial(outbox.follow, follows=follows)))
 
@@ -310,8 +318,8 @@ class SqlStore(Runner):
         if receipts:
             await self.run(lambda db: outbox.acknowledge(db, key_of(queue), receipts), "autocommit")
 
-    async def followed_queues(self) -> list[str]:
-        return await self._read(outbox.followed_queues)
+    async def queues_with_callbacks(self) -> list[str]:
+        return await self._read(outbox.queues_with_callbacks)
 
     # Queues
 
@@ -327,16 +335,16 @@ class SqlStore(Runner):
         await self._admit_inbox(queue)
         return await self._read(lambda db: inspecting.groups(db, key_of(queue), limit))
 
-    async def history(self, queue: str, minutes: int) -> list[Sample]:
+    async def queue_stats(self, queue: str, minutes: int) -> list[Sample]:
         return await self._read(lambda db: inspecting.history(db, key_of(queue), minutes))
 
-    async def add_task_tallies(self, queue: str, tallies: Sequence[TaskTally]) -> None:
+    async def add_task_stats(self, queue: str, tallies: Sequence[TaskStats]) -> None:
         await self.run(lambda db: task_history.add(db, key_of(queue), tallies), "autocommit")
 
-    async def task_history(self, queue: str, task: str, minutes: int) -> list[TaskTally]:
+    async def task_stats(self, queue: str, task: str, minutes: int) -> list[TaskStats]:
         return await self._read(lambda db: task_history.read(db, key_of(queue), task, minutes))
 
-    async def tallied_tasks(self, queue: str) -> list[str]:
+    async def tasks_with_stats(self, queue: str) -> list[str]:
         return await self._read(lambda db: task_history.tasks(db, key_of(queue)))
 
     async def set_paused(self, queue: str, paused: bool, duration: int | None = None) -> None:

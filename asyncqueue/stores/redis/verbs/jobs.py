@@ -34,7 +34,7 @@ def features_of(jobs: Iterable[NewJob]) -> set[Feature]:
             features.add("keys")
         if job.expires_in is not None or job.expires_at is not None:
             features.add("expiry")
-        if job.follower:
+        if job.callback:
             features.add("followers")
     return features
 
@@ -93,7 +93,7 @@ class JobVerbs(Verbs):
             "keys": any(copy.key or copy.job.key for copy in copies),
             "expiry": any(copy.job.expires_at is not None for copy in copies),
             "suspension": any(copy.suspension for copy in copies),
-            "followers": any(copy.followers for copy in copies),
+            "followers": any(copy.callbacks for copy in copies),
         }
         needs = [feature for feature, is_used in uses.items() if is_used]
         arguments = [part for copy in copies for part in encoding.pack_copy(copy)]

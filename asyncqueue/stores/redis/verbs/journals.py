@@ -25,7 +25,7 @@ class JournalVerbs(Verbs):
         now, pages = await self._runner.script("read_journal", queue, arguments)
         return now, [JournalPage(list(map(decoding.entry, page)), total) for total, page in pages]
 
-    async def follow(self, queue: str, follows: Sequence[tuple[str, bytes]]) -> None:
+    async def add_callbacks(self, queue: str, follows: Sequence[tuple[str, bytes]]) -> None:
         arguments: list[Argument] = []
         for follow in follows:
             arguments += follow
@@ -38,5 +38,5 @@ class JournalVerbs(Verbs):
     async def acknowledge(self, queue: str, receipts: Sequence[str]) -> None:
         await self._runner.script("acknowledge", queue, receipts)
 
-    async def followed_queues(self) -> list[str]:
+    async def queues_with_callbacks(self) -> list[str]:
         return await self._catalog.names("followed")

@@ -12,7 +12,7 @@ from asyncqueue.stores.contract.records import (
     ScheduleWrite,
     StoredSchedule,
     StoredWorker,
-    TaskTally,
+    TaskStats,
 )
 from asyncqueue.stores.contract.store import BATCH
 from asyncqueue.stores.redis import decoding, encoding
@@ -86,7 +86,7 @@ class QueueVerbs(Verbs):
         groups.pop("", None)
         return sorted(groups.values(), key=lambda group: (-group.waiting, group.name))[:limit]
 
-    async def history(self, queue: str, minutes: int) -> list[Sample]:
+    async def queue_stats(self, queue: str, minutes: int) -> list[Sample]:
         now, packed = await self._runner.script("history", queue)
         samples = sorted(map(FIVE_DOUBLES.unpack, packed))
         return [
@@ -101,22 +101,22 @@ class QueueVerbs(Verbs):
             if minute > now // 60_000 - minutes
         ]
 
-    async def add_task_tallies(self, queue: str, tallies: Sequence[TaskTally]) -> None:
+    async def add_task_stats(self, queue: str, tallies: Sequence[TaskStats]) -> None:
         arguments: list[Argument] = []
         for each in tallies:
             numbers = (each.completed, each.failed, each.retried, each.ran, each.longest)
             arguments += (each.task, each.minute, FIVE_DOUBLES.pack(*numbers))
         await self._catalog.write("add_tallies", queue, arguments)
 
-    async def task_history(self, queue: str, task: str, minutes: int) -> list[TaskTally]:
+    async def task_stats(self, queue: str, task: str, minutes: int) -> list[TaskStats]:
         first, tallies = await self._runner.script("task_history", queue, (task, minutes))
         return [
-            TaskTally(task, minute, *map(int, FIVE_DOUBLES.unpack(tally)))
+            TaskStats(task, minute, *map(int, FIVE_DOUBLES.unpack(tally)))
             for minute, tally in enumerate(tallies, first)
             if tally
         ]
 
-    async def tallied_tasks(self, queue: str) -> list[str]:
+    async def tasks_with_stats(self, queue: str) -> list[str]:
         return sorted(name.decode() for name in await self._runner.script("tallied_tasks", queue))
 
     async def set_paused(self, queue: str, paused: bool, duration: int | None = None) -> None:

@@ -11,7 +11,7 @@ from asyncqueue.stores.contract.records import (
     ClaimedJob,
     Exchange,
     ExchangeResult,
-    Signal,
+    Notification,
 )
 from asyncqueue.stores.contract.store import BATCH_BYTES, Listener
 from asyncqueue.stores.redis import decoding, encoding
@@ -20,7 +20,7 @@ from asyncqueue.stores.redis.connection.pipeline import Argument, Command
 from asyncqueue.stores.redis.verbs.base import Verbs
 from asyncqueue.stores.redis.verbs.jobs import ANY_INSERT, features_of
 
-_SIGNALS = {signal.value.encode(): signal for signal in Signal}
+_SIGNALS = {signal.value.encode(): signal for signal in Notification}
 _EARLY = 0.05
 """An exchange brings the code for tidying from this many seconds before it may be needed."""
 
@@ -67,12 +67,12 @@ class WorkVerbs(Verbs):
     def listen(self, queue: str, listener: Listener, *, worker: str = "") -> Callable[[], None]:
         def hear(message: bytes | None) -> None:
             if message is None:
-                listener(Signal.RESET, ())
+                listener(Notification.RESET, ())
             elif worker:
-                listener(_SIGNALS.get(message, Signal.ADDED), ())
+                listener(_SIGNALS.get(message, Notification.ADDED), ())
             else:
                 ids = message.decode(errors="replace").split("\0") if message else ()
-                listener(Signal.CHANGED, ids)
+                listener(Notification.CHANGED, ids)
 
         channel = f"added:{worker}" if worker else "changed"
         subscriber = self._runner.router.subscriber
@@ -80,7 +80,7 @@ class WorkVerbs(Verbs):
 
     async def _exchange_short(self, queue: str, request: Exchange) -> ExchangeResult | None:
         outcomes = map(encoding.pack_outcome, request.outcomes)
-        arguments: Command = (request.worker, request.sequence, request.count, request.lease)
+        arguments: Command = (request.worker, request.number, request.count, request.lease)
         reply = await self._catalog.write("short/exchange", queue, (*arguments, *outcomes))
         if reply is None:
             return None
@@ -99,7 +99,7 @@ class WorkVerbs(Verbs):
     ) -> ExchangeResult | None:
         arguments: Command = (
             request.worker,
-            request.sequence,
+            request.number,
             request.count,
             request.lease,
             encoding.pack_request(request),

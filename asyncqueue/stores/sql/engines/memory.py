@@ -9,7 +9,7 @@ import threading
 import weakref
 
 from asyncqueue.errors import ConfigurationError
-from asyncqueue.stores.contract.records import Signal
+from asyncqueue.stores.contract.records import Notification
 from asyncqueue.stores.contract.store import StoreOptions
 from asyncqueue.stores.sql.dialects.base import T, Work
 from asyncqueue.stores.sql.dialects.sqlite import Sqlite, SqliteConnection, explain
@@ -52,7 +52,7 @@ class MemoryBackend(SqlBackend):
             self._offset[0] += checks.integer("ms", ms, 0, 2**53)
         for listeners in subscribers.subscribers_at(self.place):
             keys = {topic.queue_key for topic in listeners.topics.copy()}
-            subscribers.publish(self.place, [Notice(key, Signal.ADDED) for key in keys])
+            subscribers.publish(self.place, [Notice(key, Notification.ADDED) for key in keys])
 
     def transact(self, work: Work[T], mode: Mode) -> T:
         with _lock:

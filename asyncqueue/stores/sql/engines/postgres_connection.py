@@ -9,7 +9,7 @@ from typing import Any
 
 import asyncpg
 
-from asyncqueue.stores.contract.records import Signal
+from asyncqueue.stores.contract.records import Notification
 from asyncqueue.stores.sql.dialects.base import (
     Connection,
     Row,
@@ -137,7 +137,7 @@ class PostgresConnection(ServerConnection):
     def _signals(self) -> list[str]:
         prefix, statements = self.dialect.prefix, []
         for notice in self.notices:
-            if notice.signal is Signal.ADDED and len(notice.names) <= 1:
+            if notice.signal is Notification.ADDED and len(notice.names) <= 1:
                 self._passing_on.pop(notice.queue_key, None)
                 but = channels.literal("".join(notice.names))
                 statements.append(self._spell(channels.wake(prefix, str(notice.queue_key), but)))

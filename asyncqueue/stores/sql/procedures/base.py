@@ -11,7 +11,13 @@ from importlib.resources import files
 from typing import ClassVar, NamedTuple, Self
 
 from asyncqueue.errors import StoreError
-from asyncqueue.stores.contract.records import ClaimedJob, Exchange, ExchangeResult, NewJob, Signal
+from asyncqueue.stores.contract.records import (
+    ClaimedJob,
+    Exchange,
+    ExchangeResult,
+    NewJob,
+    Notification,
+)
 from asyncqueue.stores.contract.store import BATCH, FAR_FUTURE, FORMAT
 from asyncqueue.stores.sql.dialects.base import Connection, Dialect, Statement
 from asyncqueue.stores.sql.engines.connection import ServerConnection
@@ -165,8 +171,8 @@ class NewRow(NamedTuple):
     @classmethod
     def of(cls, job: NewJob) -> NewRow:
         delay, extras = max(0, job.delay) if job.at is None else 0, None
-        if job.key or job.follower:
-            extras = Extras(key=job.key, followers=[job.follower] if job.follower else []).pack()
+        if job.key or job.callback:
+            extras = Extras(key=job.key, callbacks=[job.callback] if job.callback else []).pack()
             delay = max(delay, debounced(job.key, 0, 0)) if job.key else delay
         return cls(
             job.id,
@@ -214,9 +220,9 @@ def exchange_result(
 ) -> ExchangeResult:
     """The answer to an exchange. It leaves the notices for this process's own listeners."""
     if summary.freed:
-        db.notices.append(Notice(key, Signal.ADDED, (worker,)))
+        db.notices.append(Notice(key, Notification.ADDED, (worker,)))
     if summary.changed:
-        db.notices.append(Notice(key, Signal.CHANGED, summary.changed.decode().split("\n")))
+        db.notices.append(Notice(key, Notification.CHANGED, summary.changed.decode().split("\n")))
     return ExchangeResult(
         summary.now,
         jobs,

@@ -7,7 +7,13 @@ from typing import Any
 
 from asyncmy.errors import IntegrityError
 
-from asyncqueue.stores.contract.records import Exchange, ExchangeResult, NewJob, Outcome, Signal
+from asyncqueue.stores.contract.records import (
+    Exchange,
+    ExchangeResult,
+    NewJob,
+    Notification,
+    Outcome,
+)
 from asyncqueue.stores.contract.store import FORMAT
 from asyncqueue.stores.sql.dialects.base import Connection, Statement
 from asyncqueue.stores.sql.dialects.mysql import AFTER_TRANSACTION, EXACT, PACKET, MySql
@@ -87,7 +93,7 @@ class MySqlProcedures(Procedures):
         except IntegrityError:
             await db.rollback()
             return None
-        db.notices.append(Notice(key_of(queue), Signal.ADDED))
+        db.notices.append(Notice(key_of(queue), Notification.ADDED))
         return True
 
     def _adding(self, queue: str, jobs: Sequence[NewJob]) -> Statement:
@@ -124,7 +130,7 @@ class MySqlProcedures(Procedures):
         rows = await db.call(
             self._call(
                 "exchange",
-                *(key, request.worker, request.sequence, request.token),
+                *(key, request.worker, request.number, request.token),
                 *(request.count, request.lease, _pack(outcomes)),
                 sum([outcome.waited for outcome in outcomes]),
                 *((presence.info, presence.ttl) if presence else (None, None)),

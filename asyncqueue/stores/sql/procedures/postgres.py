@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
-from asyncqueue.stores.contract.records import Exchange, ExchangeResult, NewJob, Signal
+from asyncqueue.stores.contract.records import Exchange, ExchangeResult, NewJob, Notification
 from asyncqueue.stores.sql.dialects.base import Connection, Dialect, Row, Statement
 from asyncqueue.stores.sql.dialects.postgres import INBOX_KEY, Postgres
 from asyncqueue.stores.sql.engines.connection import LOCK_WAIT, NOWAIT_MS, ServerConnection
@@ -117,7 +117,7 @@ class PostgresProcedures(Procedures):
         )
         if not row["out_added"]:
             return None
-        db.notices.append(Notice(key, Signal.ADDED))
+        db.notices.append(Notice(key, Notification.ADDED))
         return True
 
     async def exchange(
@@ -132,7 +132,7 @@ class PostgresProcedures(Procedures):
         row = await self._call(
             db,
             "exchange",
-            *(key, block, request.worker, request.sequence, request.token),
+            *(key, block, request.worker, request.number, request.token),
             *(request.count, request.lease),
             [outcome.id for outcome in outcomes],
             [outcome.token for outcome in outcomes],

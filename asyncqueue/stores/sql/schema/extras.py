@@ -29,7 +29,7 @@ class Extras:
     first_meta: str | None = None
     """A digest of the job's own `meta`, once a job that it absorbed has replaced that."""
     expires_at: int | None = None
-    followers: list[bytes] = field(default_factory=list)
+    callbacks: list[bytes] = field(default_factory=list)
     has_journal: bool = False
     suspension: Suspension | None = None
 
@@ -41,8 +41,8 @@ class Extras:
         values = from_json(blob(data))
         if key := values.get("key"):
             values["key"] = Key(*key)
-        if followers := values.get("followers"):
-            values["followers"] = [each.encode() for each in followers]
+        if callbacks := values.pop("followers", None):
+            values["callbacks"] = [each.encode() for each in callbacks]
         if suspension := values.get("suspension"):
             wants, until, reason = suspension
             values["suspension"] = Suspension(wants, until, reason.encode())
@@ -56,8 +56,8 @@ class Extras:
         }
         if key := self.key:
             values["key"] = [key.name, key.debounce, key.max_wait, key.throttle]
-        if values.pop("followers"):
-            values["followers"] = [each.decode() for each in self.followers]
+        if values.pop("callbacks"):
+            values["followers"] = [each.decode() for each in self.callbacks]
         if wait := self.suspension:
             values["suspension"] = [dict(wait.wants), wait.until, wait.reason.decode()]
         return to_json(values) if values else None

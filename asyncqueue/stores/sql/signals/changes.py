@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from time import monotonic
 
-from asyncqueue.stores.contract.records import Signal
+from asyncqueue.stores.contract.records import Notification
 from asyncqueue.stores.contract.store import BATCH
 from asyncqueue.stores.sql.dialects.base import Connection
 from asyncqueue.stores.sql.schema.encoding import blob
@@ -45,13 +45,13 @@ async def read(db: Connection, keys: set[int], since: Place | None) -> tuple[Pla
     top = max((seq for seq, _, _ in rows), default=since.seq)
     if len(gaps) + top - since.seq - len(rows) > BATCH or now - since.at > LOG_TIME:
         # There is no telling what was missed, so any job may have changed.
-        return await _end(db), [Notice(key, Signal.CHANGED) for key in keys]
+        return await _end(db), [Notice(key, Notification.CHANGED) for key in keys]
     gaps |= dict.fromkeys(range(since.seq + 1, top), now)
     notices = []
     for seq, key, names in (*late, *rows):
         gaps.pop(seq, None)
         if key in keys:
-            notices.append(Notice(key, Signal.CHANGED, blob(names).decode().split("\n")))
+            notices.append(Notice(key, Notification.CHANGED, blob(names).decode().split("\n")))
     return Place(top, now, gaps), notices
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from base64 import b64encode
 
-from asyncqueue.stores.contract.records import Signal
+from asyncqueue.stores.contract.records import Notification
 from asyncqueue.stores.sql.schema.tables import key_of
 from asyncqueue.stores.sql.signals.subscribers import Notice, Topic
 
@@ -61,7 +61,7 @@ def literal(text: str) -> str:
 
 def notify(prefix: str, notice: Notice) -> list[str]:
     """Statements that give a notice to everyone who listens on its queue."""
-    name = channel(prefix, Topic(notice.queue_key, notice.signal is Signal.CHANGED))
+    name = channel(prefix, Topic(notice.queue_key, notice.signal is Notification.CHANGED))
     names = "\n".join(notice.names).encode()
     statements = []
     while True:

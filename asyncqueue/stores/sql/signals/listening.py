@@ -9,7 +9,7 @@ from contextlib import suppress
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from asyncqueue.stores.contract.records import Signal
+from asyncqueue.stores.contract.records import Notification
 from asyncqueue.stores.sql.signals import channels
 from asyncqueue.stores.sql.signals.polling import Read
 from asyncqueue.stores.sql.signals.subscribers import Notice, Subscribers, Topic
@@ -102,12 +102,14 @@ class ChannelListener:
         signal, _, names = str(payload).partition(" ")
         with suppress(ValueError, KeyError):  # not one of ours, or from a later release
             decoded = b64decode(names).decode().split("\n") if names else []
-            self._listeners.tell([Notice(self._topics[name].queue_key, Signal(signal), decoded)])
+            self._listeners.tell(
+                [Notice(self._topics[name].queue_key, Notification(signal), decoded)]
+            )
 
     def _hear_worker(self, _: object, pid: int, name: str, payload: object) -> None:
         signal, _, queue_key = str(payload).partition(" ")
         with suppress(ValueError, KeyError):  # likewise
-            self._listeners.tell_worker(int(queue_key), self._workers[name], Signal(signal))
+            self._listeners.tell_worker(int(queue_key), self._workers[name], Notification(signal))
 
 
 async def passes_notifications(connection: asyncpg.Connection[Any], read: Read) -> bool:

@@ -14,7 +14,7 @@ from time import monotonic
 from typing import Protocol
 
 from asyncqueue.errors import AsyncQueueError
-from asyncqueue.stores.contract.records import Signal
+from asyncqueue.stores.contract.records import Notification
 from asyncqueue.stores.contract.store import BATCH
 from asyncqueue.stores.sql.dialects.base import Connection, T, Work
 from asyncqueue.stores.sql.signals import changes, subscribers
@@ -46,7 +46,7 @@ class _Seen:
     """What one poll found, for the next to compare with."""
 
     totals: tuple[object, ...] | None = None
-    counters: dict[tuple[int, Signal], object] = field(default_factory=dict)
+    counters: dict[tuple[int, Notification], object] = field(default_factory=dict)
     """For each queue and signal, a value that changes whenever the signal is due."""
     place: changes.Place | None = None
     """How far the log of changes has been read, while anybody watches."""
@@ -73,8 +73,8 @@ async def _look(
 
 async def _read_counters(
     db: Connection, keys: list[int], topics: set[Topic]
-) -> dict[tuple[int, Signal], object]:
-    counters: dict[tuple[int, Signal], object] = {}
+) -> dict[tuple[int, Notification], object]:
+    counters: dict[tuple[int, Notification], object] = {}
     for start in range(0, len(keys), BATCH):
         some = keys[start : start + BATCH]
         # The inbox comes first: whoever empties it meanwhile also raises the counter.
@@ -84,10 +84,10 @@ async def _read_counters(
         queues = {key: values for key, *values in await db.fetch(_COUNTERS, keys=some)}
         for key in some:
             added, revoked, changed = queues.get(key, (0, 0, 0))
-            counters[key, Signal.ADDED] = added, inboxes.get(key)
-            counters[key, Signal.REVOKED] = revoked
+            counters[key, Notification.ADDED] = added, inboxes.get(key)
+            counters[key, Notification.REVOKED] = revoked
             # This counter moves only while the store admits the code of format 1.
-            counters[key, Signal.CHANGED] = changed
+            counters[key, Notification.CHANGED] = changed
     return counters
 
 

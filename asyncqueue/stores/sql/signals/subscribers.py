@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from asyncqueue.stores.contract.records import Signal
+from asyncqueue.stores.contract.records import Notification
 from asyncqueue.stores.contract.store import Listener
 
 
 class Notice(NamedTuple):
     queue_key: int
-    signal: Signal
+    signal: Notification
     names: Sequence[str] = ()
     """CHANGED: the jobs. REVOKED: the workers. ADDED: workers that know already."""
 
@@ -61,18 +61,18 @@ class Subscribers:
     def reset(self, topics: Iterable[Topic]) -> None:
         for topic in list(topics):
             for listener, _ in list(self.topics.get(topic, {}).values()):
-                listener(Signal.RESET, ())
+                listener(Notification.RESET, ())
 
     def tell(self, notices: Iterable[Notice]) -> None:
         for queue_key, signal, names in notices:
-            listeners = self.topics.get(Topic(queue_key, signal is Signal.CHANGED), {})
+            listeners = self.topics.get(Topic(queue_key, signal is Notification.CHANGED), {})
             for listener, worker in list(listeners.values()):
-                if signal is Signal.CHANGED:
+                if signal is Notification.CHANGED:
                     listener(signal, names)
-                elif not names or (worker in names) == (signal is Signal.REVOKED):
+                elif not names or (worker in names) == (signal is Notification.REVOKED):
                     listener(signal, ())
 
-    def tell_worker(self, queue_key: int, worker: str, signal: Signal) -> None:
+    def tell_worker(self, queue_key: int, worker: str, signal: Notification) -> None:
         for listener, name in list(self.topics.get(Topic(queue_key, False), {}).values()):
             if name == worker:
                 listener(signal, ())
@@ -102,7 +102,7 @@ def publish(place: object, notices: Sequence[Notice]) -> None:
     """Tell this process's listeners, from any thread."""
     for listeners in subscribers_at(place) if notices else ():
         topics = listeners.topics
-        if any((key, signal is Signal.CHANGED) in topics for key, signal, _ in notices):
+        if any((key, signal is Notification.CHANGED) in topics for key, signal, _ in notices):
             try:
                 listeners.loop.call_soon_threadsafe(listeners.tell, notices)
             except RuntimeError:  # its loop was closed with the store still open

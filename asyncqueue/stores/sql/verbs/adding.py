@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from asyncqueue.errors import PayloadTooLarge
-from asyncqueue.stores.contract.records import Added, NewJob, Signal
+from asyncqueue.stores.contract.records import Added, NewJob, Notification
 from asyncqueue.stores.contract.store import BATCH
 from asyncqueue.stores.sql.dialects.base import Connection, RowLocked, T, Work
 from asyncqueue.stores.sql.schema import migrations
@@ -123,7 +123,7 @@ async def _insert_assuming_new(
     if await _insert(db, queue, jobs, now, resolved=True) == len(jobs):
         return {}
     existing = await _read_existing(db, key, [job.id for job in jobs], now)
-    if any(job.key or job.follower for job in jobs) or _outlived(jobs, existing):
+    if any(job.key or job.callback for job in jobs) or _outlived(jobs, existing):
         raise RowLocked
     return _with_gaps_filled(existing, jobs)
 
@@ -170,8 +170,8 @@ def _follows(jobs: Sequence[NewJob], existing: Collection[str]) -> list[tuple[st
     """The followers of the jobs that weren't inserted, which go to those that have their ids."""
     taken, follows = set(existing), []
     for job in jobs:
-        if job.follower and job.id in taken:
-            follows.append((job.id, job.follower))
+        if job.callback and job.id in taken:
+            follows.append((job.id, job.callback))
         taken.add(job.id)
     return follows
 
@@ -200,7 +200,7 @@ async def add_in(db: Connection, queue: str, jobs: Sequence[NewJob], aside: Asid
     if outlived := _outlived(jobs, existing):
         await aside(_freeing(queue, outlived))
         existing = {name: job for name, job in existing.items() if name not in outlived}
-    if follows := [(job.id, job.follower) for job in jobs if job.follower and job.id in existing]:
+    if follows := [(job.id, job.callback) for job in jobs if job.callback and job.id in existing]:
         await aside(transaction.locking(queue, lambda locked: outbox.follow(locked, follows)))
     existing = await _insert_missing(db, queue, jobs, now, existing, from_caller=True)
     for sql in db.dialect.announce(db.notices):
@@ -265,13 +265,13 @@ async def _insert(
         ready_at = now + job.delay if job.at is None else max(now, job.at)
         expires_at = job.expires_at if job.expires_in is None else now + job.expires_in
         packed = None
-        if job.key or job.follower or expires_at is not None:
+        if job.key or job.callback or expires_at is not None:
             packed = Extras(
                 key=job.key,
                 unresolved=bool(job.key) and not resolved,
                 from_caller=bool(job.key) and from_caller,
                 expires_at=expires_at,
-                followers=[job.follower] if job.follower else [],
+                callbacks=[job.callback] if job.callback else [],
             ).pack()
         if job.key and resolved:
             ready_at = max(ready_at, keys.debounced(job.key, now, now))
@@ -280,7 +280,7 @@ async def _insert(
         rows.append(common + own)
         extras.append(packed)
     if rows:
-        db.notices.append(Notice(key, Signal.ADDED))
+        db.notices.append(Notice(key, Notification.ADDED))
     if any(extras):
         fuller = [(*row, packed) for row, packed in zip(rows, extras, strict=True)]
         return await db.insert_new(JOBS, (*_COLUMNS, "extras"), fuller)

@@ -62,7 +62,7 @@ class _Exchange:
         self._worker = worker
         self._answer = ExchangeResult(locked.now)
         last = worker.last_exchange
-        self._repeated = last is not None and request.sequence <= last
+        self._repeated = last is not None and request.number <= last
         self._peers = 0
         self._deadline = NEVER
         self._taken: list[int] = []
@@ -71,7 +71,7 @@ class _Exchange:
         locked, request, answer = self._locked, self._request, self._answer
         if not self._repeated:
             answer.rejected = await settle(locked, request)
-        elif request.sequence == self._worker.last_exchange:
+        elif request.number == self._worker.last_exchange:
             await self._replay()
         if locked.ends:
             # A job that an outcome lets go from behind its key comes before those that fall due.
@@ -158,16 +158,16 @@ class _Exchange:
         # does, since its original may yet arrive, and claim jobs that nobody would run.
         changed = request.outcomes or self._taken or request.presence or request.leaving
         if not self._repeated and (changed or request.replay):
-            record["last_exchange"] = request.sequence
+            record["last_exchange"] = request.number
             record["receipt"] = pack([answer.rejected, self._taken])
         if presence := request.presence:
             was_live = (self._worker.live_until or 0) > now
-            answer.joined = not was_live or self._worker.joined_in == request.sequence
+            answer.joined = not was_live or self._worker.joined_in == request.number
             answer.peers = self._peers + (not request.leaving)
             answer.prunable = await pruning.is_needed(locked)
             record |= {"seen_at": now, "live_until": now + presence.ttl, "info": presence.info}
             if answer.joined:
-                record["joined_in"] = request.sequence
+                record["joined_in"] = request.number
                 pruning.forget_workers(locked, but=request.worker)
         if request.leaving:
             record["live_until"] = 0

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from asyncqueue.stores.contract.records import Amendment, Signal
+from asyncqueue.stores.contract.records import Amendment, Notification
 from asyncqueue.stores.contract.store import FORMAT
 from asyncqueue.stores.sql.dialects.base import Connection
 from asyncqueue.stores.sql.schema import migrations
@@ -103,5 +103,5 @@ async def progress(db: Connection, key: int, name: str, token: str, data: bytes)
             "UPDATE {queues} SET changed = changed + 1 WHERE queue_key = :key", key=key
         )
     if watched == Watch.EVERY_CHANGE or oldest < FORMAT:
-        db.notices.append(Notice(key, Signal.CHANGED, (name,)))
+        db.notices.append(Notice(key, Notification.CHANGED, (name,)))
     return True

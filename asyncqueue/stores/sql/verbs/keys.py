@@ -222,7 +222,7 @@ class Resolver:
     def _absorb(self, job: JobRow, into: str) -> None:
         self._absorbed.append(job)
         self._locked.absorbed[job.id] = into
-        self.follows += [(into, follower) for follower in job.with_extras().followers]
+        self.follows += [(into, callback) for callback in job.with_extras().callbacks]
 
     def _due(self, job: JobRow, key: Key, first: int) -> int:
         due = max(job.ready_at, debounced(key, job.enqueued_at, first))

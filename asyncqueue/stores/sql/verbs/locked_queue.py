@@ -11,7 +11,7 @@ from dataclasses import dataclass, fields
 from operator import attrgetter
 from typing import Any
 
-from asyncqueue.stores.contract.records import Failure, Signal, Suspension
+from asyncqueue.stores.contract.records import Failure, Notification, Suspension
 from asyncqueue.stores.contract.store import EXPIRED, EXPIRED_KEEP, FAR_FUTURE
 from asyncqueue.stores.sql.dialects.base import Connection, Row
 from asyncqueue.stores.sql.schema import encoding
@@ -306,15 +306,17 @@ class LockedQueue:
         row, notices = self.row, self.db.notices
         if self.wake or self.inbox_pending:
             row.added += 1
-            notices.append(Notice(self.key, Signal.ADDED, (worker,) if worker else ()))
+            notices.append(Notice(self.key, Notification.ADDED, (worker,) if worker else ()))
         if self._revoked:
             row.revoked += 1
-            notices.append(Notice(self.key, Signal.REVOKED, tuple(self._revoked)))
+            notices.append(Notice(self.key, Notification.REVOKED, tuple(self._revoked)))
         if self.serves_format_1 and self._changed:
             row.changed += 1
-            notices.append(Notice(self.key, Signal.CHANGED, tuple(self._changed | self._watched)))
+            notices.append(
+                Notice(self.key, Notification.CHANGED, tuple(self._changed | self._watched))
+            )
         elif self._watched:
-            notices.append(Notice(self.key, Signal.CHANGED, tuple(self._watched)))
+            notices.append(Notice(self.key, Notification.CHANGED, tuple(self._watched)))
         if self._watched:
             self.writes.send(*changes.entry(self.db, self.key, self._watched))
         if (values := _values(row)) != self._stored:

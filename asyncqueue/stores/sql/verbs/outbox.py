@@ -25,7 +25,7 @@ _BETWEEN = "{outbox} WHERE queue_key = :key AND receipt >= :first AND receipt <=
 class Message:
     """An ending that has no receipt yet."""
 
-    follower: bytes
+    callback: bytes
     job: str
     state: str
     result: bytes | None = b""
@@ -34,9 +34,9 @@ class Message:
 
 def messages(ends: Sequence[End]) -> list[Message]:
     return [
-        Message(follower, end.job.id, end.state, end.result)
+        Message(callback, end.job.id, end.state, end.result)
         for end in ends
-        for follower in end.job.with_extras().followers
+        for callback in end.job.with_extras().callbacks
     ]
 
 
@@ -59,7 +59,7 @@ async def post(locked: LockedQueue, posted: Sequence[Message]) -> None:
                 "state": message.state,
                 "job": message.job,
                 "error": error,
-                "follower": message.follower,
+                "follower": message.callback,
                 "result": blob(job and job.result) if message.result is None else message.result,
             }
         )
@@ -75,17 +75,17 @@ async def follow(locked: LockedQueue, follows: Sequence[tuple[str, bytes]]) -> N
     jobs = await locked.jobs(list({name for name, _ in follows}))
     at_once = []
     gained: dict[JobRow, None] = {}
-    for name, follower in follows:
+    for name, callback in follows:
         job = jobs.get(name)
         if job is None:
-            at_once.append(Message(follower, name, "deleted"))
+            at_once.append(Message(callback, name, "deleted"))
             continue
-        if follower not in (followers := job.with_extras().followers):
-            followers.append(follower)
+        if callback not in (callbacks := job.with_extras().callbacks):
+            callbacks.append(callback)
             gained[job] = None
         if job.state in FINISHED:
             result = None if job.state == "completed" else b""
-            at_once.append(Message(follower, name, job.state, result))
+            at_once.append(Message(callback, name, job.state, result))
     for job in gained:
         locked.save_extras(job)
     locked.row.followed = 1
@@ -107,9 +107,9 @@ async def endings(db: Connection, key: int) -> list[Ending]:
     )
     return [
         Ending(
-            receipt, blob(follower), job, state, blob(result), error and Failure(*json.loads(error))
+            receipt, blob(callback), job, state, blob(result), error and Failure(*json.loads(error))
         )
-        for receipt, follower, job, state, result, error in rows
+        for receipt, callback, job, state, result, error in rows
     ]
 
 
@@ -124,7 +124,7 @@ async def acknowledge(db: Connection, key: int, receipts: Sequence[str]) -> None
     )
 
 
-async def followed_queues(db: Connection) -> list[str]:
+async def queues_with_callbacks(db: Connection) -> list[str]:
     # The inbox comes first: a queue whose jobs leave it meanwhile is marked by the second query.
     arriving = "SELECT DISTINCT queue FROM {jobs@inbox} WHERE state = 'new' AND extras IS NOT NULL"
     rows = [

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from asyncqueue.stores.contract.records import Signal
+from asyncqueue.stores.contract.records import Notification
 from asyncqueue.stores.contract.registers import Register, RegisterWrite, register_topic
 from asyncqueue.stores.contract.store import BATCH
 from asyncqueue.stores.sql.dialects.base import Connection
@@ -40,7 +40,7 @@ async def swap(db: Connection, name: str, group: str, write: RegisterWrite | Non
     if write.signal:
         key = key_of(register_topic(name))
         await db.run_all(changes.entry(db, key, [group]))
-        db.notices.append(Notice(key, Signal.CHANGED, (group,)))
+        db.notices.append(Notice(key, Notification.CHANGED, (group,)))
     if first_lapse is not None and first_lapse <= now:
         await _reclaim(db, now)
     if write.keep <= 0:

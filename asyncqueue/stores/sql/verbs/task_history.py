@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from operator import attrgetter
 
-from asyncqueue.stores.contract.records import TaskTally
+from asyncqueue.stores.contract.records import TaskStats
 from asyncqueue.stores.contract.store import BATCH, HISTORY_MINUTES
 from asyncqueue.stores.sql.dialects.base import Connection
 from asyncqueue.stores.sql.schema.tables import TALLIES
@@ -24,7 +24,7 @@ async def _oldest(db: Connection, minutes: int) -> int:
     return await db.now() // 60_000 - min(minutes, HISTORY_MINUTES) + 1
 
 
-async def add(db: Connection, key: int, tallies: Sequence[TaskTally]) -> None:
+async def add(db: Connection, key: int, tallies: Sequence[TaskStats]) -> None:
     oldest = await _oldest(db, HISTORY_MINUTES)
     # Workers write their rows in the same order, so they can't deadlock.
     recent = sorted((t for t in tallies if t.minute >= oldest), key=attrgetter("minute", "task"))
@@ -35,7 +35,7 @@ async def add(db: Connection, key: int, tallies: Sequence[TaskTally]) -> None:
     await db.execute(sql, key=key, oldest=oldest)
 
 
-async def read(db: Connection, key: int, task: str, minutes: int) -> list[TaskTally]:
+async def read(db: Connection, key: int, task: str, minutes: int) -> list[TaskStats]:
     rows = await db.fetch(
         f"SELECT task, at_minute, completed, failed, retried, ran, longest FROM {_RECENT} "
         "AND task = :task AND completed + failed + retried > 0 ORDER BY at_minute",
@@ -43,7 +43,7 @@ async def read(db: Connection, key: int, task: str, minutes: int) -> list[TaskTa
         task=task,
         oldest=await _oldest(db, minutes),
     )
-    return [TaskTally(*row) for row in rows]
+    return [TaskStats(*row) for row in rows]
 
 
 async def tasks(db: Connection, key: int) -> list[str]:

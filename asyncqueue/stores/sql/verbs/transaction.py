@@ -111,7 +111,7 @@ async def admit(locked: LockedQueue, first: int = 0) -> None:
     await resolver.load(jobs)
     for job in jobs:
         extras = job.extras
-        if extras and extras.followers:
+        if extras and extras.callbacks:
             locked.row.followed = 1
         if extras and extras.unresolved and extras.key:
             resolver.resolve(job, extras.key)

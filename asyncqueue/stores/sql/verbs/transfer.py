@@ -38,7 +38,7 @@ async def export(db: Connection, key: int, ids: Sequence[str]) -> list[JobCopy |
             key=None if job.state in FINISHED else extras.key,
             owns_key=extras.owns_key,
             suspension=extras.suspension,
-            followers=tuple(extras.followers),
+            callbacks=tuple(extras.callbacks),
             journal=journals.get(row.seq, {}),
         )
     return [copies.get(name) for name in ids]
@@ -125,7 +125,7 @@ def _columns(locked: LockedQueue, copy: JobCopy) -> dict[str, Any]:
         key=copy.key or (None if job.key is None else Key(job.key)),
         owns_key=copy.owns_key and job.state not in FINISHED,
         expires_at=job.expires_at,
-        followers=list(copy.followers),
+        callbacks=list(copy.callbacks),
     )
     return {
         "queue_key": locked.key,
@@ -151,7 +151,7 @@ def _columns(locked: LockedQueue, copy: JobCopy) -> dict[str, Any]:
 
 def _place(locked: LockedQueue, job: JobRow, copy: JobCopy, keys: Keys) -> None:
     stored = copy.job
-    if copy.followers:
+    if copy.callbacks:
         locked.row.followed = 1
     if stored.state in FINISHED:
         finished_at = locked.now if stored.finished_at is None else stored.finished_at

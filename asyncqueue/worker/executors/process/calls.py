@@ -14,7 +14,7 @@ import structlog
 from structlog.typing import EventDict
 
 from asyncqueue.errors import StoreUnavailable
-from asyncqueue.stores.contract.records import Signal
+from asyncqueue.stores.contract.records import Notification
 from asyncqueue.stores.contract.store import Backend, Listener, Store
 from asyncqueue.worker.executors.process import errors
 from asyncqueue.worker.executors.process.messages import BlockingChannel, Call, Raised
@@ -144,7 +144,7 @@ class _WorkersStore:
     def listen(self, queue: str, listener: Listener, **_: Any) -> Callable[[], object]:
         async def poll() -> None:
             while True:
-                listener(Signal.CHANGED, ())
+                listener(Notification.CHANGED, ())
                 await asyncio.sleep(_POLL)
 
         return asyncio.create_task(poll()).cancel

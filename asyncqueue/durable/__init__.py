@@ -1,0 +1,1 @@
+"""Durable execution. Users import it as `asyncqueue.workflows`."""

@@ -1,0 +1,1 @@
+"""What other processes read of a workflow, and do to it."""

@@ -1,0 +1,1 @@
+"""What runs a workflow's code in a worker."""
