@@ -27,41 +27,19 @@ from asyncqueue.stores.contract.store import FORMAT
     metavar="FORMAT",
     help="With --sql: for a database at this format, rather than an empty one.",
 )
-@click.option(
-    "--finish",
-    is_flag=True,
-    help="Also shut out the previous release, which turns on the features that it would mishandle.",
-)
-@prompts.yes_option
-@with_app(creates=True)
-async def migrate(app: App, sql: bool, since: int | None, finish: bool, yes: bool) -> None:
-    """Create the store's schema, or bring it up to this release's.
+@with_app(creates=True, log_level="info")
+async def migrate(app: App, sql: bool, since: int | None) -> None:
+    """Create the store's schema, or bring it up to this release's format.
 
-    The previous release goes on working on the store until --finish, which can't be undone. On a
-    terminal, that asks first.
+    Workers of an earlier format stop, without touching a job. If it is interrupted, run it again.
     """
-    client = state_of(app).client
-    store = client.backend.description
+    backend = state_of(app).client.backend
     if since is not None and not sql:
         raise click.UsageError("--from goes with --sql; otherwise the store's own format is used")
     if sql:
-        if finish:
-            raise click.UsageError("--finish changes the store itself, so it can't go with --sql")
-        click.echo(client.backend.migration_sql(since or 0).rstrip())
-        return
-
-    async def admits_previous() -> bool:
-        return (await client.ask(lambda store: store.format())).oldest < FORMAT
-
-    if finish and _asks(yes) and await admits_previous():
-        question = f"Stop every process of the previous release that uses {store}, for good?"
-        prompts.confirm(question, "nothing was changed")
-    output.say(f"{store} is at format {await app.migrate(finish=finish)}.")
-    if await admits_previous():
-        output.say(
-            "The previous release can still use it. Once no process runs that, run: "
-            "asyncqueue migrate --finish"
-        )
+        click.echo(backend.migration_sql(since or 0).rstrip())
+    else:
+        output.say(f"{backend.description} is at format {await app.migrate()}.")
 
 
 @click.command()
@@ -84,7 +62,8 @@ async def copy(app: App, target_url: str, to_prefix: str | None, yes: bool) -> i
         raise ConfigurationError("memory:// ends with this command; copy to a store that lasts")
     counts = await read_each(await app.queues(), Queue.counts)
     total = sum(sum(each.values()) for each in counts)
-    if _asks(yes):
+    # A copy removes no job, so a deployment's script may run it without --yes.
+    if not yes and sys.stdin is not None and sys.stdin.isatty():
         question = f"Copy {plural(total, 'job')} from {here} to {there}?"
         prompts.confirm(question, "nothing was copied")
     async with other:
@@ -93,8 +72,3 @@ async def copy(app: App, target_url: str, to_prefix: str | None, yes: bool) -> i
     report_skipped(copied)
     output.say(f"Copied {plural(copied, 'job')} to {there}.")
     return 1 if copied.skipped else 0
-
-
-def _asks(yes: bool) -> bool:
-    """Neither command removes a job, so a deployment's script may run them without --yes."""
-    return not yes and sys.stdin is not None and sys.stdin.isatty()

@@ -61,7 +61,7 @@ async def jobs(app: App, request: Request) -> Page | Response:
     info = diagnosis.info
     notices = await store_notices(app, info.at) if info.counts["active"] else []
     values = {
-        "notices": [notice for notice in notices if notice.check != "upgrade"],
+        "notices": notices,
         "queues": queues,
         "queue": info,
         "diagnosis": diagnosis,

@@ -7,7 +7,6 @@ from datetime import datetime
 
 from asyncqueue.api.app import App, state_of
 from asyncqueue.operations.formats import duration, plural
-from asyncqueue.stores.contract.store import FORMAT
 from asyncqueue.values.model import Finding, LimiterInfo
 
 _LIMITERS = 5
@@ -22,12 +21,6 @@ async def store_notices(app: App, now: datetime) -> list[Finding]:
         notices += (
             each for each in findings if each.check == "transactions" and each.level != "ok"
         )
-    if (await client.ask(lambda store: store.format())).oldest < FORMAT:
-        message = (
-            "the store still admits the previous release, so workflows, keys, expiry and timed "
-            "pauses are off; once no process runs that release, run: asyncqueue migrate --finish"
-        )
-        notices.append(Finding(check="upgrade", level="warning", message=message))
     return notices
 
 

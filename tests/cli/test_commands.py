@@ -299,16 +299,6 @@ async def test_tasks_are_listed_with_their_failure_rates(app, cli):
     assert "100%" in cli("tasks").out
 
 
-def test_status_says_when_the_store_awaits_the_end_of_an_upgrade(run, tmp_path):
-    with closing(sqlite3.connect(tmp_path / "old.db")) as database:
-        database.executescript((FOLDER / "sqlite-1.sql").read_text())
-    store = ["--url", "sqlite:///old.db", "--store-timeout", "30"]
-    assert "asyncqueue migrate --finish" in run("status", *store).out
-    assert "asyncqueue migrate --finish" in run("status", "--json", *store).err
-    assert "asyncqueue migrate --finish" in run("migrate", *store).out
-    assert "--finish" not in run("migrate", "--finish", *store).out + run("status", *store).out
-
-
 def test_the_printed_upgrade_fits_a_database_of_the_previous_format(run, tmp_path):
     statements = run("migrate", "--sql", "--from", "1", "--url", "sqlite:///old.db").out
     with closing(sqlite3.connect(tmp_path / "old.db")) as database:
