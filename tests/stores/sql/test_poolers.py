@@ -1,7 +1,5 @@
 """PostgreSQL behind PgBouncer, and in a schema of its own."""
 
-from string import Template
-
 import pytest
 
 from asyncqueue import ConfigurationError
@@ -10,9 +8,7 @@ from asyncqueue.stores.contract.records import Notification
 from tests.stores.contract.driver import LIVE, Claimer, add, job, listed
 from tests.stores.sql.helpers import hearing, opened
 from tests.support import PgBouncer, eventually
-from tests.support.programs import ROOT
 
-FORMAT_1 = ROOT / "asyncqueue/stores/sql/schema/format1/postgresql.sql"
 SESSION = (
     "SELECT name, setting FROM pg_settings WHERE source = 'session' "
     # PgBouncer itself sets these for each client.
@@ -60,7 +56,7 @@ async def test_nothing_stays_behind_in_a_pooled_session(postgres_server, prefix,
             await run_jobs(store, "a", "b")
             assert await listed(store, "completed") == ["a", "b"]
             found = await levels(store)
-            assert (found["wake-ups"], found["procedures"]) == ("warning", "ok")
+            assert found["wake-ups"] == "warning"
         assert pooler.sql(SESSION) == []
 
 
@@ -90,21 +86,6 @@ async def test_a_callers_transaction_adds_to_the_schema(postgres_server):
         with postgres_server.connect(url.rpartition("/")[2]) as connection:
             (await store.prepare_sync(connection)).add("q", [job("a")])
         assert await listed(store) == ["a"]
-
-
-async def test_tables_that_format_1_made_in_spite_of_the_schema_are_found(postgres_server):
-    url = postgres_server.create_database()
-    script = Template(FORMAT_1.read_text()).substitute(prefix="asyncqueue")
-    script += "INSERT INTO asyncqueue_format VALUES (1)"
-    postgres_server.sql(script, database=url.rpartition("/")[2])
-    for id in "ab":
-        async with opened(f"{url}?schema=jobs") as store:
-            await add(store, id)
-            await store.migrate(finish=True)
-            assert (await levels(store))["tables"] == "warning"
-    async with opened(url) as store:
-        assert await listed(store) == ["a", "b"]
-    assert schemas_with_tables(postgres_server, url) == ["public"]
 
 
 async def test_the_printed_migration_makes_the_schema(postgres_server):

@@ -21,7 +21,7 @@ from asyncqueue import (
 from asyncqueue.stores.contract.records import Exchange, Notification
 from asyncqueue.stores.sql.dialects.base import Statement
 from asyncqueue.stores.sql.engines import connection, pool
-from asyncqueue.stores.sql.signals import listening
+from asyncqueue.stores.sql.notifications import listening
 from asyncqueue.stores.sql.verbs.locked_queue import LockedQueue
 from tests.stores.contract.driver import HOUR, Claimer, add, find, job, let_pass, listed
 from tests.stores.sql.helpers import SERVERS, hearing, opened, program

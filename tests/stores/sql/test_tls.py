@@ -8,7 +8,7 @@ import pytest
 
 from asyncqueue import ConfigurationError, StoreAccessDenied
 from asyncqueue.stores import StoreOptions, load_backend
-from asyncqueue.stores.sql.dialects.mysql_options import Tls, tls_context, tls_mode, word
+from asyncqueue.stores.sql.engines.mysql_options import Tls, tls_context, tls_mode, word
 from asyncqueue.stores.sql.engines.urls import Url
 from tests.stores.sql.helpers import opened
 from tests.support import MariaDB, Postgres

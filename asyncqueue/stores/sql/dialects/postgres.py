@@ -15,9 +15,9 @@ from asyncqueue.stores.sql.dialects.base import (
     finding,
     on_conflict,
 )
+from asyncqueue.stores.sql.notifications import channels
+from asyncqueue.stores.sql.notifications.subscribers import Notice
 from asyncqueue.stores.sql.schema.tables import Index, Table, Type, key_of
-from asyncqueue.stores.sql.signals import channels
-from asyncqueue.stores.sql.signals.subscribers import Notice
 from asyncqueue.values.model import Finding
 
 OLD_TRANSACTION = 60

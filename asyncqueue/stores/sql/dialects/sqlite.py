@@ -30,8 +30,8 @@ from asyncqueue.stores.sql.dialects.base import (
     on_conflict,
 )
 from asyncqueue.stores.sql.engines.base import MissingSchema, Mode
+from asyncqueue.stores.sql.notifications import subscribers
 from asyncqueue.stores.sql.schema.tables import Table, Type
-from asyncqueue.stores.sql.signals import subscribers
 from asyncqueue.values.model import Finding
 
 _IN_LIST = "IN (SELECT value FROM json_each(?))"

@@ -7,8 +7,8 @@ from typing import Literal
 
 from asyncqueue.errors import StoreUnavailable
 from asyncqueue.stores.sql.dialects.base import T, Work
-from asyncqueue.stores.sql.signals.polling import Read
-from asyncqueue.stores.sql.signals.subscribers import Subscribers
+from asyncqueue.stores.sql.notifications.polling import Read
+from asyncqueue.stores.sql.notifications.subscribers import Subscribers
 
 Mode = Literal["read", "write", "urgent", "nowait", "autocommit", "schema"]
 """An `urgent` write waits behind no other verb. A `nowait` one raises `RowLocked` rather than wait
@@ -27,9 +27,13 @@ class Engine(ABC):
     async def run(self, work: Work[T], mode: Mode) -> T:
         """Run work in a transaction, again if it loses a race, and publish its notices."""
 
-    @abstractmethod
-    async def signal(self, listeners: Subscribers, read: Read) -> None:
+    async def notify(self, listeners: Subscribers, read: Read) -> None:
         """Keep the listeners informed until cancelled."""
+        raise NotImplementedError
+
+    async def signal(self, listeners: Subscribers, read: Read) -> None:
+        """The former name of `notify`."""
+        await self.notify(listeners, read)
 
     @abstractmethod
     async def close(self) -> None: ...

@@ -19,9 +19,9 @@ from asyncqueue.stores.contract.store import StoreOptions
 from asyncqueue.stores.sql.dialects.base import Connection, T, Work
 from asyncqueue.stores.sql.dialects.sqlite import Busy, Sqlite, SqliteConnection, explain
 from asyncqueue.stores.sql.engines.base import Engine, Mode
+from asyncqueue.stores.sql.notifications.polling import Read, poll
+from asyncqueue.stores.sql.notifications.subscribers import Subscribers
 from asyncqueue.stores.sql.schema import migrations
-from asyncqueue.stores.sql.signals.polling import Read, poll
-from asyncqueue.stores.sql.signals.subscribers import Subscribers
 from asyncqueue.stores.sql.store import SqlBackend, SqlStore
 from asyncqueue.stores.sql.verbs.adding import Aside
 
@@ -107,7 +107,7 @@ class _FileEngine(Engine):
         self._thread.inbox.put(_Request(work, mode, future, time.monotonic() + LOCK_PATIENCE))
         return await future
 
-    async def signal(self, listeners: Subscribers, read: Read) -> None:
+    async def notify(self, listeners: Subscribers, read: Read) -> None:
         await poll(listeners, read, self._backend.place, POLL, POLL)
 
     async def close(self) -> None:

@@ -20,10 +20,9 @@ from asyncqueue.errors import (
     StoreError,
     StoreFull,
 )
-from asyncqueue.stores.contract.store import Store, StoreOptions
+from asyncqueue.stores.contract.store import StoreOptions
 from asyncqueue.stores.sql.dialects.base import Connection, Row, RowLocked, Statement, Work
 from asyncqueue.stores.sql.dialects.mysql import AFTER_TRANSACTION, MySql, packets
-from asyncqueue.stores.sql.dialects.mysql_options import Tls, tls_context, tls_mode, word
 from asyncqueue.stores.sql.engines.base import MissingSchema, Mode
 from asyncqueue.stores.sql.engines.connection import (
     ABANDONED,
@@ -31,11 +30,9 @@ from asyncqueue.stores.sql.engines.connection import (
     Conflict,
     ServerConnection,
 )
+from asyncqueue.stores.sql.engines.mysql_options import Tls, tls_context, tls_mode, word
 from asyncqueue.stores.sql.engines.server import ServerBackend
 from asyncqueue.stores.sql.engines.urls import Url, is_false, is_true
-from asyncqueue.stores.sql.procedures.base import NoProcedure
-from asyncqueue.stores.sql.procedures.mysql import MySqlProcedures
-from asyncqueue.stores.sql.procedures.store import ProcedureStore
 
 # The network timeouts end a transaction whose client falls silent in the middle of a packet.
 _SET_UP = (
@@ -54,7 +51,6 @@ _NEEDS_TLS_OR_KEY = 2061
 """MySQL takes a password that it hasn't cached only over TLS, or encrypted with its public key."""
 _REFUSED = 1045
 """A wrong password; but also a lack of TLS, to MariaDB and to an account with REQUIRE SSL."""
-_NO_PROCEDURE = {1305, 1370}
 _FULL = {1021, 1114, 3675}
 _AWAY = {1040, 1047, 1053, 1180, 1203, 1226, 1290, 1317, 1792, 1836, 1927, 3024, 4031}
 
@@ -173,9 +169,6 @@ class MySqlBackend(ServerBackend):
         """Whether the next login starts with TLS."""
         self._may_fetch_key = not is_false(given.get("allowpublickeyretrieval"))
 
-    def open(self) -> Store:
-        return ProcedureStore(self, MySqlProcedures if self.url.uses_procedures else None)
-
     async def _log_in(self) -> Any:
         if self._tls is Tls.DISABLED:
             return await self._try_login(secure=False)
@@ -272,8 +265,6 @@ class MySqlBackend(ServerBackend):
             return StoreAccessDenied(
                 f"{self.description} needs TLS; put ssl-mode=REQUIRED in the URL{other}"
             )
-        if code in _NO_PROCEDURE:
-            return NoProcedure(problem)
         if code in _DENIED:
             return StoreAccessDenied(f"{problem}; check the URL's user, password and rights")
         if "CERTIFICATE_VERIFY_FAILED" in problem:

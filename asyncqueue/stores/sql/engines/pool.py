@@ -24,7 +24,7 @@ from asyncqueue.stores.sql.engines.connection import (
     Conflict,
     ServerConnection,
 )
-from asyncqueue.stores.sql.signals import subscribers
+from asyncqueue.stores.sql.notifications import subscribers
 from asyncqueue.values.backoff import backoff
 
 if TYPE_CHECKING:

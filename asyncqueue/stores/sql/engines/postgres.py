@@ -36,27 +36,13 @@ from asyncqueue.stores.sql.engines.postgres_connection import (
 from asyncqueue.stores.sql.engines.postgres_options import PostgresOptions
 from asyncqueue.stores.sql.engines.server import ServerBackend, ServerEngine
 from asyncqueue.stores.sql.engines.urls import Url
-from asyncqueue.stores.sql.procedures.base import NoProcedure
-from asyncqueue.stores.sql.procedures.postgres import PostgresProcedures
+from asyncqueue.stores.sql.notifications import listening
+from asyncqueue.stores.sql.notifications.polling import Read
+from asyncqueue.stores.sql.notifications.subscribers import Subscribers
 from asyncqueue.stores.sql.procedures.store import ProcedureStore
-from asyncqueue.stores.sql.schema import migrations
-from asyncqueue.stores.sql.signals import listening
-from asyncqueue.stores.sql.signals.polling import Read
-from asyncqueue.stores.sql.signals.subscribers import Subscribers
 from asyncqueue.values.backoff import backoff
 from asyncqueue.values.model import Finding
 
-# Format 1 ignored ?schema= and used the search path. Tables that were made later carry a comment,
-# and those belong to an app that meant to have them there.
-_FIRST_MADE = "asyncqueue: made in format 2 or later"
-_TABLES_ON_SEARCH_PATH = f"""
-SELECT FROM pg_class WHERE relname = $1 AND pg_table_is_visible(oid)
-    AND obj_description(oid, 'pg_class') IS DISTINCT FROM '{_FIRST_MADE}'
-    AND NOT EXISTS (
-        SELECT FROM pg_class JOIN pg_namespace ON pg_namespace.oid = relnamespace
-        WHERE relname = $1 AND nspname = $2
-    )
-"""
 _CANNOT_LISTEN = (
     "a connection pooler such as PgBouncer sits in front of PostgreSQL, and LISTEN doesn't pass "
     "through it; polling instead, so wake-ups take up to a quarter of a second"
@@ -71,12 +57,11 @@ class PostgresBackend(ServerBackend):
         self.given = PostgresOptions(url)
         self.end_stalled = end_stalled
         self._can_listen: bool | None = None
-        self._on_search_path = self.dialect
         if self.given.schema:
             self.dialect = self.dialect.within(self.given.schema)
 
     def open(self) -> Store:
-        return _PostgresStore(self, PostgresProcedures if self.url.uses_procedures else None)
+        return _PostgresStore(self)
 
     def engine(self) -> Engine:
         return _PostgresEngine(self)
@@ -101,15 +86,10 @@ class PostgresBackend(ServerBackend):
                 await _learn_array_types(raw)
             else:
                 await raw.execute(SESSION_SETTINGS)
-            dialect = self.dialect
-            if dialect.schema and await raw.fetch(
-                _TABLES_ON_SEARCH_PATH, dialect.name("format"), dialect.schema
-            ):
-                dialect = self._on_search_path
         except BaseException:
             raw.terminate()
             raise
-        return PostgresConnection(dialect, raw, pooled=pooled)
+        return PostgresConnection(self.dialect, raw, pooled=pooled)
 
     async def can_listen(self, connection: PostgresConnection, read: Read) -> bool:
         if not connection.pooled:
@@ -121,10 +101,10 @@ class PostgresBackend(ServerBackend):
 
     async def diagnose(self, read: Read) -> list[Finding]:
         """What the way to the server, and the URL, put at risk."""
-        pooled, schema = await read(_route)
+        pooled = await read(_is_pooled)
         if pooled and self._can_listen is None:
             await self._try_listening(read)
-        findings = [
+        return [
             finding(
                 "wake-ups",
                 pooled and not self._can_listen and _CANNOT_LISTEN,
@@ -132,13 +112,6 @@ class PostgresBackend(ServerBackend):
             ),
             *(finding("security", warning, "") for warning in self.given.warnings),
         ]
-        if self.given.schema:
-            misplaced = (
-                f"the URL asks for the schema {self.given.schema}, but an earlier release made the "
-                "tables on the search path, and those are used; take schema= out of the URL"
-            )
-            findings.append(finding("tables", not schema and misplaced, f"in the schema {schema}"))
-        return findings
 
     async def _try_listening(self, read: Read) -> None:
         try:
@@ -187,8 +160,6 @@ class PostgresBackend(ServerBackend):
             return ConfigurationError(problem)
         if code == "42P01":
             return MissingSchema(problem)
-        if code == "42883":
-            return NoProcedure(problem)
         if code == "55P03":
             return RowLocked.at(self.description)
         if code.startswith(("08", "25", "53", "57", "58")):
@@ -203,34 +174,22 @@ async def _learn_array_types(raw: asyncpg.Connection[Any]) -> None:
     await raw.execute("ROLLBACK")
 
 
-async def _route(db: Connection) -> tuple[bool, str | None]:
+async def _is_pooled(db: Connection) -> bool:
     assert isinstance(db, PostgresConnection)
-    return db.pooled, db.dialect.schema
+    return db.pooled
 
 
 class _PostgresStore(ProcedureStore):
     _backend: PostgresBackend
 
-    async def migrate(self, *, finish: bool = False) -> int:
-        was_empty = await self._send(migrations.read_format, "read") is None
-        number = await super().migrate(finish=finish)
-        if was_empty:
-            await self._send(_mark_as_made_now, "schema")
-        return number
-
     async def diagnose(self) -> list[Finding]:
         return [*await super().diagnose(), *await self._backend.diagnose(self._read)]
-
-
-async def _mark_as_made_now(db: Connection) -> None:
-    await db.dialect.lock_schema(db)
-    await db.execute(f"COMMENT ON TABLE {{format}} IS '{_FIRST_MADE}'")
 
 
 class _PostgresEngine(ServerEngine):
     _backend: PostgresBackend
 
-    async def signal(self, listeners: Subscribers, read: Read) -> None:
+    async def notify(self, listeners: Subscribers, read: Read) -> None:
         backend, pauses = self._backend, backoff()
         failing = False
         while True:
@@ -254,7 +213,7 @@ class _PostgresEngine(ServerEngine):
                 if connection is not None:
                     await connection.close()
             await asyncio.sleep(next(pauses))
-        await super().signal(listeners, read)
+        await super().notify(listeners, read)
 
 
 def load(scheme: str, rest: str, options: StoreOptions) -> PostgresBackend:

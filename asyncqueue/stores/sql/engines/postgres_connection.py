@@ -25,10 +25,18 @@ from asyncqueue.stores.sql.engines.connection import (
     PATIENCE,
     ServerConnection,
 )
-from asyncqueue.stores.sql.procedures.postgres import PLANNER
+from asyncqueue.stores.sql.notifications import channels
 from asyncqueue.stores.sql.schema.tables import key_of
-from asyncqueue.stores.sql.signals import channels
 
+# A queue's tables swing between empty and huge faster than statistics follow, so the planner is
+# left only the index that each query was written for.
+PLANNER = {
+    "enable_seqscan": "off",
+    "enable_bitmapscan": "off",
+    "enable_sort": "off",
+    "jit": "off",
+    "plan_cache_mode": "force_generic_plan",
+}
 _SETTINGS = {
     **PLANNER,
     "lock_timeout": LOCK_WAIT * 1000,
@@ -137,7 +145,7 @@ class PostgresConnection(ServerConnection):
     def _signals(self) -> list[str]:
         prefix, statements = self.dialect.prefix, []
         for notice in self.notices:
-            if notice.signal is Notification.ADDED and len(notice.names) <= 1:
+            if notice.kind is Notification.ADDED and len(notice.names) <= 1:
                 self._passing_on.pop(notice.queue_key, None)
                 but = channels.literal("".join(notice.names))
                 statements.append(self._spell(channels.wake(prefix, str(notice.queue_key), but)))

@@ -14,8 +14,8 @@ from asyncqueue.stores.sql.engines.base import Engine, Mode
 from asyncqueue.stores.sql.engines.connection import Conflict, ServerConnection
 from asyncqueue.stores.sql.engines.pool import Pool
 from asyncqueue.stores.sql.engines.urls import Url
-from asyncqueue.stores.sql.signals.polling import Read, poll
-from asyncqueue.stores.sql.signals.subscribers import Subscribers
+from asyncqueue.stores.sql.notifications.polling import Read, poll
+from asyncqueue.stores.sql.notifications.subscribers import Subscribers
 from asyncqueue.stores.sql.store import SqlBackend, SqlStore
 
 POLL = (0.02, 0.25)
@@ -90,7 +90,7 @@ class ServerEngine(Engine):
             weakref.finalize(self, self._pool.stop).atexit = False
         return await self._pool.submit(work, mode)
 
-    async def signal(self, listeners: Subscribers, read: Read) -> None:
+    async def notify(self, listeners: Subscribers, read: Read) -> None:
         await poll(listeners, read, self._backend.place, *POLL)
 
     def distrust_idle_connections(self) -> None:

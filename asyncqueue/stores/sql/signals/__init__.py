@@ -1,1 +1,1 @@
-"""How a commit reaches the workers and watchers that wait for it."""
+"""The former name of `notifications`."""

@@ -1,4 +1,4 @@
-"""Signals on PostgreSQL: the connection that listens."""
+"""Notifications on PostgreSQL: the connection that listens."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from asyncqueue.stores.contract.records import Notification
-from asyncqueue.stores.sql.signals import channels
-from asyncqueue.stores.sql.signals.polling import Read
-from asyncqueue.stores.sql.signals.subscribers import Notice, Subscribers, Topic
+from asyncqueue.stores.sql.notifications import channels
+from asyncqueue.stores.sql.notifications.polling import Read
+from asyncqueue.stores.sql.notifications.subscribers import Notice, Subscribers, Topic
 
 if TYPE_CHECKING:
     import asyncpg
@@ -99,17 +99,17 @@ class ChannelListener:
             return await self._connection.execute(f"SELECT WHERE {function}({key})") == "SELECT 1"
 
     def _hear_topic(self, _: object, pid: int, name: str, payload: object) -> None:
-        signal, _, names = str(payload).partition(" ")
+        kind, _, names = str(payload).partition(" ")
         with suppress(ValueError, KeyError):  # not one of ours, or from a later release
             decoded = b64decode(names).decode().split("\n") if names else []
             self._listeners.tell(
-                [Notice(self._topics[name].queue_key, Notification(signal), decoded)]
+                [Notice(self._topics[name].queue_key, Notification(kind), decoded)]
             )
 
     def _hear_worker(self, _: object, pid: int, name: str, payload: object) -> None:
-        signal, _, queue_key = str(payload).partition(" ")
+        kind, _, queue_key = str(payload).partition(" ")
         with suppress(ValueError, KeyError):  # likewise
-            self._listeners.tell_worker(int(queue_key), self._workers[name], Notification(signal))
+            self._listeners.tell_worker(int(queue_key), self._workers[name], Notification(kind))
 
 
 async def passes_notifications(connection: asyncpg.Connection[Any], read: Read) -> bool:

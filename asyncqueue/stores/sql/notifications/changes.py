@@ -13,8 +13,8 @@ from time import monotonic
 from asyncqueue.stores.contract.records import Notification
 from asyncqueue.stores.contract.store import BATCH
 from asyncqueue.stores.sql.dialects.base import Connection
+from asyncqueue.stores.sql.notifications.subscribers import Notice
 from asyncqueue.stores.sql.schema.encoding import blob
-from asyncqueue.stores.sql.signals.subscribers import Notice
 
 GAP_TIME = 10
 """Seconds within which a transaction that has written to the log commits, or never does."""
@@ -26,7 +26,7 @@ _ROWS = "SELECT seq, queue_key, names FROM {changes@seq} WHERE seq"
 
 
 @dataclass(frozen=True)
-class Place:
+class Cursor:
     seq: int
     """The highest number read."""
     at: float
@@ -34,8 +34,8 @@ class Place:
     """Lower numbers that had no row, and when each was first missed."""
 
 
-async def read(db: Connection, keys: set[int], since: Place | None) -> tuple[Place, list[Notice]]:
-    """The changes to these queues since a place in the log, and the next place."""
+async def read(db: Connection, keys: set[int], since: Cursor | None) -> tuple[Cursor, list[Notice]]:
+    """The changes to these queues since a cursor in the log, and the next cursor."""
     now = monotonic()
     if since is None:
         return await _end(db), []
@@ -52,9 +52,9 @@ async def read(db: Connection, keys: set[int], since: Place | None) -> tuple[Pla
         gaps.pop(seq, None)
         if key in keys:
             notices.append(Notice(key, Notification.CHANGED, blob(names).decode().split("\n")))
-    return Place(top, now, gaps), notices
+    return Cursor(top, now, gaps), notices
 
 
-async def _end(db: Connection) -> Place:
+async def _end(db: Connection) -> Cursor:
     [(seq,)] = await db.fetch("SELECT MAX(seq) FROM {changes}")
-    return Place(seq or 0, monotonic(), {})
+    return Cursor(seq or 0, monotonic(), {})

@@ -7,8 +7,8 @@ import pytest
 
 from asyncqueue.stores.contract.records import Notification
 from asyncqueue.stores.contract.registers import RegisterWrite, register_topic
+from asyncqueue.stores.sql.notifications import polling, subscribers
 from asyncqueue.stores.sql.schema.tables import key_of
-from asyncqueue.stores.sql.signals import polling, subscribers
 from tests.stores.contract.driver import HOUR, LIVE, Claimer, add
 from tests.stores.sql.helpers import DATABASES, SERVERS, hearing, opened
 from tests.support import eventually
@@ -84,15 +84,6 @@ async def test_a_worker_that_has_died_is_passed_over(open_store, admin):
     [(before,)] = admin.sql(held)
     await dying.close()
     await eventually(lambda: admin.sql(held)[0][0] <= before - 2)
-    await add(store, "job")
-    await eventually(lambda: heard["a"], [Notification.ADDED])
-
-
-@on_postgres
-async def test_everyone_is_woken_while_a_worker_of_format_1_is_live(open_store, admin, prefix):
-    store = await open_store()
-    heard, _ = await idle_workers(store, "abc")
-    admin.sql(f"UPDATE {prefix}_workers SET idle_since = NULL WHERE id = 'a'")
     await add(store, "job")
     await eventually(lambda: heard["a"], [Notification.ADDED])
 

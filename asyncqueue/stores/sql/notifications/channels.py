@@ -1,4 +1,4 @@
-"""Signals on PostgreSQL: the channels, and the SQL that notifies them.
+"""Notifications on PostgreSQL: the channels, and the SQL that notifies them.
 
 Each queue has a channel for all its workers and one for those who watch its jobs. Each worker also
 has a channel of its own, so that a new job can wake just one. While a worker listens there it holds
@@ -10,29 +10,27 @@ from __future__ import annotations
 from base64 import b64encode
 
 from asyncqueue.stores.contract.records import Notification
+from asyncqueue.stores.sql.notifications.subscribers import Notice, Topic
 from asyncqueue.stores.sql.schema.tables import key_of
-from asyncqueue.stores.sql.signals.subscribers import Notice, Topic
 
 MAX_NAMES = 5_900
 """Bytes that still fit a notification once they are in base64."""
 
 BUSY, FULL = 0, 1
 """Values of `idle_since`, other than a time. A BUSY worker will claim again without being told. A
-FULL one waits for a signal, but had no slot to spare."""
+FULL one waits for a notification, but had no slot to spare."""
 
 _WAKE = """\
-WITH live AS (
-    SELECT id, idle_since FROM {workers} WHERE queue_key = {key} AND live_until > {now}
-        AND id <> {but}
-), chosen AS (
-    SELECT id, row_number() OVER (ORDER BY idle_since DESC) AS place FROM live
-    WHERE idle_since >= {least} AND NOT pg_try_advisory_xact_lock_shared({lock})
+WITH chosen AS (
+    SELECT id, row_number() OVER (ORDER BY idle_since DESC) AS place FROM {workers}
+    WHERE queue_key = {key} AND live_until > {now} AND id <> {but} AND idle_since >= {least}
+        AND NOT pg_try_advisory_xact_lock_shared({lock})
     ORDER BY place LIMIT 2
 ), message (channel, payload) AS (
     SELECT '{personal}' || id, (ARRAY['added ', 'standby '])[place] || {key} FROM chosen
     UNION ALL
     SELECT '{shared}' || to_hex({key}), 'added ' || encode(convert_to({but}, 'UTF8'), 'base64')
-    WHERE {news} AND (EXISTS (SELECT FROM live WHERE idle_since IS NULL) OR {nobody})
+    WHERE {everyone}
 )
 SELECT count(pg_notify(channel, payload)) FROM message"""
 
@@ -61,15 +59,13 @@ def literal(text: str) -> str:
 
 def notify(prefix: str, notice: Notice) -> list[str]:
     """Statements that give a notice to everyone who listens on its queue."""
-    name = channel(prefix, Topic(notice.queue_key, notice.signal is Notification.CHANGED))
+    name = channel(prefix, Topic(notice.queue_key, notice.kind is Notification.CHANGED))
     names = "\n".join(notice.names).encode()
     statements = []
     while True:
         cut = names.rfind(b"\n", 0, MAX_NAMES) if len(names) > MAX_NAMES else len(names)
         # In base64, nothing that a user wrote needs quoting.
-        statements.append(
-            f"NOTIFY {name}, '{notice.signal.value} {b64encode(names[:cut]).decode()}'"
-        )
+        statements.append(f"NOTIFY {name}, '{notice.kind.value} {b64encode(names[:cut]).decode()}'")
         if not (names := names[cut + 1 :]):
             return statements
 
@@ -79,17 +75,14 @@ def wake(prefix: str, key: str, but: str = "''") -> str:
 
     It prefers the worker that went idle last. A busy one will do, because it may be going idle at
     this moment without having seen the work; it answers, and passes on what it can't take. Everyone
-    is told if nobody can be told alone, or if a worker of format 1 is live.
+    is told if nobody can be told alone.
     """
-    return _wake(prefix, key, but, least=BUSY, news="true", nobody="NOT EXISTS (TABLE chosen)")
+    return _wake(prefix, key, but, least=BUSY, everyone="NOT EXISTS (TABLE chosen)")
 
 
-def pass_on(prefix: str, key: str, but: str, news: str = "false") -> str:
-    """A query that tells an idle worker, if there is one, of the work that `but` leaves behind.
-
-    With `news` it also tells the workers of format 1, which have heard of any other work already.
-    """
-    return _wake(prefix, key, but, least=FULL, news=news, nobody="false")
+def pass_on(prefix: str, key: str, but: str) -> str:
+    """A query that tells an idle worker, if there is one, of the work that `but` leaves behind."""
+    return _wake(prefix, key, but, least=FULL, everyone="false")
 
 
 def _wake(prefix: str, key: str, but: str, **rules: object) -> str:

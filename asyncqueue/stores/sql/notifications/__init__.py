@@ -1,0 +1,1 @@
+"""How a commit reaches the workers and watchers that wait for it."""
