@@ -47,8 +47,8 @@ class Claimer:
         self.last = None
 
     async def exchange(self, *outcomes, count=0, lease=HOUR, **fields):
-        sequence = self.last.number + 1 if self.last else 1
-        self.last = Exchange(self.name, sequence, outcomes, count, lease, **fields)
+        number = self.last.number + 1 if self.last else 1
+        self.last = Exchange(self.name, number, outcomes, count, lease, **fields)
         claim = await self.store.exchange(self.queue, self.last)
         self.tokens.update({claimed.id: self.last.token for claimed in claim.jobs})
         return claim

@@ -44,15 +44,25 @@ class Job:
     expired: bool = False
     key: str | None = None
     started: bool = False
-    behind_key: bool = False
     postponed: bool = False
-    """A debounce has put it off for longer than the test."""
+    """A debounce or a delay has put it off for longer than the test."""
     retrying: bool = False
     """It is waiting out a retry that a successor supersedes."""
+    sequence: str | None = None
+    held_back: bool = False
+    """It is scheduled until its key, its turn or its id is free."""
+    brief: bool = False
+    """Its retention is SOON, once that begins."""
 
     @property
     def lane(self):
         return self.priority, self.group
+
+
+@dataclass(eq=False)
+class RevokedLock:
+    job: Job
+    soon: bool
 
 
 class Model:
@@ -66,9 +76,12 @@ class Model:
         self.rate, self.group_rate = rate or inf, group_rate or inf
         self.starts = Counter()
         self.history = Counter()
+        self.sequences = defaultdict(list)
+        self.revoked = {}
+        """By (id, token)."""
         self._clock = count()
         self._interrupted = set()
-        """Lanes that lost a job to expiry or to a successor in this step."""
+        """Lanes that lost a job in this step, and may have been refilled before they closed."""
 
     def in_state(self, state):
         return sorted((j for j in self.jobs.values() if j.state == state), key=lambda j: j.entered)
@@ -83,6 +96,11 @@ class Model:
         if new.key:
             return self._trigger(job, new.key)
         self.jobs[new.id] = job
+        if new.sequence:
+            job.sequence, job.postponed = new.sequence, bool(new.delay)
+            self.sequences[job.sequence].append(job)
+            self._make_pending(job, next(self._clock))
+            return True
         self._delay(job, new.delay if new.at is None else 0, next(self._clock))
         return True
 
@@ -101,7 +119,8 @@ class Model:
         # What this exchange makes SOON isn't over until the next one.
         overdue = [(job, job.entered) for job in self.jobs.values() if job.soon]
         rejected = self._settle(request.outcomes)
-        self._tidy([job for job, entered in overdue if job.entered == entered])
+        self.revoked = {name: lock for name, lock in self.revoked.items() if not lock.soon}
+        self._promote([job for job, entered in overdue if job.entered == entered])
         for id in claimed:
             self._take(self.jobs[id], request)
         assert len(claimed) <= request.count
@@ -113,20 +132,42 @@ class Model:
 
     def change(self, action, ids, only, keep):
         fits = {"cancel": UNFINISHED, "retry": ("failed", "cancelled", "scheduled")}
+        if only == "completed":
+            fits["retry"] = STATES
         jobs = [self.jobs[id] for id in ids if id in self.jobs]
         jobs = [j for j in jobs if only in (None, j.state) and j.state in fits.get(action, STATES)]
         if action == "retry":
             return sum(map(self._retry, jobs))
+        if action == "skip":
+            jobs = [job for job in jobs if self.blocks_sequence(job)]
         for job in jobs:
-            self._move(job, "cancelled", keep == SOON)
+            if job.state == "active":
+                self._revoke(job)
+            if action == "skip":
+                self._leave_sequence(job)
+                job.soon = job.brief
+            else:
+                self._move(job, "cancelled", keep == SOON)
             if action == "delete":
                 del self.jobs[job.id]
         self._release_successors()
         return len(jobs)
 
+    def blocks_sequence(self, job):
+        return job.state == "failed" and job in self.sequences[job.sequence]
+
+    def waits_for_revoked_lock(self, job):
+        return any(
+            lock.job.id == job.id
+            or (job.key and job.key == lock.job.key)
+            or (job.sequence and job.sequence == lock.job.sequence)
+            for lock in self.revoked.values()
+        )
+
     def prune(self):
         for job in self.expiring():
             self._cancel(job, EXPIRED)
+        self._release_successors()
         spent = [j for j in self.jobs.values() if j.soon and j.state not in UNFINISHED]
         for job in spent:
             del self.jobs[job.id]
@@ -139,7 +180,7 @@ class Model:
 
     def open_lanes(self):
         limit, _ = self._concurrency()
-        full = len(self.in_state("active")) >= limit or self.starts.total() >= self.rate
+        full = len(self._running()) >= limit or self.starts.total() >= self.rate
         if self.paused or full:
             return []
         return [lane for lane, jobs in self.lanes.items() if jobs and not self._blocked(lane[1])]
@@ -150,10 +191,12 @@ class Model:
         if pending and pending.expired:
             self._cancel(pending, EXPIRED)
         elif pending:
-            if key.debounce:
-                pending.payload, pending.meta, pending.expired = job.payload, job.meta, job.expired
-                pending.postponed = True
+            pending.payload, pending.meta = job.payload, job.meta
+            if pending.postponed or job.postponed or job.priority > pending.priority:
                 self._move(pending, "scheduled")
+                pending.postponed = job.postponed
+                pending.priority = max(job.priority, pending.priority)
+                self._make_pending(pending, next(self._clock))
             return pending.id
         if running and running.retrying:
             self._cancel(running, SUPERSEDED)
@@ -162,31 +205,45 @@ class Model:
         return True
 
     def _make_pending(self, job, moment):
-        job.behind_key = self.holder(job.key, started=True) is not None
-        self._delay(job, inf if job.behind_key or job.postponed else 0, moment)
+        job.held_back = bool(
+            self.holder(job.key, started=True)
+            or (job.sequence and self.sequences[job.sequence][0] is not job)
+            or self.waits_for_revoked_lock(job)
+        )
+        self._delay(job, inf if job.held_back or job.postponed else 0, moment)
+
+    def _running(self):
+        return self.in_state("active") + [lock.job for lock in self.revoked.values()]
+
+    def _revoke(self, job):
+        self.revoked[job.id, job.token] = RevokedLock(job, job.soon)
+
+    def _leave_sequence(self, job):
+        if job in self.sequences[job.sequence]:
+            self.sequences[job.sequence].remove(job)
 
     def _release_successors(self):
         for job in self.in_state("scheduled"):
-            if job.behind_key:
+            if job.held_back:
                 self._make_pending(job, self._now)
 
     def _retry(self, job):
         if job.state == "scheduled":
-            if job.behind_key:
+            if job.held_back:
                 return False
             job.postponed = False
             self._delay(job, 0, self._now)
         elif self.holder(job.key, started=False):
             return False
         else:
-            job.attempts, job.note = 0, ""
+            job.attempts, job.note, job.result = 0, "", b""
+            if job.sequence and not self.blocks_sequence(job):
+                self.sequences[job.sequence].append(job)
             job.expired = job.started = job.postponed = job.retrying = False
             self._make_pending(job, self._now)
         return True
 
     def _cancel(self, job, failure):
-        if job.state == "waiting":
-            self._interrupted.add(job.lane)
         self._blame(job, failure)
         self._move(job, "cancelled")
 
@@ -197,7 +254,7 @@ class Model:
         return limits.limit.concurrency or inf, limits.group_limit.concurrency or inf
 
     def _blocked(self, group):
-        running = sum(job.group == group for job in self.in_state("active"))
+        running = sum(job.group == group for job in self._running())
         return group and (
             running >= self._concurrency()[1] or self.starts[group] >= self.group_rate
         )
@@ -210,7 +267,13 @@ class Model:
     def _move(self, job, state, soon=False):
         if job.state == "waiting":
             self.lanes[job.lane].remove(job)
+            if job.key or job.sequence or state == "cancelled":
+                self._interrupted.add(job.lane)
         job.state, job.soon, job.token, job.entered = state, soon, None, next(self._clock)
+        if state in ("completed", "cancelled"):
+            self._leave_sequence(job)
+        elif self.blocks_sequence(job):
+            job.brief, job.soon = soon, False
 
     def _line_up(self, job, moment, place):
         self._move(job, "waiting")
@@ -235,12 +298,16 @@ class Model:
         for outcome in outcomes:
             if not self.holds(outcome.id, outcome.token):
                 rejected.append(outcome.id)
+                if not outcome.still_running:
+                    self.revoked.pop((outcome.id, outcome.token), None)
                 continue
             job, verdict = self.jobs[outcome.id], outcome.verdict
             if outcome.error:
                 self._blame(job, outcome.error)
             job.attempts -= outcome.refund
             job.note = outcome.note
+            if outcome.still_running:
+                self._revoke(job)
             if verdict in ("complete", "fail"):
                 state = "completed" if verdict == "complete" else "failed"
                 self._move(job, state, outcome.keep == SOON)
@@ -263,9 +330,10 @@ class Model:
         self._release_successors()
         return rejected
 
-    def _tidy(self, overdue):
+    def _promote(self, overdue):
         for job in self.expiring():
             self._cancel(job, EXPIRED)
+        self._release_successors()
         overdue.sort(key=lambda job: job.entered)
         expired = [job for job in overdue if job.state == "active"]
         for job in expired:

@@ -99,7 +99,7 @@ async def test_a_queue_is_removed_only_when_nothing_is_left_in_it(store):
     assert await worker.take() == ["again"]
 
 
-async def test_a_tasks_tallies_add_up_by_minute_and_old_ones_go(store):
+async def test_a_tasks_stats_add_up_by_minute_and_old_ones_go(store):
     await add(store, "job")
     minute = (await store.inspect(QUEUE)).now // 60_000
     assert await store.tasks_with_stats(QUEUE) == []

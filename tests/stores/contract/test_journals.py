@@ -2,11 +2,11 @@
 
 import asyncio
 
-from asyncqueue.stores.contract.journal import Append, JournalRead
+from asyncqueue.stores.contract.journal import Append, JournalRead, Trim
 from asyncqueue.stores.contract.records import Suspension
 from asyncqueue.stores.contract.store import BATCH, BATCH_BYTES, FAR_FUTURE
 from asyncqueue.values.limits import Limit, Limits
-from tests.stores.contract.driver import HOUR, QUEUE, Claimer, add, find, let_pass, listed
+from tests.stores.contract.driver import HOUR, QUEUE, Claimer, add, find, job, let_pass, listed
 from tests.stores.contract.test_signals import LOOK, idle
 
 
@@ -225,3 +225,104 @@ async def test_an_entry_that_races_with_the_suspension_is_never_missed(store):
         assert await worker.take() == ["job"]
         both = [suspend(worker, t=count), append(store, entry(str(count)))]
         await asyncio.gather(*both[:: 1 if count % 2 else -1])
+
+
+async def test_entries_are_ordered_across_a_jobs_topics(store):
+    await add(store, "job")
+    await append(store, entry("1", topic="u"), entry("2"), entry("3", topic="u"))
+    await append(store, entry("4"))
+    entries = (await page(store)).entries + (await page(store, topic="u")).entries
+    assert [each.id for each in sorted(entries, key=lambda each: each.order)] == [*"1234"]
+    assert len({each.order for each in entries}) == 4
+
+    await append(store, Trim("job", "t", None), entry("5", topic="v"))
+    await append(store, entry("copied", topic="v", at=1, order=10**6), entry("6"))
+    five, copied = (await page(store, topic="v")).entries
+    assert max(each.order for each in entries) < five.order < copied.order == 10**6
+    assert (await page(store)).entries[0].order > 10**6
+
+
+async def test_a_page_tells_its_jobs_state(store):
+    worker = Claimer(store)
+    assert (await page(store)).state is None
+    await add(store, "job")
+    assert (await page(store)).state == "waiting"
+    await worker.settle(await worker.take())
+    assert (await page(store)).state == "completed"
+
+
+async def test_trimming_keeps_positions_and_frees_ids_and_room(store):
+    await add(store, "job")
+    await append(store, *map(entry, "abcd"))
+    assert await append(store, Trim("job", "t", 3), Trim("job", "t", 1)) == ["added"] * 2
+    found = await page(store, start=1)
+    assert ([each.id for each in found.entries], found.first, found.total) == (["d"], 3, 4)
+
+    again = [entry(id, limit=2) for id in "dab"]
+    assert await append(store, *again) == ["repeated", "added", "full"]
+    assert await ids(store, start=4) == ["a"]
+
+    await append(store, Trim("job", "t", 9), Trim("job", "new", 5), entry("d"))
+    found, new = await page(store), await page(store, topic="new")
+    assert ([each.id for each in found.entries], found.first, found.total) == (["d"], 9, 10)
+    assert (new.first, new.total) == (5, 5)
+
+    assert await append(store, Trim("job", "t", None), entry("d", data=b"2")) == ["added"] * 2
+    await store.prune(QUEUE)
+    found = await page(store)
+    assert ([each.data for each in found.entries], found.first, found.total) == ([b"2"], 0, 1)
+
+
+async def test_a_long_topic_is_trimmed_at_once(store):
+    await add(store, "job")
+    for start in range(0, 2500, 500):
+        await append(store, *(entry(str(n)) for n in range(start, start + 500)))
+    await append(store, Trim("job", "t", 2499))
+    assert await append(store, entry("0"), entry("2498")) == ["added"] * 2
+    for _ in range(4):
+        await store.prune(QUEUE)
+    assert await append(store, entry("0"), entry("2498")) == ["repeated"] * 2
+    assert await ids(store) == ["2499", "0", "2498"]
+
+
+async def test_a_trim_needs_its_job_and_its_lock(store):
+    await add(store, "job")
+    await append(store, entry("a"))
+    trims = [Trim("nobody", "t", 1), Trim("job", "t", 1, "w9:9")]
+    assert await append(store, *trims) == ["missing", "unlocked"]
+    assert await ids(store) == ["a"]
+
+
+async def test_a_suspension_counts_trimmed_entries(store):
+    worker = Claimer(store)
+    await add(store, "job")
+    await worker.take()
+    await append(store, entry("a"), Trim("job", "t", 1))
+    await suspend(worker, t=2)
+    await append(store, entry("b"))
+    assert await worker.take() == ["job"]
+
+
+async def test_an_entry_in_one_topic_closes_another_until_that_topic_is_removed(store):
+    await add(store, "job")
+    first, second = (entry(id, unless="closed") for id in "ab")
+    answers = await append(store, first, entry("x", topic="closed"), first, second)
+    assert answers == ["added", "added", "repeated", "finished"]
+    assert await append(store, Trim("job", "closed", None), second) == ["added"] * 2
+
+
+async def test_an_append_may_start_its_job(store):
+    ear = await idle(store)
+    starts = [entry(id, start=job("job", meta=b'"%s"' % id.encode())) for id in "ab"]
+    assert await append(store, *starts) == ["added"] * 2
+    await ear.hears(*LOOK)
+    assert await append(store, *starts, entry("c", start=job("job", task="other"))) == [
+        "repeated",
+        "repeated",
+        "conflict",
+    ]
+    assert (await ids(store), (await find(store, "job")).meta) == (["a", "b"], b'"a"')
+
+    worker = Claimer(store)
+    await worker.settle(await worker.take(5), keep=HOUR)
+    assert await append(store, entry("d", start=job("job", meta=b"4"))) == ["finished"]

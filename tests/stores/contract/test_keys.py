@@ -27,16 +27,38 @@ async def running(store, id="first", key=KEY, **fields):
     return worker
 
 
-async def test_a_pending_job_absorbs_triggers_and_keeps_its_own_arguments(store):
+async def test_a_pending_job_takes_the_latest_arguments_and_keeps_its_place(store):
     assert await send(store, "first") is True
-    assert await send(store, "second", priority=5) == "first"
-    batch = [trigger("third"), trigger("a", Key("other")), job("plain"), trigger("b", Key("other"))]
-    assert await store.add(QUEUE, batch) == ["first", True, True, "a"]
+    assert await send(store, "second") == "first"
+    batch = [trigger("a", Key("other")), job("plain"), trigger("third"), trigger("b", Key("other"))]
+    assert await store.add(QUEUE, batch) == [True, True, "first", "a"]
     assert await send(store, "elsewhere", task="another") is True
+    assert await send(store, "second") == "first"
 
     assert await listed(store) == ["first", "a", "plain", "elsewhere"]
     stored = await find(store, "second")
-    assert (stored.id, stored.key, stored.payload) == ("first", "k", b'{"from":"first"}')
+    assert (stored.id, stored.key) == ("first", "k")
+    assert stored.payload == stored.meta == b'{"from":"third"}'
+
+
+async def test_each_group_has_its_own_keys(store):
+    worker = await running(store)
+    assert [await send(store, id, group=id[0]) for id in ("a1", "b1", "a2")] == [True, True, "a1"]
+    assert sorted(await worker.take(5)) == ["a1", "b1"]
+
+
+@pytest.mark.parametrize("urgent", ["first", "second"])
+async def test_a_merged_job_has_the_earlier_start_and_the_higher_priority(store, urgent):
+    await store.add(QUEUE, [job("plain")])
+    for id in ("first", "second"):
+        await send(store, id, **({"priority": 5} if id == urgent else {"delay": HOUR}))
+    assert await Claimer(store).take(5) == ["first", "plain"]
+
+
+async def test_a_merged_job_has_the_earlier_of_two_delays(store):
+    for hours in (3, 1, 2):
+        await send(store, f"j{hours}", at=4_000_000_000_000 + hours * HOUR)
+    assert (await find(store, "j3")).ready_at == 4_000_000_000_000 + HOUR
 
 
 @pytest.mark.parametrize(
@@ -56,6 +78,7 @@ async def test_a_successor_waits_until_the_running_job_ends(store, ending):
     assert await worker.take(5) == []
     if ending in ("cancel", "delete"):
         await store.change(QUEUE, ending, ["first"])
+        await worker.exchange(worker.outcome("first", "release"))
     else:
         await worker.settle(["first"], ending.split()[-1])
 
@@ -64,9 +87,10 @@ async def test_a_successor_waits_until_the_running_job_ends(store, ending):
 
 
 async def test_cancelling_both_jobs_of_a_key_at_once_revives_neither(store):
-    await running(store)
+    worker = await running(store)
     await send(store, "next")
     assert await store.change(QUEUE, "cancel", ["first", "next"]) == 2
+    await worker.exchange(worker.outcome("first", "release"))
     assert await listed(store) == await listed(store, "scheduled") == []
     assert await send(store, "fresh") is True
     assert await listed(store) == ["fresh"]
@@ -84,6 +108,7 @@ async def test_removing_an_old_job_does_not_free_a_newer_jobs_key(store):
 @pytest.mark.parametrize(("verdict", "delay"), [("retry", HOUR), ("retry", 0), ("requeue", 0)])
 async def test_a_successor_supersedes_a_retry(store, arrives, verdict, delay):
     worker = await running(store)
+    await store.append(QUEUE, [Append("first", "a stream", "1", b"{}")])
     if arrives == "during the attempt":
         await send(store, "next")
     await worker.settle(["first"], verdict, delay=delay, error=BROKE, keep=1)
@@ -91,20 +116,18 @@ async def test_a_successor_supersedes_a_retry(store, arrives, verdict, delay):
         assert await send(store, "next") is True
 
     old = await find(store, "first")
-    assert old.state == "cancelled"
+    assert (old.state, old.superseded_by) == ("cancelled", "next")
     assert [error.type for error in old.errors] == [BROKE.type, SUPERSEDED.type]
     assert await worker.take(5) == ["next"]
     await let_pass(store, 1)
     assert await store.prune(QUEUE) == 1
 
 
-@pytest.mark.parametrize("case", ["snoozed", "released", "has a journal", "retry has started"])
+@pytest.mark.parametrize("case", ["snoozed", "released", "resumes", "retry has started"])
 async def test_a_successor_supersedes_nothing_else(store, case):
     worker = await running(store)
-    if case == "has a journal":
-        await store.append(QUEUE, [Append("first", "history", "1", b"{}")])
     verdict = "release" if case == "released" else "retry"
-    await worker.settle(["first"], verdict, refund=case == "snoozed")
+    await worker.settle(["first"], verdict, refund=case == "snoozed", resumes=case == "resumes")
     if case == "retry has started":
         await worker.settle(await worker.take(), "release")
 
@@ -160,6 +183,7 @@ async def test_a_throttle_spaces_first_starts(store, old_job):
     started_at = (await find(store, "first")).started_at
     if old_job == "deleted":
         await store.change(QUEUE, "delete", ["first"])
+        await worker.exchange(worker.outcome("first", "release"))
     assert await send(store, "next", key) is True
     assert await send(store, "last", key) == "next"
     if old_job == "running":
@@ -187,7 +211,7 @@ async def test_a_retried_job_becomes_pending_unless_its_key_has_such_a_job(store
     assert await worker.take(5) == ["a"]
 
 
-async def test_an_expired_job_absorbs_nothing(store):
+async def test_nothing_is_merged_into_an_expired_job(store):
     await send(store, "first", expires_in=1)
     await let_pass(store, 1)
     assert await send(store, "next") is True
@@ -195,10 +219,11 @@ async def test_an_expired_job_absorbs_nothing(store):
     assert await Claimer(store).take(5) == ["next"]
 
 
-async def test_a_debounce_replaces_the_expiry(store):
-    key = Key("k", debounce=HOUR)
+@pytest.mark.parametrize("key", [KEY, Key("k", debounce=HOUR)], ids=["plain", "debounce"])
+async def test_a_merged_job_has_the_later_expiry(store, key):
+    late = 4_000_000_000_000
     await send(store, "first", key, expires_in=2 * HOUR)
-    await send(store, "second", key)
-    assert (await find(store, "first")).expires_at is None
-    await send(store, "third", key, expires_at=4_000_000_000_000)
-    assert (await find(store, "first")).expires_at == 4_000_000_000_000
+    steps = [(late, late), (late - 1, late), (None, None), (late, None)]
+    for number, (given, kept) in enumerate(steps):
+        await send(store, f"j{number}", key, expires_at=given)
+        assert (await find(store, "first")).expires_at == kept

@@ -1,7 +1,7 @@
-"""Every way in which a followed job ends leaves an ending in the outbox, in the same step."""
+"""However a job with a callback ends, the same step leaves an ending in the outbox."""
 
 from asyncqueue.stores.contract.records import Failure, Key
-from asyncqueue.stores.contract.store import BATCH, BATCH_BYTES, EXPIRED, SUPERSEDED
+from asyncqueue.stores.contract.store import BATCH, BATCH_BYTES, EXPIRED
 from tests.stores.contract.driver import HOUR, QUEUE, Claimer, add, job, let_pass
 from tests.stores.contract.test_signals import LOOK, idle
 
@@ -15,13 +15,13 @@ async def delivered(store):
     return [(each.job, each.state, each.callback, each.result, each.error) for each in endings]
 
 
-async def test_each_kind_of_end_reaches_the_follower(store):
+async def test_each_kind_of_end_reaches_the_callback(store):
     worker = Claimer(store)
     await add(store, "done", "failed", "cancelled", "deleted", callback=PARENT)
-    await add(store, "unfollowed")
+    await add(store, "plain")
     assert await store.queues_with_callbacks() == [QUEUE]
     await worker.take(5)
-    assert not (await worker.settle(["unfollowed"])).outbox
+    assert not (await worker.settle(["plain"])).outbox
     assert not (await worker.settle(["cancelled"], "retry", delay=HOUR, error=ERROR)).outbox
     assert await store.endings(QUEUE) == []
 
@@ -43,7 +43,7 @@ async def test_each_kind_of_end_reaches_the_follower(store):
     assert not (await worker.exchange()).outbox
 
 
-async def test_a_job_that_expires_or_is_superseded_reaches_the_follower(store):
+async def test_a_callback_hears_of_an_expiry_and_passes_to_a_superseding_job(store):
     worker = Claimer(store)
     await add(store, "late", callback=PARENT, delay=HOUR, expires_in=1)
     await let_pass(store, 1)
@@ -53,10 +53,13 @@ async def test_a_job_that_expires_or_is_superseded_reaches_the_follower(store):
     await add(store, "old", callback=PARENT, key=Key("k"))
     await worker.settle(await worker.take(), "retry", delay=HOUR)
     await add(store, "new", key=Key("k"))
-    assert await delivered(store) == [("old", "cancelled", PARENT, b"", SUPERSEDED)]
+    assert await delivered(store) == []
+    await worker.settle(await worker.take(), result=b"7")
+    await store.change(QUEUE, "delete", ["old"])
+    assert await delivered(store) == [("new", "completed", PARENT, b"7", None)]
 
 
-async def test_a_follower_is_kept_once_and_hears_of_every_end(store):
+async def test_a_callback_is_kept_once_and_hears_of_every_end(store):
     worker = Claimer(store)
     await add(store, "job", callback=PARENT)
     await store.add_callbacks(QUEUE, [("job", PARENT), ("job", OTHER), ("job", OTHER)])
@@ -70,7 +73,7 @@ async def test_a_follower_is_kept_once_and_hears_of_every_end(store):
         assert sorted(found) == [(end, PARENT), (end, OTHER)]
 
 
-async def test_following_a_finished_or_missing_job_is_answered_at_once(store):
+async def test_a_callback_on_a_finished_or_missing_job_is_answered_at_once(store):
     worker = Claimer(store)
     await add(store, "done", "failed")
     await worker.take(2)
@@ -91,13 +94,13 @@ async def test_following_a_finished_or_missing_job_is_answered_at_once(store):
     assert {QUEUE, "unknown"} <= set(await store.queues_with_callbacks())
 
 
-async def test_an_enqueue_follows_the_job_that_has_its_id_or_absorbs_it(store):
+async def test_an_enqueues_callback_goes_to_the_job_that_has_its_id_or_that_it_joins(store):
     worker = Claimer(store)
     await add(store, "taken", meta=b"1")
     await add(store, "pending", key=Key("k"))
     again = [
         job("taken", meta=b"2", callback=PARENT),
-        job("absorbed", key=Key("k"), callback=OTHER),
+        job("merged", key=Key("k"), callback=OTHER),
         job("twice", meta=b"1"),
         job("twice", meta=b"2", callback=PARENT),
     ]
@@ -110,7 +113,7 @@ async def test_an_enqueue_follows_the_job_that_has_its_id_or_absorbs_it(store):
     assert sorted((id, callback) for id, _, callback, *_ in await delivered(store)) == expected
 
 
-async def test_an_ending_stays_until_acknowledged_and_a_receipt_serves_once(store):
+async def test_an_ending_stays_until_acknowledged_and_its_id_serves_once(store):
     await store.add_callbacks(QUEUE, [("a", PARENT), ("b", PARENT)])
     first, second = await store.endings(QUEUE)
     assert await store.endings(QUEUE) == [first, second]

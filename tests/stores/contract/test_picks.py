@@ -1,4 +1,4 @@
-"""What a worker may ask beyond a plain claim: riders, wanted jobs, followups and amendments."""
+"""What a worker may ask beyond a claim: batch items, wanted jobs, followups and amendments."""
 
 import pytest
 
@@ -35,7 +35,7 @@ async def test_a_fill_takes_the_like_jobs_of_one_lane_in_order(store):
 
 @pytest.mark.parametrize("scope", ["limit", "group_limit"])
 @pytest.mark.parametrize("ending", ["complete", "cancel", "expired lock"])
-async def test_riders_neither_take_nor_free_a_place_under_a_limit(store, scope, ending):
+async def test_batch_items_neither_take_nor_free_a_place_under_a_limit(store, scope, ending):
     worker = Claimer(store)
     await store.set_limits(QUEUE, "declared", Limits(**{scope: Limit(concurrency=2, rate="2/h")}))
     await add(store, *"abcdef", group="g")
@@ -48,6 +48,7 @@ async def test_riders_neither_take_nor_free_a_place_under_a_limit(store, scope, 
         await worker.settle(["b", "c"])
     elif ending == "cancel":
         await store.change(QUEUE, "cancel", ["b", "c"])
+        await worker.exchange(worker.outcome("b", "release"))
     else:
         await store.extend(QUEUE, [("d", worker.tokens["d"])], HOUR)
         await let_pass(store, 1)
@@ -58,7 +59,7 @@ async def test_riders_neither_take_nor_free_a_place_under_a_limit(store, scope, 
 
 
 @pytest.mark.parametrize("stop", ["pause", "hold"])
-async def test_a_pause_or_a_hold_stops_riders_and_wanted_jobs(store, stop):
+async def test_a_pause_or_a_hold_stops_batch_items_and_wanted_jobs(store, stop):
     worker = Claimer(store)
     await add(store, "a", "b", "c", group="g")
     await worker.take()

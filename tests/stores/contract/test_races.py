@@ -23,7 +23,7 @@ def ids_kept_for(keep):
     return [id for id in IDS if KEEPS[id] == keep]
 
 
-async def produce(store, random, tally):
+async def produce(store, random, counts):
     for turn in range(ROUNDS):
         jobs = [
             job(
@@ -38,10 +38,10 @@ async def produce(store, random, tally):
         # On SQL, an add gives up after a second of meeting others' rows, and its caller resends.
         answers = await persist(partial(store.add, QUEUE, jobs))
         for each, created in zip(jobs, answers, strict=True):
-            tally["added", KEEPS[each.id]] += created
+            counts["added", KEEPS[each.id]] += created
 
 
-async def work(store, random, tally):
+async def work(store, random, counts):
     worker, held = Claimer(store, f"w{random.getrandbits(32)}"), []
     for _ in range(ROUNDS):
         verdicts = ["complete", "fail", "retry", "requeue", "release"]
@@ -56,7 +56,7 @@ async def work(store, random, tally):
     await worker.exchange(*(worker.outcome(id, "release") for id in held))
 
 
-async def meddle(store, random, tally):
+async def meddle(store, random, counts):
     for _ in range(ROUNDS):
         action = random.choice(["cancel", "retry", "delete", "prune"])
         keep = 1 if action == "prune" else random.choice([1, HOUR])
@@ -66,7 +66,7 @@ async def meddle(store, random, tally):
             changed = await store.change(
                 QUEUE, action, random.sample(ids_kept_for(keep), 4), keep=keep
             )
-        tally[action, keep] += changed
+        counts[action, keep] += changed
 
 
 @pytest.mark.slow
@@ -74,12 +74,12 @@ async def meddle(store, random, tally):
 async def test_racing_verbs_leave_each_job_in_one_state_and_none_stuck(store, store_url, prefix):
     limits = Limits(limit=Limit(concurrency=5), group_limit=Limit(concurrency=1))
     await store.set_limits(QUEUE, "declared", limits)
-    tally = Counter()
+    counts = Counter()
 
     async def act(seed, role):
         own = load_backend(store_url, StoreOptions(prefix=prefix)).open()
         try:
-            await role(own, Random(seed), tally)
+            await role(own, Random(seed), counts)
         finally:
             await own.close()
 
@@ -94,8 +94,8 @@ async def test_racing_verbs_leave_each_job_in_one_state_and_none_stuck(store, st
     )
     assert (await store.inspect(QUEUE)).counts == {state: len(listings[state]) for state in STATES}
     lasting, brief = (len(stored.keys() & ids_kept_for(keep)) for keep in (HOUR, 1))
-    assert lasting == tally["added", HOUR] - tally["delete", HOUR]
-    assert brief <= tally["added", 1] - tally["delete", 1] - tally["prune", 1]
+    assert lasting == counts["added", HOUR] - counts["delete", HOUR]
+    assert brief <= counts["added", 1] - counts["delete", 1] - counts["prune", 1]
 
     await let_pass(store, 1)
     last, ran = Claimer(store, "last"), []

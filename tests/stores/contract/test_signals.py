@@ -61,7 +61,7 @@ async def test_an_idle_worker_hears_of_a_freed_slot(store, scope, cause):
     if cause == "complete":
         await other.settle(["first"])
     elif cause == "cancel":
-        await store.change(QUEUE, "cancel", ["first"])
+        await other.settle(["first"], "cancel")
     else:
         await store.set_limits(QUEUE, "override", Limits())
 

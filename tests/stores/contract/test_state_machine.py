@@ -49,6 +49,7 @@ class Machine(RuleBasedStateMachine):
         self.groups = random.choice([[""], ["", "a"], ["", "a", "a", "b", "c"]])
         self.rates = random.choice([(None, None)] * 3 + [(25, None), (None, 5), (25, 8)])
         self.keys = random.choice([[], ["k1"], ["k1", "k2"]])
+        self.sequences = random.choice([[], ["s1"], ["s1", "s2"]])
         self.expiries = random.choice([[None], [None] * 7 + [1]])
         self.ids = list(IDS)
         self.model = Model(*self.rates)
@@ -72,7 +73,7 @@ class Machine(RuleBasedStateMachine):
         }
         self.model.begin_step()
         random.choices(list(verbs), list(verbs.values()))[0](random)
-        if any(job.soon for job in self.model.jobs.values()):
+        if any(each.soon for each in [*self.model.jobs.values(), *self.model.revoked.values()]):
             time.sleep(3 * SOON / 1000)
 
     def add(self, random):
@@ -109,8 +110,9 @@ class Machine(RuleBasedStateMachine):
     def replay(self, random):
         worker = random.choice(self.workers)
         first = self.answers.get(worker.name)
-        # A replay may tidy or not, so it is tried only when there is nothing to tidy.
+        # A replay may promote jobs or not, so it is tried only when none is due.
         timed = self.model.in_state("active") + self.model.in_state("scheduled")
+        timed += self.model.revoked.values()
         if first and not any(job.soon for job in timed) and not self.model.expiring():
             note(f"replay {worker.last.token}")
             again = self.run(worker.replay(lease=HOUR))
@@ -133,10 +135,18 @@ class Machine(RuleBasedStateMachine):
             assert (stored is not None and stored.progress == report) == held
             if held:
                 self.model.jobs[id].soon = False
+            elif lock := self.model.revoked.get((id, token)):
+                lock.soon = False
 
     def change(self, random):
-        action = random.choice(["cancel", "retry", "retry", "delete"])
+        action = random.choice(["cancel", "retry", "retry", "skip", "delete"])
         ids = random.sample(self.ids, random.randint(1, 5))
+        if action == "skip":
+            ids = [job.id for job in self.model.in_state("failed")]
+        elif action == "retry":
+            ids = [id for id in ids if id not in IDS or id not in self._revoked_ids()]
+        if not ids:
+            return
         only = random.choice([None] * 12 + list(STATES))
         keep = random.choice([None, HOUR, SOON])
         note(f"{action} {ids}, only {only}, keep {keep}")
@@ -174,13 +184,18 @@ class Machine(RuleBasedStateMachine):
                 assert (id, got.state, got.attempts) == (id, job.state, job.attempts)
                 assert (got.payload, got.meta, got.result) == (job.payload, job.meta, job.result)
                 assert [(error.attempt, error.type) for error in got.errors] == job.errors
-                is_behind = job.behind_key and job.state == "scheduled"
-                assert (id, got.key, got.behind_key) == (id, job.key, is_behind)
+                assert (id, got.key, got.sequence) == (id, job.key, job.sequence)
+                assert (got.priority, got.group) == job.lane
+                assert (id, got.blocks_sequence) == (id, model.blocks_sequence(job))
+                if not model.waits_for_revoked_lock(job):
+                    is_behind = job.held_back and job.state == "scheduled"
+                    assert (id, got.behind_key or got.behind_sequence) == (id, is_behind)
                 assert got.worker == (job.token and job.token.partition(":")[0])
 
         state = await self.store.inspect(self.queue)
         assert state.counts == {name: len(model.in_state(name)) for name in STATES}
         assert state.paused == model.paused
+        assert state.blocked_sequences == sum(map(model.blocks_sequence, model.jobs.values()))
         assert state.declared == model.layers.get("declared")
         assert state.override == model.layers.get("override")
 
@@ -203,10 +218,15 @@ class Machine(RuleBasedStateMachine):
             history.update(completed=sample.completed, failed=sample.failed, retried=sample.retried)
         assert history == self.model.history
 
+    def _revoked_ids(self):
+        """The contract leaves open the place in its lane of a job that waited for such a lock."""
+        return {id for id, _ in self.model.revoked}
+
     def _add(self, random, count):
+        free = sorted(set(IDS) - self._revoked_ids())
         jobs = [
             NewJob(
-                id=random.choice(IDS),
+                id=random.choice(free),
                 task="t",
                 payload=b'{"n":%d}' % next(self.serial),
                 meta=b'{"nonce":%d}' % next(self.serial),
@@ -224,10 +244,13 @@ class Machine(RuleBasedStateMachine):
                 job.id, job.group = f"trigger{next(self.serial)}", random.choice(self.keys)
                 job.key = Key(job.group, debounce=random.choice([None, None, None, HOUR]))
                 job.delay, job.at = 0, None
+            elif self.sequences and random.random() < 0.4:
+                job.id, job.group = f"turn{next(self.serial)}", random.choice(self.sequences)
+                job.sequence, job.delay, job.at = job.group, random.choice([0] * 9 + [HOUR]), None
         note(f"add {jobs}")
         created = self.run(self.store.add(self.queue, jobs))
         assert created == [self.model.add(job) for job in jobs]
-        self.ids += [job.id for job in jobs if job.key and job.id in self.model.jobs]
+        self.ids += [job.id for job in jobs if job.id not in IDS and job.id in self.model.jobs]
         if random.random() < 0.3:
             assert self.run(self.store.add(self.queue, jobs)) == created
 
@@ -243,6 +266,7 @@ class Machine(RuleBasedStateMachine):
 
     def _some_locks(self, random):
         live = [(job.id, job.token) for job in self.model.in_state("active")]
+        live += self.model.revoked
         locks = [lock for lock in live if random.random() < 0.5]
         locks += random.sample(self.locks, min(len(self.locks), random.choice([0, 0, 1, 3])))
         random.shuffle(locks)
@@ -259,6 +283,7 @@ class Machine(RuleBasedStateMachine):
             outcome.result = b"%d" % next(self.serial)
         elif verdict == "fail" or random.random() < 0.7:
             outcome.error = Failure(f"E{next(self.serial)}", "it broke")
+        outcome.still_running = verdict == "fail" and random.random() < 0.2
         if verdict == "retry":
             outcome.delay = random.choice([0, SOON, HOUR])
         if verdict == "requeue":

@@ -1,14 +1,19 @@
-"""A job that is exported and restored is the same job, and a handover replaces it in one step."""
+"""A job that is exported and restored is the same job."""
 
 from dataclasses import replace
 
-from asyncqueue.stores.contract.journal import Append, Handover
+from asyncqueue.stores.contract.journal import Append
 from asyncqueue.stores.contract.records import Failure, Key, Suspension
 from asyncqueue.values.model import STATES
 from tests.stores.contract.driver import HOUR, QUEUE, Claimer, add, find, let_pass, listed
 from tests.stores.contract.test_signals import LOOK, idle
 
 COPY = "copy"
+
+
+def timeless(copies):
+    """A restored job enters its state anew."""
+    return [replace(copy, job=replace(copy.job, since=0)) for copy in copies]
 
 
 async def test_jobs_in_every_state_arrive_as_they_were(store):
@@ -22,7 +27,7 @@ async def test_jobs_in_every_state_arrive_as_they_were(store):
     await worker.settle(["failed"], "release", error=Failure("First", "é", "a\nb"))
     await worker.settle(await worker.take(), "fail", error=Failure("Second", ""))
     await worker.settle(["done"], result=b"42", keep=HOUR)
-    await store.change(QUEUE, "cancel", ["cancelled"])
+    await worker.settle(["cancelled"], "cancel")
     await worker.settle(["retrying"], "retry", delay=HOUR // 2, note="a note")
 
     *copies, nobody = await store.export(QUEUE, [*ids, "nobody"])
@@ -39,7 +44,7 @@ async def test_jobs_in_every_state_arrive_as_they_were(store):
     await ear.hears(*LOOK)
     running = by_id["running"]
     by_id["running"] = replace(running, job=replace(running.job, state="waiting", worker=None))
-    assert await store.export(COPY, ids) == list(by_id.values())
+    assert timeless(await store.export(COPY, ids)) == timeless(by_id.values())
     assert [await listed(store, state, queue=COPY) for state in STATES] == [
         ["retrying", "later"],
         ["running", "second", "first"],
@@ -78,7 +83,7 @@ async def test_a_copy_never_replaces_another_job_with_its_id(store):
     assert await listed(store, queue=COPY) == ["job", "free"]
 
 
-async def test_keys_suspensions_and_followers_go_on_working_in_the_copy(store):
+async def test_keys_suspensions_and_callbacks_go_on_working_in_the_copy(store):
     worker, key = Claimer(store), Key("k", throttle=1)
     wait = Suspension({"t": 2}, None, b'"why"')
     await add(store, "running", key=key, callback=b"1")
@@ -107,37 +112,3 @@ async def test_keys_suspensions_and_followers_go_on_working_in_the_copy(store):
     assert [each.callback for each in await store.endings(COPY)] == [b"1"]
     await let_pass(store, 1)
     assert await there.take(2) == ["pending"]
-
-
-async def test_a_job_is_handed_over_only_if_it_is_still_as_it_was_read(store):
-    worker = Claimer(store)
-    await add(store, "active", "waiting")
-    await add(store, "followed", callback=b"1", delay=HOUR)
-    await worker.take()
-
-    async def handover(id, **changes):
-        stored = await find(store, id)
-        found = Handover(id, stored.state, stored.attempts, stored.enqueued_at, b'"data"')
-        return replace(found, **changes)
-
-    stale = [
-        await handover("active"),
-        await handover("waiting", state="scheduled"),
-        await handover("waiting", attempts=1),
-        await handover("waiting", enqueued_at=1),
-        Handover("nobody", "waiting", 0, 1, b"1"),
-    ]
-    assert await store.hand_over(QUEUE, stale) == [False] * 5
-    assert await store.endings(QUEUE) == []
-
-    fitting = [await handover("waiting"), await handover("followed")]
-    assert await store.hand_over(QUEUE, fitting) == [True, True]
-    assert await store.hand_over(QUEUE, fitting) == [False, False]
-    assert sum((await store.inspect(QUEUE)).counts.values()) == 1
-    assert sorted((e.job, e.state, e.callback) for e in await store.endings(QUEUE)) == [
-        ("followed", "deleted", b"1"),
-        ("followed", "moved", b'"data"'),
-        ("waiting", "moved", b'"data"'),
-    ]
-    assert QUEUE in await store.queues_with_callbacks()
-    assert (await worker.exchange()).outbox

@@ -1,6 +1,6 @@
 """Signals and reads cost what the watched jobs do, and nothing for the others."""
 
-from asyncqueue.stores.contract.journal import Append
+from asyncqueue.stores.contract.journal import Append, JournalRead
 from asyncqueue.stores.contract.records import Failure, Notification, Suspension
 from asyncqueue.stores.contract.store import BATCH_BYTES
 from tests.stores.contract.driver import QUEUE, Claimer, add
@@ -92,3 +92,21 @@ async def test_results_are_read_without_payloads_however_large_either_is(store):
     assert [each.id for each in rest] == ["a", "b", "c"]
     whole = await store.find(QUEUE, ids, bodies=True)
     assert all(each.payload == each.result == bodies[each.id] for each in whole)
+
+
+async def test_a_reader_of_a_journal_hears_of_entries_and_of_the_end(store):
+    worker = Claimer(store)
+    await add(store, "awaited", "job")
+    await worker.take(2)
+    ear = await watching(store, "awaited", results=True)
+    await store.read_journal(QUEUE, [JournalRead("job", "t")], watch=True)
+
+    await store.append(
+        QUEUE, [Append(id, "t", "a", b"1", worker.tokens[id]) for id in worker.tokens]
+    )
+    await eventually(lambda: named(ear))
+    assert named(ear) == {"job"}
+
+    ear.heard.clear()
+    await worker.settle(["job"])
+    await ear.hears(Notification.CHANGED, job="job")
