@@ -7,8 +7,8 @@ import zipfile
 
 from tests.support.programs import ROOT
 
-FORMAT_1 = "f1da252"
-RELEASES = [FORMAT_1]
+RELEASES = ["f1da252", "1900c18"]
+"""Oldest first. They wrote formats 1 and 2."""
 
 
 def unpack(commit, folder):

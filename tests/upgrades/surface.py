@@ -5,15 +5,27 @@ import inspect
 import json
 import typing
 from importlib import import_module
+from importlib.util import find_spec
 
 import click
 from starlette.routing import Mount
 
 import asyncqueue
 
-PACKAGES = ["", ".testing", ".dashboard", ".telemetry", ".worker", ".errors"]
+PACKAGES = ["", ".testing", ".dashboard", ".telemetry", ".worker", ".errors", ".workflows"]
 # These are handed out, and were never made by programs.
-HANDLES = {"Call", "Enqueuer", "Job", "JobContext", "Queue", "SyncTask", "Task"}
+HANDLES = {
+    "BatchTask",
+    "Call",
+    "Enqueuer",
+    "Job",
+    "JobContext",
+    "Limiter",
+    "Queue",
+    "Step",
+    "SyncTask",
+    "Task",
+}
 PROTOCOLS = {"__aenter__", "__call__", "__enter__"}
 
 
@@ -56,6 +68,8 @@ def names(path, value):
 
 def public_names():
     for package in PACKAGES:
+        if not find_spec(f"asyncqueue{package}"):
+            continue
         module = import_module(f"asyncqueue{package}")
         errors = (name for name in asyncqueue.__all__ if hasattr(module, name))
         for name in getattr(module, "__all__", errors):

@@ -9,6 +9,12 @@ import pytest
 
 from tests.support.programs import ROOT
 
+ANNOUNCED = {
+    "await asyncqueue.App.migrate has lost finish",
+    *(f"asyncqueue migrate {flag} is gone" for flag in ("--finish", "--yes", "-y")),
+}
+"""The breaks whose upgrade steps are in CHANGELOG.md."""
+
 
 def surface(env):
     command = [sys.executable, "-m", "tests.upgrades.surface"]
@@ -43,7 +49,7 @@ def test_what_a_release_offered_is_still_offered(released):
     assert {"await asyncqueue.App.enqueue", "asyncqueue worker --burst", "GET /jobs"} <= {
         *old["surface"]
     }
-    assert list(breaks(old["surface"], new["surface"])) == []
+    assert set(breaks(old["surface"], new["surface"])) - ANNOUNCED == set()
 
 
 def test_the_comparison_notices_each_kind_of_break():

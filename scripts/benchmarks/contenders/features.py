@@ -2,11 +2,13 @@
 
 import sys
 from contextvars import ContextVar
+from pathlib import Path
 
 import asyncqueue
 from scripts.benchmarks.contenders.probe import ORDERS, handle, main, produce
+from scripts.benchmarks.environments import ROOT
 
-if hasattr(asyncqueue, "Depends") == (ORDERS.variant == "released"):
+if Path(asyncqueue.__file__).is_relative_to(ROOT) == (ORDERS.variant == "released"):
     raise RuntimeError(f"{asyncqueue.__file__} is not the code that should be measured")
 
 app = asyncqueue.App(ORDERS.url)

@@ -41,11 +41,8 @@ def url(request, recording, tmp_path):
         yield url
 
 
-@pytest.mark.parametrize("finish", [False, True], ids=["as-recorded", "finished"])
-async def test_a_recorded_store_opens_whole_and_its_jobs_run(recording, url, finish):
+async def test_a_recorded_store_opens_whole_and_its_jobs_run(recording, url):
     app, echo = make_app(url)
-    if finish:
-        await app.migrate(finish=True)
     queue, *others = await app.queues()
     assert [other.name for other in others] == [FLOW] * (recording.stem[-1] != "1")
     info = await queue.info()
@@ -80,13 +77,18 @@ async def test_a_recorded_workflow_key_and_limiter_carry_on(url):
     assert [(each.name, each.held_until.year > 2100) for each in await app.limiters()] == [
         ("provider", True)
     ]
+    [info] = [job async for job in queue.jobs("scheduled") if job.key]
+    assert (info.arguments, info.expires_at, info.headers) == (
+        {"text": "latest"},
+        FAR,
+        {"user": "7"},
+    )
     keyed = await echo.options(queue=FLOW, key="k").enqueue("joins")
-    info = await keyed.info()
-    assert (keyed.created, info.expires_at, info.headers) == (False, FAR, {"user": "7"})
+    assert (keyed.created, keyed.id) == (False, info.id)
 
     [child] = (await order.steps())[-1].children
-    assert await keyed.retry() and await queue.job(child.id).retry()
+    assert await queue.job(child.id).retry()
     async with Worker(app, queues=[FLOW]):
         assert await order.result(30) == [40, "packed", "yes"]
-        assert await keyed.result(30) == "latest"
+        assert await keyed.result(30) == "joins"
     assert charges == []
