@@ -98,8 +98,6 @@ class BatchCollector:
         """Whether this queue is known to have batch tasks."""
         self.patient = patient
         """Whether a short batch waits for more items."""
-        self.may_fill = False
-        """Whether the store's format allows fills."""
         self.claim_limit = 1
         self._pools: dict[_Kind, _Pool] = {}
 
@@ -141,7 +139,7 @@ class BatchCollector:
         return True
 
     def fills(self) -> list[Fill]:
-        fills, budget = [], BATCH if self.may_fill else 0
+        fills, budget = [], BATCH
         for kind, pool in sorted(self._pools.items(), key=lambda entry: not entry[1].must_ask):
             if count := min(pool.slots * pool.size - pool.count, budget):
                 fills.append(Fill(*kind, count))
@@ -177,8 +175,6 @@ class BatchCollector:
 
     def _exhausted(self, fills: Sequence[Fill], result: ExchangeResult) -> set[_Kind]:
         """The kinds of which the store has no more riders to give."""
-        if not self.may_fill:
-            return set(self._pools)
         if sum(len(job.payload) for job in result.jobs) >= BATCH_BYTES:  # the reply was cut short
             return set()
         asked = {_Kind(f.task, f.priority, f.group, f.attempts): f.count for f in fills}
@@ -189,7 +185,7 @@ class BatchCollector:
         nothing. So claims begin with one job, and double for as long as they come back full."""
         claimed = [job for job in result.jobs if not job.in_batch]
         tasks = {kind.task for kind in self._pools}
-        if not self.may_fill or any(job.task not in tasks for job in claimed):
+        if any(job.task not in tasks for job in claimed):
             self.claim_limit = BATCH
         elif len(claimed) < request.count:
             self.claim_limit = 1

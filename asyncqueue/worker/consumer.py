@@ -149,11 +149,9 @@ class QueueConsumer:
             request = self._compose()
         sent_at = monotonic()
         result = await store.exchange(self.queue, request)
-        if request.presence:
-            if result.joined or request.replay or not protocol.joined:
-                await self.maintenance.join(result)
-                protocol.joined = True
-            await self.launcher.check_format()
+        if request.presence and (result.joined or request.replay or not protocol.joined):
+            await self.maintenance.join(result)
+            protocol.joined = True
         if result.jobs and monotonic() - sent_at > self._context.leases.lease / 2:
             # These locks may be someone else's by now. The jobs keep their slots while that is
             # checked, or on a link that is always this slow none would ever start.

@@ -11,7 +11,7 @@ from typing import Any
 from asyncqueue.api.app import App
 from asyncqueue.client import Client
 from asyncqueue.client.presence import WorkerMetadata
-from asyncqueue.errors import IncompatibleStore, StoreError
+from asyncqueue.errors import StoreError
 from asyncqueue.logs import log
 from asyncqueue.stores.contract.store import Store
 from asyncqueue.worker.executors import Executors
@@ -63,10 +63,3 @@ class WorkerContext:
     """The queues that the app's batch tasks name."""
     outage: Outage
     look_everywhere: Callable[[], None]
-
-    async def is_upgraded(self) -> bool:
-        try:
-            await self.client.require_upgrade("this")
-        except IncompatibleStore:
-            return False
-        return True

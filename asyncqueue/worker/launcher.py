@@ -26,11 +26,6 @@ class Launcher:
         self._look = look
         self._cancel_deadline: Callable[[], None] | None = None
 
-    async def check_format(self) -> None:
-        """Until the store is upgraded, batches are made only of the items that claims bring."""
-        if not self.batches.may_fill and (self._context.batch_queues or self.batches.in_use):
-            self.batches.may_fill = await self._context.is_upgraded()
-
     def launch(self, request: Exchange, result: ExchangeResult) -> None:
         if result.jobs:
             self._start(request, result)

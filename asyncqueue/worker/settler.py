@@ -41,7 +41,7 @@ class Settler:
             self._protocol.settle(attempt)
         elif attempt.thread_end and outcome.verdict in ("retry", "requeue"):
             self._wait_for_thread(attempt, attempt.thread_end)
-        elif outcome.hold or (outcome.verdict == "fail" and hooks.hooks_for(attempt)):
+        elif outcome.verdict == "fail" and hooks.hooks_for(attempt):
             self.unprepared.append(attempt)
             self._protocol.urgent = True
         else:
@@ -54,19 +54,9 @@ class Settler:
         self._slots.release(attempt.has_slot)
 
     async def prepare(self) -> None:
-        """Add hooks to failures, and take holds out of snoozes if the store can't keep them."""
+        """Add the hooks' jobs to the failures that have hooks."""
         attempts = self.unprepared.copy()
-        holds = {a: a.outcome for a in attempts if a.outcome and a.outcome.hold}
-        await hooks.attach([attempt for attempt in attempts if attempt not in holds])
-        if holds and not await self._context.is_upgraded():
-            for attempt, outcome in holds.items():
-                log.warning(
-                    "snoozing only this job",
-                    reason=f"Snooze(scope={outcome.hold!r}) needs an upgraded store; once no "
-                    "process runs the previous release, run: asyncqueue migrate --finish",
-                    **attempt.log_fields(),
-                )
-                outcome.hold = None
+        await hooks.attach(attempts)
         del self.unprepared[: len(attempts)]
         for attempt in attempts:
             self._protocol.settle(attempt)

@@ -7,7 +7,6 @@ import pytest
 
 from asyncqueue import App, Fail, Limit, Retry, Snooze, Worker, current_job
 from asyncqueue.api.app import state_of
-from asyncqueue.errors import IncompatibleStore
 from asyncqueue.testing import Harness
 from tests.support import eventually
 from tests.support.jobs import HOUR, WAIT, counts, drain, reaches, recorder
@@ -213,23 +212,6 @@ async def test_cancelling_an_item_spares_its_batch_and_cancelling_all_stops_it(a
         proceed.set()
         assert await jobs[spared].result(timeout=WAIT) == spared
     assert await app.queue().counts() == counts(completed=1, cancelled=3)
-
-
-@one_store
-async def test_a_store_that_is_not_upgraded_gets_no_fills_and_batches_still_form(app, monkeypatch):
-    double, calls = doubler(app)
-    await enqueue(app, double, 16)
-
-    async def refuse(feature):
-        raise IncompatibleStore(feature)
-
-    client = state_of(app).client
-    store, fills = client.session().store, []
-    exchange = store.exchange
-    monkeypatch.setattr(client, "require_upgrade", refuse)
-    monkeypatch.setattr(store, "exchange", lambda q, r: fills.extend(r.fills) or exchange(q, r))
-    await drain(app, concurrency=20)
-    assert (fills, sorted(map(len, calls))) == ([], [8, 8])
 
 
 async def test_the_wait_follows_a_harnesss_clock():

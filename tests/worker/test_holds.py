@@ -1,11 +1,8 @@
 """A snooze that holds back its group or its queue, and a retry that a newer job supersedes."""
 
 import pytest
-from structlog.testing import capture_logs
 
 from asyncqueue import Retry, Snooze, Worker
-from asyncqueue.api.app import state_of
-from asyncqueue.errors import IncompatibleStore
 from tests.support.jobs import HOUR, WAIT, counts, drain, reaches, skip_ahead
 
 
@@ -41,23 +38,6 @@ async def test_a_snooze_holds_back_its_queue_until_it_ends(app):
     async with Worker(app, concurrency=1):
         infos = [await reaches(job, "completed", attempts=1) for job in jobs]
     assert min(info.started_at - infos[0].enqueued_at for info in infos).total_seconds() >= 0.3
-
-
-@pytest.mark.stores("memory")
-async def test_a_store_that_is_not_upgraded_snoozes_only_the_job_and_says_so(app, monkeypatch):
-    call, ran = provider(app, "queue")
-    await enqueue(app, call)
-
-    async def refuse(feature):
-        raise IncompatibleStore(feature)
-
-    monkeypatch.setattr(state_of(app).client, "require_upgrade", refuse)
-    with capture_logs() as lines:
-        await drain(app)
-
-    assert sorted(ran) == ["a1", "a2", "b1"]
-    [warning] = [line for line in lines if line["event"] == "snoozing only this job"]
-    assert "migrate --finish" in warning["reason"]
 
 
 @pytest.mark.stores("memory")
