@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import io
+import os
 import sys
 from importlib import import_module
 from typing import NoReturn
@@ -44,8 +45,11 @@ class _Commands(click.Group):
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="asyncqueue", message="asyncqueue %(version)s")
-def _commands() -> None:
+@click.option("--app", "-A", metavar="MODULE:APP", help="The app, for whichever command follows.")
+def _commands(app: str | None) -> None:
     """Run workers, see what is stuck and why, and put it right."""
+    if app:
+        os.environ["ASYNCQUEUE_APP"] = app
 
 
 def main() -> NoReturn:

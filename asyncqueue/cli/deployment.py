@@ -117,7 +117,7 @@ async def doctor(app: App, strict: bool, as_json: bool) -> int:
     show_default=True,
     envvar="ASYNCQUEUE_DASHBOARD_HOST",
     show_envvar=True,
-    help="Any but a loopback address needs --token.",
+    help="The address to listen on.",
 )
 @click.option(
     "--port",
@@ -132,7 +132,7 @@ async def doctor(app: App, strict: bool, as_json: bool) -> int:
     "--token",
     envvar="ASYNCQUEUE_DASHBOARD_TOKEN",
     show_envvar=True,
-    help="The secret that visitors must give.",
+    help="The password that visitors must give; by default, a new one in a printed link.",
 )
 @click.option(
     "--read-only",

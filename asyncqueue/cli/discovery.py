@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import re
 import sys
@@ -9,12 +10,15 @@ import tomllib
 import traceback
 from dataclasses import dataclass
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from asyncqueue.api.app import App, state_of
 from asyncqueue.errors import AsyncQueueError, ConfigurationError
-from asyncqueue.stores import package_for
+from asyncqueue.stores import load_backend, package_for
+from asyncqueue.stores.contract.store import Backend
 
 _USUAL = ("tasks", "jobs", "main", "app")
 _USES_US = re.compile(rb"^\s*(from|import) asyncqueue\b|^\s*@\w+\.(task|cron)\b", re.MULTILINE)
@@ -23,7 +27,7 @@ _MAKES_APP = re.compile(rb"^\w+(\s*:\s*[\w.]+)?\s*=\s*(asyncqueue\.)?App\(", re.
 
 @dataclass(frozen=True, kw_only=True)
 class Target:
-    """What the user said about the app and its store."""
+    """The app, and the values of `--url` and `--prefix`, which replace its own."""
 
     app: str | None
     url: str | None
@@ -54,7 +58,34 @@ class Target:
             App(prefix=self.prefix)  # for its check of the prefix
         if self.url or self.prefix:
             state_of(app).client.retarget(self.url, prefix=self.prefix)
+        if not self.url:
+            _check_url_variable(app)
+        if not self.prefix:
+            _check_prefix_variable(app)
         return app
+
+
+def _check_url_variable(app: App) -> None:
+    """Producers follow the code. Obeying the variable instead would part a worker from them, and
+    ignoring it would run the command on a store that whoever set it didn't mean."""
+    client, url = state_of(app).client, os.environ.get("ASYNCQUEUE_URL", "").strip()
+    if not url or client.target in (None, "", url) or isinstance(client.target, Backend):
+        return
+    named, own = load_backend(url, client.options).description, client.backend.description
+    if named != own:
+        raise ConfigurationError(
+            f"ASYNCQUEUE_URL names {named}, but the app's code sends its jobs to {own}; "
+            "unset the variable, take the URL out of the code, or choose with --url"
+        )
+
+
+def _check_prefix_variable(app: App) -> None:
+    named = os.environ.get("ASYNCQUEUE_PREFIX", "").strip()
+    if named and named != (own := state_of(app).client.options.prefix):
+        raise ConfigurationError(
+            f"ASYNCQUEUE_PREFIX is {named!r}, but the app's code has the prefix {own!r}; "
+            "unset the variable, take the prefix out of the code, or choose with --prefix"
+        )
 
 
 def _configured() -> str | None:
@@ -81,6 +112,9 @@ def _named(name: str) -> App:
     if attribute is None:
         if app := _only_app(module):
             return app
+        # Celery's `-A proj` means the app in proj/celery.py.
+        if hasattr(module, "__path__") and find_spec(inner := f"{module.__name__}.celery"):
+            return _named(inner)
         raise ConfigurationError(f"module {module.__name__!r} has no App")
     value: object = module
     try:
@@ -89,8 +123,8 @@ def _named(name: str) -> App:
     except AttributeError:
         problem = f"module {module.__name__!r} has no {attribute!r}"
     else:
-        if isinstance(value, App):
-            return value
+        if app := _as_app(value):
+            return app
         problem = f"{name} is a {type(value).__name__}, not an asyncqueue App"
     others = " or ".join(_apps(module).values())
     raise ConfigurationError(f"{problem}; did you mean {others}?" if others else problem)
@@ -152,12 +186,19 @@ def _import(name: str) -> ModuleType:
         raise ConfigurationError(f"{error}{places[-1]}") from None
 
 
+def _as_app(value: Any) -> App | None:
+    """The value if it is an App, or else the App that it holds as its attribute `asyncqueue`."""
+    # `isinstance` and `hasattr` would wake lazy proxies, such as Django's settings.
+    if inspect.getattr_static(value, "asyncqueue", None) is not None:
+        value = value.asyncqueue
+    return value if issubclass(type(value), App) else None
+
+
 def _apps(module: ModuleType) -> dict[App, str]:
-    # `isinstance` would wake lazy proxies, such as Django's settings or Flask's request.
     return {
-        value: f"{module.__name__}:{name}"
+        app: f"{module.__name__}:{name}"
         for name, value in vars(module).items()
-        if issubclass(type(value), App)
+        if (app := _as_app(value))
     }
 
 

@@ -132,7 +132,8 @@ def enqueue(
     try:
         with click.open_file(file, "rb") as stream:
             max_payload = state_of(app).producer.max_payload
-            entries = jobfile.JobFile(cast(io.BufferedReader, stream), max_payload)
+            keys = () if task else ("task", *_READERS)
+            entries = jobfile.JobFile(cast(io.BufferedReader, stream), max_payload, keys)
             calls = _check_all(entries, task, call)
     except OSError as error:
         raise ConfigurationError(f"cannot read {file}: {error.strerror}") from None

@@ -6,7 +6,7 @@ import io
 import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TextIO
 
@@ -23,6 +23,9 @@ _UP_TO_BRACE = re.compile(r'(?:[^{}"]++|"(?:[^"\\]++|\\.)*+")*+([{}])', re.DOTAL
 _CHUNK = 1 << 16
 _OPTIONS_ROOM = 1 << 16
 """What a job's text may take beyond its arguments."""
+_STRING = r'"(?:[^"\\]++|\\.)*+"'
+_OPTION_VALUE = rf"(?:{_STRING}|[\w.+-]++|\{{(?:{_STRING}|[\s:,])*+\}})"
+"""Text, a number, or an object of texts."""
 _ESCAPE_GROWTH = 3
 """At worst, an escape such as \\u00e9 takes this many times the bytes of its character."""
 
@@ -42,13 +45,22 @@ class Entry:
 
 
 class JobFile:
-    """Iterating raises `InvalidArguments` where the rest of the file can't be read."""
+    """Iterating raises `InvalidArguments` where the rest of the file can't be read.
 
-    def __init__(self, stream: io.BufferedReader, max_payload: int) -> None:
+    `options` are the keys that a job may have beside "arguments". Without them, each object in the
+    file is a job's arguments alone.
+    """
+
+    def __init__(
+        self, stream: io.BufferedReader, max_payload: int, options: Sequence[str] = ()
+    ) -> None:
         encoding = json.detect_encoding(stream.peek(4)[:4])
         self._file: TextIO = io.TextIOWrapper(stream, encoding, errors="surrogateescape")
         self._max_payload = max_payload
         self._longest = _ESCAPE_GROWTH * (max_payload + _OPTIONS_ROOM)
+        self._option = options and re.compile(
+            rf'"(?:{"|".join(options)})"\s*:\s*{_OPTION_VALUE}\s*,?'
+        )
         self._line = 1
         self._buffer = ""
         self._position = 0
@@ -128,17 +140,29 @@ class JobFile:
 
     def _check_length(self, text: str) -> None:
         """Refuses text that must be over the limit, since parsing it could use up the memory."""
-        limit = self._max_payload + _OPTIONS_ROOM
-        if len(text) > limit and (
-            len(text) > self._longest or len(text) - text.count(" ") - 5 * text.count("\\u") > limit
-        ):
+        limit = self._max_payload
+        if len(text) > limit and (len(text) > self._longest or self._arguments_size(text) > limit):
             raise self._error(
                 f"the job is longer than the limit of {self._max_payload:,} bytes of arguments; "
                 "pass a reference to the data, or raise App(max_payload=...)"
             )
 
+    def _arguments_size(self, text: str) -> int:
+        """A lower bound on the bytes that the job's arguments will be stored in."""
+        if not self._option:
+            return _least_size(text)
+        ends = text[:_OPTIONS_ROOM] + text[_OPTIONS_ROOM:][-_OPTIONS_ROOM:]
+        options = "".join(self._option.findall(ends))
+        return _least_size(text) - _least_size(options + '{"arguments":,}')
+
     def _error(self, problem: str) -> InvalidArguments:
         return InvalidArguments(f"line {self._line}: {problem}")
+
+
+def _least_size(text: str) -> int:
+    """Stored JSON has no blanks between values, and writes most escapes as one character."""
+    blanks = sum(map(text.count, _PADDING))
+    return len(text) - blanks - 5 * text.count("\\u") - text.count("\\/")
 
 
 def parse(text: str) -> dict[str, Any]:

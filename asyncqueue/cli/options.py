@@ -29,22 +29,28 @@ queues_option = click.option(
 )
 
 
+_url_option = click.option("--url", metavar="URL", help="The store, in place of the app's own.")
+_prefix_option = click.option("--prefix", help="The prefix there, in place of the app's own.")
+_app_option = click.option(
+    "--app",
+    "-A",
+    metavar="MODULE:APP",
+    envvar="ASYNCQUEUE_APP",
+    show_envvar=True,
+    help="Take the store from this app; by default, the one that `worker` would find.",
+)
+_timeout_option = click.option(
+    "--store-timeout",
+    type=float,
+    metavar="SECONDS",
+    envvar="ASYNCQUEUE_STORE_TIMEOUT",
+    show_envvar=True,
+    help="How long to keep trying a store that doesn't answer.",
+)
+
+
 def store_options(function: Callable[..., Any]) -> Callable[..., Any]:
-    for name, metavar, help in (
-        ("store-timeout", "SECONDS", "How long to keep trying a store that doesn't answer."),
-        ("app", "MODULE:APP", "Take the store and the prefix from this app."),
-        ("prefix", "PREFIX", "The app's prefix in the store."),
-        ("url", "URL", "The store; by default, that of the app that `worker` would find."),
-    ):
-        function = click.option(
-            f"--{name}",
-            type=float if metavar == "SECONDS" else str,
-            metavar=metavar,
-            envvar=f"ASYNCQUEUE_{name.upper().replace('-', '_')}",
-            show_envvar=True,
-            help=help,
-        )(function)
-    return function
+    return _url_option(_prefix_option(_app_option(_timeout_option(function))))
 
 
 def open_app(
@@ -60,8 +66,7 @@ def open_app(
     With `--url`, no code is imported unless `--app` names it or the command wants the `tasks`.
     """
     target = Target(app=options.pop("app"), url=options.pop("url"), prefix=options.pop("prefix"))
-    source = click.get_current_context().get_parameter_source("url")
-    only_url = source is click.core.ParameterSource.COMMANDLINE and not (target.app or tasks)
+    only_url = target.url and not (target.app or tasks)
     # Whatever the module prints must not end up in the command's JSON.
     with redirect_stdout(sys.stderr):
         found = None if only_url else target.find()

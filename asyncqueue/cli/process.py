@@ -70,7 +70,7 @@ class Settings(Target):
         state.loader = state.loader or Target(app=self.app, url=self.url, prefix=self.prefix).load
         logs.configure(self.log_level, self.log_format)
         if self.url and state.client.target not in (None, self.url):
-            log.warning("--url or ASYNCQUEUE_URL replaces the store that the app's code names")
+            log.warning("--url replaces the store that the app's code names")
         worker = Worker(
             self.aim(app),
             queues=_weigh(self.queues, app) if self.queues else None,

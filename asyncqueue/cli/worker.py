@@ -21,6 +21,8 @@ from asyncqueue.values import checks
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+_QUEUE_FLAGS = ("--queues", "-q", "-Q")
+
 
 class _Command(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -29,8 +31,8 @@ class _Command(click.Command):
         listing = False
         for word in args:
             if word.startswith("-"):
-                listing = word.partition("=")[0] in ("--queues", "-q")
-            elif listing and spread[-1] not in ("--queues", "-q") and not word.endswith(":app"):
+                listing = word.partition("=")[0] in _QUEUE_FLAGS
+            elif listing and spread[-1] not in _QUEUE_FLAGS and not word.endswith(":app"):
                 spread.append("--queues")
             spread.append(word)
         return super().parse_args(ctx, spread)
@@ -60,11 +62,11 @@ _SECONDS: dict[str, Any] = {"type": float, "metavar": "SECONDS"}
 
 @click.command(cls=_Command)
 @click.argument("app", required=False, envvar="ASYNCQUEUE_APP", metavar="[MODULE:APP]")
-@_option("--url", metavar="URL", help="The store, in place of the app's own.")
-@_option("--prefix", help="The prefix in the store, in place of the app's own.")
+@click.option("--app", "-A", "named", metavar="MODULE:APP", help="The same as the argument.")
+@click.option("--url", metavar="URL", help="The store, in place of the app's own.")
+@click.option("--prefix", help="The prefix in the store, in place of the app's own.")
 @_option(
-    "--queues",
-    "-q",
+    *_QUEUE_FLAGS,
     multiple=True,
     metavar="NAME[:WEIGHT]...",
     help="The queues to serve; by default, all that the app's tasks name.",
@@ -84,7 +86,13 @@ _SECONDS: dict[str, Any] = {"type": float, "metavar": "SECONDS"}
 @_option("--max-tasks", help="Exit after N jobs; with --processes, be replaced.", **_COUNT)
 @_option("--processes", help="Run N worker processes under a supervisor.", **_COUNT)
 @_option("--reload/--no-reload", help="Restart when a Python file under this folder changes.")
-@_option("--log-level", type=click.Choice(logs.LEVELS, case_sensitive=False), default="info")
+@_option(
+    "--log-level",
+    "--loglevel",
+    "-l",
+    type=click.Choice(logs.LEVELS, case_sensitive=False),
+    default="info",
+)
 @_option(
     "--log-format",
     type=click.Choice(logs.FORMATS, case_sensitive=False),
@@ -106,7 +114,9 @@ _SECONDS: dict[str, Any] = {"type": float, "metavar": "SECONDS"}
     help="Serve Prometheus metrics; under --processes, on one port each from PORT up.",
 )
 @_option("--uvloop/--no-uvloop", default=True, help="Use uvloop if it is installed.")
-def worker(processes: int | None, reload: bool, **options: Any) -> None:
+def worker(
+    app: str | None, named: str | None, processes: int | None, reload: bool, **options: Any
+) -> None:
     """Run jobs until stopped.
 
     Without MODULE:APP, the app is ASYNCQUEUE_APP, then `app` under [tool.asyncqueue] in
@@ -115,7 +125,7 @@ def worker(processes: int | None, reload: bool, **options: Any) -> None:
     SIGTERM or Ctrl-C lets running jobs finish within the grace and hands the rest back.
     A second Ctrl-C hands them back at once.
     """
-    settings = Settings(**options)
+    settings = Settings(app=named or app, **options)
     checks.seconds("--lease", settings.lease, positive=True)
     checks.seconds("--grace", settings.grace)
     if processes is None and not reload:
@@ -132,8 +142,8 @@ def worker(processes: int | None, reload: bool, **options: Any) -> None:
         logs.configure(settings.log_level, settings.log_format)
     else:
         # A mistake is then reported once, rather than by each child over and over.
-        app, _ = settings.prepare()
-        if state_of(app).client.backend.description.startswith("memory:"):
+        loaded, _ = settings.prepare()
+        if state_of(loaded).client.backend.description.startswith("memory:"):
             raise ConfigurationError("processes can't share memory://; use sqlite:///jobs.db")
     sys.exit(supervisor.run())
 

@@ -79,10 +79,14 @@ class Guard:
             verdict = await run_in_threadpool(self._auth, request)
         if inspect.isawaitable(verdict):
             verdict = await verdict
-        if verdict and verdict is not True:
-            # A redirect to a login page is truthy too, and must not open the door.
-            log.error("the dashboard's auth must return a bool", got=type(verdict).__name__)
-        return verdict is True
+        return admits(verdict)
+
+
+def admits(verdict: object) -> bool:
+    """Only True does. A redirect to a login page is truthy too, and must not let anyone in."""
+    if verdict and verdict is not True:
+        log.error("the dashboard's access check must return a bool", got=type(verdict).__name__)
+    return verdict is True
 
 
 def _same_origin(headers: Headers) -> bool:

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import base64
 import hmac
-import ipaddress
 import os
+import secrets
 import signal
 import socket
 from contextlib import suppress
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlencode
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
+from starlette.responses import Response
 from starlette.types import ASGIApp
 
 from asyncqueue import App, ConfigurationError
@@ -35,10 +36,13 @@ def serve(
     token: str | None = None,
     read_only: bool = False,
 ) -> None:
-    """Serve the dashboard until the process is interrupted."""
-    dashboard = standalone(app, host=host, token=token, read_only=read_only)
+    """Serve the dashboard until the process is interrupted.
+
+    Without a `token` it makes one, and logs a link that signs in with it.
+    """
+    secret = token or secrets.token_urlsafe(24)
     config = uvicorn.Config(
-        dashboard,
+        standalone(app, token=secret, read_only=read_only),
         log_config=None,
         log_level="warning",
         access_log=False,
@@ -46,62 +50,62 @@ def serve(
     )
     with _listen(host, checks.integer("the port", port, 0, 65535)) as listener:
         address = f"[{host}]" if ":" in host else host
+        url = f"http://{address}:{listener.getsockname()[1]}/"
         # Once it has shut down, uvicorn raises the signal again; either one is a clean exit.
         with suppress(ValueError):  # not on the main thread, where no signal comes
             signal.signal(signal.SIGTERM, signal.default_int_handler)
         with suppress(KeyboardInterrupt):
-            log.info("dashboard started", url=f"http://{address}:{listener.getsockname()[1]}/")
+            log.info("dashboard started", url=url if token else f"{url}?token={secret}")
             uvicorn.Server(config).run([listener])
 
 
-def standalone(app: App, *, host: str, token: str | None, read_only: bool = False) -> ASGIApp:
-    """The dashboard with the access rules for a server bound to `host`."""
-    if not token and not _is_loopback(host):
-        raise ConfigurationError(
-            f"others could reach a dashboard on {checks.brief(host)}, so it needs a token; "
-            "pass --token, or leave it on 127.0.0.1"
-        )
+def standalone(app: App, *, token: str, read_only: bool = False) -> ASGIApp:
+    """The dashboard, for those who have the token: as a password, or from a link."""
+    secret = os.fsencode(token)
+    # Cookies ignore ports, so each token has a cookie of its own, which doesn't reveal it.
+    cookie = f"asyncqueue-{hmac.digest(secret, b'name', 'sha256').hex()[:8]}"
+    session = hmac.digest(secret, b"session", "sha256").hex()
 
     async def auth(request: Request) -> bool:
-        if token:
-            _check_token(request, token)
-        else:
-            _check_host(request)
-        return True
+        if _same(request.query_params.get("token", "").encode(), secret):
+            raise _sign_in(request, cookie, session)
+        if _same(request.cookies.get(cookie, "").encode(), session.encode()):
+            return True
+        if _same(_password(request), secret):
+            return True
+        raise HTTPException(
+            401,
+            "Open the link that `asyncqueue dashboard` printed, or sign in with any user name "
+            "and the dashboard's token as the password.",
+            {"www-authenticate": 'Basic realm="asyncqueue", charset="UTF-8"'},
+        )
 
     return create_dashboard(app, auth=auth, read_only=read_only)
 
 
-def _check_token(request: Request, token: str) -> None:
-    """A browser keeps Basic credentials to one origin and out of its history, unlike a link."""
+def _same(given: bytes, secret: bytes) -> bool:
+    return bool(given) and hmac.compare_digest(given, secret)
+
+
+def _sign_in(request: Request, cookie: str, session: str) -> HTTPException:
+    """A redirect that sets the cookie, and takes the token out of the address bar."""
+    response = Response()
+    response.set_cookie(cookie, session, httponly=True, secure=request.url.scheme == "https")
+    rest = urlencode([pair for pair in request.query_params.multi_items() if pair[0] != "token"])
+    page = quote(request.scope["path"].rpartition("/")[2])
+    location = f"./{page}?{rest}" if rest else f"./{page}"
+    headers = {"location": location, "set-cookie": response.headers["set-cookie"]}
+    return HTTPException(303, headers=headers)
+
+
+def _password(request: Request) -> bytes:
     scheme, _, value = request.headers.get("authorization", "").partition(" ")
-    given = b""
     if scheme.lower() == "bearer":
-        given = value.encode("latin-1")
-    elif scheme.lower() == "basic":
+        return value.encode("latin-1")
+    if scheme.lower() == "basic":
         with suppress(ValueError):
-            given = base64.b64decode(value).partition(b":")[2]
-    if not hmac.compare_digest(given, os.fsencode(token)):
-        raise HTTPException(
-            401,
-            "Sign in with any user name, and the dashboard's token as the password.",
-            {"www-authenticate": 'Basic realm="asyncqueue", charset="UTF-8"'},
-        )
-
-
-def _check_host(request: Request) -> None:
-    """Any web page can reach loopback by pointing a name of its own there; the name tells."""
-    with suppress(ValueError):
-        if _is_loopback(urlsplit(f"//{request.headers.get('host', '')}").hostname or ""):
-            return
-    raise HTTPException(400, "Without a token, this dashboard answers only to localhost.")
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
+            return base64.b64decode(value).partition(b":")[2]
+    return b""
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
+import inspect
+from collections.abc import Awaitable, Callable
 from functools import cache
 from typing import Any
 
+from asgiref.sync import async_to_sync
 from django.contrib import admin
 from django.db import connections, transaction
 from django.http import HttpRequest, HttpResponse
@@ -15,27 +17,30 @@ from django.views.decorators.csrf import csrf_exempt
 
 from asyncqueue.client import blocking
 from asyncqueue.dashboard import create_dashboard
+from asyncqueue.dashboard.guard import admits
 from asyncqueue.django.project import project_app
 
 __all__ = ["dashboard_urls"]
 
+Check = Callable[[HttpRequest], bool | Awaitable[bool]]
+
 
 def dashboard_urls(
-    *,
-    site: Any = admin.site,
-    can_view: Callable[[HttpRequest], bool] = lambda request: True,
-    can_change: Callable[[HttpRequest], bool] = lambda request: request.user.is_superuser,
+    *, site: Any = admin.site, can_view: Check | None = None, can_change: Check | None = None
 ) -> tuple[list[Any], str, str]:
     """For `path("admin/jobs/", dashboard_urls())`, which goes before the admin's own path.
 
-    Whoever may log in to `site` may look, and superusers may make changes. The two functions take
-    the request, and narrow or widen that among those who may log in.
+    Of those who may log in to `site`, superusers and holders of `asyncqueue.change_job` may do
+    everything, and holders of `asyncqueue.view_job` may look. The two functions replace those
+    rules. They take the request, may be async, and return True to admit it.
     """
 
     def view(request: HttpRequest, page: str = "") -> HttpResponse:
-        if not can_view(request):
+        changes = _passes(can_change, request) if can_change else _permitted("change", request)
+        views = _passes(can_view, request) if can_view else changes or _permitted("view", request)
+        if not views:
             return HttpResponse("You may not use this dashboard.", "text/plain", status=403)
-        dashboard = _dashboard(read_only=not can_change(request))
+        dashboard = _dashboard(read_only=not changes)
         # On the process's one background loop, since under WSGI each request would otherwise get
         # a loop of its own, and with it new connections to the store.
         return blocking.run(_ask(dashboard, _scope(request, page), request.body))
@@ -48,6 +53,19 @@ def dashboard_urls(
         guarded = transaction.non_atomic_requests(alias)(guarded)
     patterns = [re_path(r"^$", guarded, name="overview"), re_path(r"^(?P<page>.+)$", guarded)]
     return patterns, "asyncqueue", "asyncqueue"
+
+
+def _permitted(verb: str, request: Any) -> bool:
+    return bool(request.user.has_perm(f"asyncqueue.{verb}_job"))
+
+
+def _passes(check: Check, request: HttpRequest) -> bool:
+    verdict = check(request)
+    return admits(async_to_sync(_awaited)(verdict) if inspect.isawaitable(verdict) else verdict)
+
+
+async def _awaited(verdict: Awaitable[bool]) -> bool:
+    return await verdict
 
 
 @cache

@@ -42,6 +42,15 @@ async def blocking() -> None:
     time.sleep(600)
 
 
+@app.task(name="fork_and_hang")
+async def fork_and_hang(again: bool) -> None:
+    while True:
+        if not (child := os.fork()):
+            os._exit(0)
+        os.waitpid(child, 0)
+        time.sleep(0.1 if again else 600)
+
+
 @app.task(name="crash", retry=Retry(attempts=1))
 async def crash() -> None:
     os._exit(3)

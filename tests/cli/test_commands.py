@@ -5,7 +5,6 @@ import signal
 import sqlite3
 from contextlib import closing
 
-import httpx
 import pytest
 
 from asyncqueue import App, Cron, Limit, Retry, Worker, current_job
@@ -264,20 +263,6 @@ async def test_migrate_makes_the_schema_or_prints_it(make_app, cli, tmp_path, by
     else:
         assert "is at format" in cli("migrate").out
     assert (await make_app(migrate=False).enqueue("a")).created
-
-
-@on_sqlite
-@pytest.mark.slow
-async def test_the_dashboard_is_served_until_sigterm(app, store_url, prefix):
-    await app.enqueue("a", queue="hooks")
-    words = ["dashboard", "--port", "0", "--url", store_url, "--prefix", prefix]
-    with Python("-m", "asyncqueue", *words) as server:
-        url = (await server.logged("dashboard started"))["url"]
-        page = await eventually(
-            lambda: httpx.get(url, trust_env=False), ignore=[httpx.ConnectError]
-        )
-        assert "hooks" in page.text
-        assert await server.stop() == 0
 
 
 @on_sqlite

@@ -1,5 +1,9 @@
 """How `worker` finds its app and reads its options, and what it says when they are wrong."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 
 from asyncqueue import App
@@ -71,7 +75,8 @@ def test_every_flag_has_a_variable(run, write):
 
     for each in worker.params:
         name = each.opts[0].removeprefix("--").replace("-", "_")
-        assert each.envvar == f"ASYNCQUEUE_{name.upper()}"
+        if each.name not in ("named", "url", "prefix"):  # the app itself reads the last two
+            assert each.envvar == f"ASYNCQUEUE_{name.upper()}"
     write("tasks.py", SOURCE.format(queue="x"))
     env = {"ASYNCQUEUE_BURST": "true", "ASYNCQUEUE_CONCURRENCY": "7", "ASYNCQUEUE_LEASE": ""}
     assert started(run("worker", env=env))["concurrency"] == 7
@@ -98,6 +103,49 @@ async def test_url_and_prefix_replace_the_apps_own_even_in_handles_made_on_impor
         outcome = run("worker", "--burst", "--url", url, "--prefix", "other")
         assert await job.result(0) == 1
     assert "replaces the store" in outcome.err
+
+
+@pytest.mark.parametrize("command", [["worker", "--burst"], ["status"], ["enqueue", "t"]])
+@pytest.mark.parametrize(
+    ("variable", "value"), [("ASYNCQUEUE_URL", "sqlite:///b.db"), ("ASYNCQUEUE_PREFIX", "b")]
+)
+def test_a_variable_that_contradicts_the_code_is_named(refused, write, command, variable, value):
+    write("tasks.py", "from asyncqueue import App\napp = App('sqlite:///a.db', prefix='a')")
+    assert variable in refused(*command, env={variable: value})
+
+
+def test_a_producer_and_a_worker_agree_on_the_prefix_variable(run, write, tmp_path):
+    write(
+        "tasks.py",
+        """
+        from asyncqueue import App
+        app = App("sqlite:///jobs.db")
+        app.task(lambda: print("ran"), name="t")
+        if __name__ == "__main__":
+            app.enqueue_sync("t")
+        """,
+    )
+    env = {"ASYNCQUEUE_PREFIX": "shop"}
+    subprocess.run([sys.executable, "tasks.py"], cwd=tmp_path, env=os.environ | env, check=True)
+    assert run("worker", "--burst", env=env).out == "ran\n"
+
+
+@pytest.mark.parametrize(
+    "words",
+    [["worker", "proj.celery:app"], ["worker", "-A", "proj.celery"], ["-A", "proj", "worker"]],
+)
+def test_an_object_that_holds_an_app_is_served_with_celerys_flags(run, write, words):
+    write("proj/__init__.py", "")
+    write(
+        "proj/celery.py",
+        """
+        from types import SimpleNamespace
+        from asyncqueue import App
+        app = SimpleNamespace(asyncqueue=App("memory://"))
+        """,
+    )
+    line = started(run(*words, "-Q", "a,b", "-c", "3", "-l", "INFO", "--burst"))
+    assert (line["queues"], line["concurrency"]) == (["a", "b"], 3)
 
 
 @pytest.mark.parametrize(

@@ -76,6 +76,21 @@ def test_the_limit_is_on_one_job_and_allows_for_escapes():
     assert read(json.dumps([job] * 5).encode()) == [(1, job)] * 5
 
 
+@pytest.mark.parametrize("separators", [(",", ":"), (", ", ": ")])
+@pytest.mark.parametrize("options", [{}, {"task": "t", "id": 7, "headers": {"a": "b" * 900}}])
+def test_a_job_just_over_the_limit_is_refused_before_it_is_parsed(options, separators):
+    def entries(size):
+        arguments = {"rows": [[]] * (LIMIT // 3 - 100), "pad": ""}
+        arguments["pad"] = "x" * (size - len(json.dumps(arguments, separators=(",", ":"))))
+        job = {**options, "arguments": arguments} if options else arguments
+        stream = io.BytesIO(json.dumps(job, separators=separators).encode() + b"\n")
+        return list(jobfile.JobFile(io.BufferedReader(stream), LIMIT, list(options)))
+
+    assert len(entries(LIMIT)) == 1
+    with pytest.raises(InvalidArguments, match="longer than the limit"):
+        entries(LIMIT + 2)
+
+
 def test_carriage_returns_are_blank_lines():
     assert read(b"{}" + b"\r" * 100_000 + b"{}") == [(1, {}), (100_001, {})]
 

@@ -141,30 +141,23 @@ async def test_every_link_works_under_a_path(app, place):
     assert answer.url == f"{root}/workers?did=pause&n=1"
 
 
-@pytest.mark.parametrize(
-    ("host", "status"),
-    [
-        *((host, 200) for host in ["localhost:8765", "127.0.0.1", "[::1]:1"]),
-        *(
-            (host, 400)
-            for host in ["other.test", "localhost.other.test", "127.0.0.1.test", "[", ""]
-        ),
-    ],
-)
-async def test_without_a_token_the_server_answers_only_to_loopback_names(app, host, status):
-    web = client(standalone(app, host="127.0.0.1", token=None))
-    assert (await web.get("", headers={"host": host})).status_code == status
+async def test_a_link_with_the_token_signs_in_and_leaves_the_address_bar(app):
+    web = client(standalone(app, token="secret"))
+    for link in ("", "?token=", "?token=wrong", "static/base.css"):
+        assert (await web.get(link)).status_code == 401
+    answer = await web.get("tasks?range=day&token=secret")
+    assert (answer.status_code, answer.url) == (200, "http://localhost/tasks?range=day")
+    cookie = answer.history[0].headers["set-cookie"]
+    assert "HttpOnly" in cookie and "secret" not in cookie
+    assert await pause(web, app) == (200, True)
 
-
-@pytest.mark.parametrize("host", ["0.0.0.0", "::", "", "jobs.test"])
-@pytest.mark.parametrize("token", [None, ""])
-def test_any_other_address_needs_a_token(app, host, token):
-    with pytest.raises(ConfigurationError, match="needs a token"):
-        standalone(app, host=host, token=token)
+    other = client(standalone(app, token="another"))
+    other.cookies = web.cookies
+    assert (await other.get("")).status_code == 401
 
 
 async def test_the_token_is_a_password_or_a_bearer_token(app):
-    web = client(standalone(app, host="jobs.test", token="sé:cret"), base="http://jobs.test/")
+    web = client(standalone(app, token="sé:cret"), base="http://jobs.test/")
     for wrong in ("", "Bearer", "Bearer x", "Basic !", "Basic Og==", b"Basic \xff"):
         answer = await web.get("", headers={"authorization": wrong})
         assert answer.status_code == 401
@@ -181,7 +174,7 @@ async def test_a_port_in_use_is_named(app):
 
 
 @pytest.mark.slow
-async def test_the_command_serves_on_loopback_until_it_is_stopped(tmp_path):
+async def test_the_command_admits_only_those_who_have_its_printed_link(tmp_path):
     url = f"sqlite:///{tmp_path}/jobs.db"
     async with App(url) as app:
         await app.enqueue("t", queue="mail")
@@ -189,6 +182,7 @@ async def test_the_command_serves_on_loopback_until_it_is_stopped(tmp_path):
     with Process(command, cwd=tmp_path) as server:
         address = (await server.logged("dashboard started"))["url"]
         assert address.startswith("http://127.0.0.1:")
-        async with httpx.AsyncClient(trust_env=False, timeout=30) as web:
+        async with httpx.AsyncClient(trust_env=False, timeout=30, follow_redirects=True) as web:
+            assert (await web.get(address.partition("?")[0])).status_code == 401
             assert "mail has 1 waiting job" in text(await web.get(address))
         assert await server.stop() == 0

@@ -176,7 +176,7 @@ async def test_a_page_says_when_it_is_out_of_date_and_recovers(browser, redis_se
 
 
 async def test_a_token_works_without_scripts_and_not_from_another_sites_form(browser, app):
-    site = standalone(app, host="127.0.0.1", token="secret")
+    site = standalone(app, token="secret")
     login = {"http_credentials": {"username": "", "password": "secret"}}
     await app.enqueue("t")
     async with visit(browser, app, site=site, java_script_enabled=False, **login) as page:
