@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 import inspect
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 from asyncqueue.api import doctor, transfer
-from asyncqueue.api.call import Call, JobOptions, JobSpec, Options, spec_of
+from asyncqueue.api.call import Call, spec_of
 from asyncqueue.api.context import Middleware
 from asyncqueue.api.declaring import define_hook
-from asyncqueue.api.job import Job
+from asyncqueue.api.job import Job, handle_on
 from asyncqueue.api.limiter import Limiter, describe_limiters
+from asyncqueue.api.options import JobOptions, Options
 from asyncqueue.api.producer import Producer
 from asyncqueue.api.queue import Queue
+from asyncqueue.api.recording import recorded
 from asyncqueue.api.registry import TaskSet
 from asyncqueue.api.schedules import Plan, ScheduleInfo, Schedules
-from asyncqueue.api.state import AppState, Lifespan
-from asyncqueue.api.task import Hook, Task, definition_of
+from asyncqueue.api.spec import Enqueued, JobSpec
+from asyncqueue.api.state import AppState, Membership
+from asyncqueue.api.task import Hook, Task, definition_of, register
 from asyncqueue.api.transfer import Transferred
 from asyncqueue.client import Client
 from asyncqueue.errors import ConfigurationError
@@ -38,6 +40,11 @@ if TYPE_CHECKING:
 R = TypeVar("R")
 T = TypeVar("T")
 Stamp = TypeVar("Stamp", bound=Callable[[dict[str, str]], object])
+Lifespan = (
+    Callable[["App"], AbstractAsyncContextManager[Any]]
+    | Callable[[], AbstractAsyncContextManager[Any]]
+    | AbstractAsyncContextManager[Any]
+)
 
 
 class App(TaskSet):
@@ -46,7 +53,7 @@ class App(TaskSet):
     `url` is a store's URL or a redis-py asyncio client. Without one the app reads ASYNCQUEUE_URL,
     and failing that keeps its jobs in ./asyncqueue.db.
 
-    prefix         keeps apps apart on one server
+    prefix         keeps apps apart on one server; by default ASYNCQUEUE_PREFIX, or "asyncqueue"
     lifespan       an async context manager, or a function that makes one and may take the app;
                    each worker enters it once, and what it yields is `current_job().state`
     middleware     `async def middleware(job, call_next)` functions, outermost first
@@ -60,7 +67,7 @@ class App(TaskSet):
         self,
         url: str | Redis | RedisCluster | None = None,
         *,
-        prefix: str = "asyncqueue",
+        prefix: str | None = None,
         lifespan: Lifespan | None = None,
         middleware: Sequence[Middleware] = (),
         store_timeout: Duration = 10,
@@ -69,16 +76,9 @@ class App(TaskSet):
         migrate: bool = True,
     ) -> None:
         super().__init__()
-        if not isinstance(prefix, str) or not re.fullmatch(r"[A-Za-z0-9_.:-]{1,40}", prefix):
-            raise ConfigurationError(
-                "prefix must be 1 to 40 ASCII letters, digits and _ - . : "
-                f"got {checks.brief(prefix)}"
-            )
-        options = StoreOptions(
-            prefix=prefix, replicas=checks.integer("replicas", replicas, 0), migrate=migrate
-        )
+        options = StoreOptions(replicas=checks.integer("replicas", replicas, 0), migrate=migrate)
         timeout = checks.seconds("store_timeout", store_timeout, positive=True)
-        self._client = Client(url, options, timeout)
+        self._client = Client(url, prefix, options, timeout)
         self._producer = Producer(
             self._client, checks.integer("max_payload", max_payload, 2, 256 << 20)
         )
@@ -125,33 +125,37 @@ class App(TaskSet):
         if known := self._state.tasks.get(name):
             known.codec.validate(payload, arguments or {})
             defaults, decode = known.options, known.codec.decode_result
-        return Call(self._producer.check(JobSpec(name, payload, defaults.merge(options), decode)))
+        spec = JobSpec(name, payload, defaults.merge(options), decode)
+        return Call(self._producer.check(spec), Membership(name, self._state))
 
     async def enqueue(
         self, task: str, arguments: Mapping[str, Any] | None = None, **options: Unpack[JobOptions]
     ) -> Job[Any]:
         """Add a job by its task's name. This process needn't have the task's code."""
-        return await self._producer.send_one(spec_of(self.call(task, arguments, **options)))
+        spec = spec_of(self.call(task, arguments, **options))
+        return handle_on(self._state, spec, await self._producer.send_one(spec))
 
     def enqueue_sync(
         self, task: str, arguments: Mapping[str, Any] | None = None, **options: Unpack[JobOptions]
     ) -> Job[Any]:
         """`enqueue`, for synchronous code in any thread."""
-        return self._producer.send_sync([spec_of(self.call(task, arguments, **options))])[0]
+        return self.enqueue_many_sync([self.call(task, arguments, **options)])[0]
 
     async def enqueue_many(self, calls: Iterable[Call[R]]) -> list[Job[R]]:
         """Add many jobs, in order. All are checked first; they are then sent in batches."""
-        return await self._producer.send(_specs(calls))
+        specs = _specs(calls)
+        return self._handles(specs, await self._producer.send(specs))
 
     def enqueue_many_sync(self, calls: Iterable[Call[R]]) -> list[Job[R]]:
         """`enqueue_many`, for synchronous code in any thread."""
-        return self._producer.send_sync(_specs(calls))
+        specs = _specs(calls)
+        return self._handles(specs, self._producer.send_sync(specs))
 
     def queue(
         self, name: str = "default", *, limit: Limit | None = None, group_limit: Limit | None = None
     ) -> Queue:
         """A handle on a queue. Limits given here are declared, and workers apply them at start."""
-        queue = Queue(self._client, name)
+        queue = Queue(self._state, name)
         if limit is not None or group_limit is not None:
             before = self._state.limits.get(queue.name, Limits())
             self._state.limits[queue.name] = Limits(
@@ -165,15 +169,16 @@ class App(TaskSet):
         concurrency returns within `lease`."""
         return Limiter(self._client, name, limit, lease)
 
+    @recorded
     async def limiters(self) -> list[LimiterInfo]:
         """The limiters, and their groups, that have been in use lately; at most 500."""
         return await describe_limiters(self._client)
 
     async def queues(self) -> list[Queue]:
         """Every queue that the store knows or this app names, by name."""
-        stored = await self._client.ask(lambda store: store.queues())
-        return [self.queue(name) for name in sorted({*stored, *self._state.queue_names()})]
+        return [self.queue(name) for name in await self._queues()]
 
+    @recorded
     async def workers(self) -> list[WorkerInfo]:
         """The live workers, oldest first, with the jobs that they are running."""
         workers: dict[str, WorkerInfo] = {}
@@ -190,6 +195,7 @@ class App(TaskSet):
             for worker in sorted(workers.values(), key=lambda worker: worker.started_at)
         ]
 
+    @recorded
     async def schedule(self, id: str, cron: Cron, call: Call[Any]) -> None:
         """Add a schedule at run time, or replace the one with that id."""
         id = self._run_time_id(id)
@@ -202,10 +208,12 @@ class App(TaskSet):
         await Schedules(self._client, spec.options.queue).put({id: plan})
         await self._unschedule(id, spare=spec.options.queue)
 
+    @recorded
     async def unschedule(self, id: str) -> bool:
         """Remove a schedule. False if there was none. Jobs that it already made stay."""
         return await self._unschedule(self._run_time_id(id))
 
+    @recorded
     async def schedules(self) -> list[ScheduleInfo]:
         """Every stored schedule, by id. A declared one is stored when a worker starts."""
         found = [
@@ -215,23 +223,26 @@ class App(TaskSet):
         ]
         return sorted(found, key=lambda schedule: schedule.id)
 
+    @recorded
     async def prune(self) -> int:
         """Delete the jobs that outlived their retention, as workers do. Returns how many."""
         return sum([await queue.prune() for queue in await self.queues()])
 
+    @recorded
     async def diagnose(self) -> list[Finding]:
         """Check the store's set-up, a wake-up's round trip, and that queues have workers."""
         return await doctor.diagnose(self._client)
 
-    async def migrate(self, *, finish: bool = False) -> int:
+    @recorded
+    async def migrate(self) -> int:
         """Bring the store to this release's format, and return the format's number.
 
-        The previous release goes on working on it until `finish`, which turns on the features that
-        it would mishandle.
+        First use does this too, but not while a worker of an earlier format is alive.
         """
         async with self._client.session() as session:
-            return await session.store.migrate(finish=finish)  # it takes as long as it takes
+            return await session.store.migrate()  # with no timeout: a large store takes long
 
+    @recorded
     async def copy_to(self, other: App, /) -> Transferred:
         """Copy every job, schedule, pause and limit to another app's store; return how many jobs.
 
@@ -241,16 +252,24 @@ class App(TaskSet):
             raise ConfigurationError(
                 f"copy_to() takes an App, such as App(url), got a {type(other).__name__}"
             )
-        return transfer.reported(await transfer.copy_store(self._client, state_of(other).client))
+        return transfer.reported(await transfer.copy_store(self._client, other._client))
 
     def _add(
         self, tasks: dict[str, Task[..., Any]], crons: dict[str, tuple[Cron, Task[..., Any]]]
     ) -> None:
         super()._add(tasks, crons)
         for task in tasks.values():
-            self._state.register(definition_of(task))
+            register(task, self._state)
         for id, (cron, task) in crons.items():
             self._state.crons[id] = cron, definition_of(task)
+
+    def _handles(self, specs: Sequence[JobSpec], added: Sequence[Enqueued]) -> list[Job[Any]]:
+        return [handle_on(self._state, spec, job) for spec, job in zip(specs, added, strict=True)]
+
+    @recorded
+    async def _queues(self) -> list[str]:
+        stored = await self._client.ask(lambda store: store.queues())
+        return sorted({*stored, *self._state.queue_names()})
 
     def _run_time_id(self, id: str) -> str:
         if checks.name("a schedule's id", id) in self._crons:

@@ -69,7 +69,7 @@ def define_batch(
     definition.batch = BatchPolicy(
         size=checks.integer("a batch's size", size, 1, BATCH), wait=checks.seconds("wait", wait)
     )
-    definition.options = replace(definition.options, needs_upgrade="a batch task")
+    definition.options = replace(definition.options, batch=True)
     return definition
 
 
@@ -81,7 +81,7 @@ def define_workflow(function: Callable[..., Any], options: WorkflowOptions) -> T
         )
     limit = checks.size("max_history", options.get("max_history", MAX_HISTORY))
     definition.workflow = WorkflowPolicy(max_history=limit)
-    definition.options = replace(definition.options, workflow=True, needs_upgrade="a workflow")
+    definition.options = replace(definition.options, workflow=True)
     return definition
 
 

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from asyncqueue.api.call import JobSpec, Options
+from asyncqueue.api.options import Options
+from asyncqueue.api.spec import JobSpec
 from asyncqueue.values.codec import Codec
 from asyncqueue.values.retry import Requeue, Retry
-
-if TYPE_CHECKING:
-    from asyncqueue.api.state import AppState
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -48,8 +46,6 @@ class TaskDefinition:
     """An `on_failure` hook. Its one argument, `job`, is a `JobInfo`; its failure calls no hook."""
     failure_hooks: list[TaskDefinition] = field(default_factory=list)
     """This task's own hooks. The app's apply too."""
-    app: AppState | None = None
-    """Set once the task belongs to an app."""
 
     @property
     def queue(self) -> str:

@@ -16,7 +16,8 @@ class JobOptions(TypedDict, total=False):
     """The keywords of `task.options()`. None leaves an option as it was."""
 
     id: str | None
-    """Enqueueing an id that the queue already has, in any state, changes nothing."""
+    """Enqueueing an id that the queue already has, in any state, changes nothing. If the job
+    with that id is another task's, the enqueue raises `IdConflict`."""
     queue: str | None
     delay: Duration | None
     at: datetime | None
@@ -27,7 +28,10 @@ class JobOptions(TypedDict, total=False):
     tx: object
     """A database session or connection, in whose transaction the job is added."""
     key: str | None
-    """The job joins the task's pending job with this key, and never runs beside another."""
+    """The job is merged into the pending job of its task and group with this key, if there is one,
+    and never runs beside another."""
+    sequence: str | None
+    """The queue's jobs with this sequence run one at a time, in the order that they were stored."""
     debounce: Duration | None
     """With `key`: run this long after the latest enqueue, with its arguments."""
     max_wait: Duration | None
@@ -54,6 +58,7 @@ _CHECKS: dict[str, Callable[[Any], Any]] = {
     "timeout": lambda value: checks.seconds("timeout", value, positive=True),
     "tx": lambda value: value,
     "key": lambda value: checks.name("a job's key", value),
+    "sequence": lambda value: checks.name("a sequence's name", value),
     "debounce": _span("debounce"),
     "max_wait": _span("max_wait"),
     "throttle": _span("throttle"),
@@ -76,6 +81,7 @@ class Options:
     keep: float | None = None
     tx: object = None
     key: str | None = None
+    sequence: str = ""
     debounce: int | None = None
     max_wait: int | None = None
     throttle: int | None = None
@@ -83,8 +89,8 @@ class Options:
     expires_at: int | None = None
     headers: Mapping[str, str] | None = None
     workflow: bool = False
-    needs_upgrade: str = ""
-    """Names a feature of the job that the code of format 1 would mishandle, if it has one."""
+    batch: bool = False
+    """The job is an item of a batch task."""
 
     def merge(self, given: JobOptions) -> Options:
         for key in given.keys() - _CHECKS.keys():
@@ -98,8 +104,6 @@ class Options:
             changes["headers"] = checks.headers({**self.headers, **changes["headers"]})
         if "expires" in changes:
             changes |= _expiry(changes.pop("expires"))
-        if "key" in changes:
-            changes["needs_upgrade"] = "key="
         merged = replace(self, **changes)
         if contradiction := merged._contradiction():
             raise ConfigurationError(contradiction)
@@ -113,6 +117,12 @@ class Options:
             return f"{option}= needs a key=, which says which enqueues belong together"
         if self.key is not None and self.id is not None:
             return "give either id= or key=, not both: a key's jobs each get an id of their own"
+        if self.sequence and self.key is not None:
+            return "give either sequence= or key=, not both: a key merges jobs that a sequence runs"
+        if self.sequence and self.batch:
+            return (
+                "a batch task can't have sequence=, since its items run together; use a plain task"
+            )
         if self.debounce:
             if self.throttle:
                 return "give either debounce= or throttle=, not both"
@@ -133,5 +143,4 @@ def _expiry(expires: object) -> dict[str, Any]:
     return {
         "expires_at": checks.instant("expires", expires) if timed else None,
         "expires_in": None if timed else _span("expires")(expires),
-        "needs_upgrade": "expires=",
     }

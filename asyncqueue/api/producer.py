@@ -1,19 +1,19 @@
-"""The one path by which calls become jobs."""
+"""The one path by which calls become jobs: check them, run the hooks, and add them in batches."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from asyncqueue.api.call import JobSpec
 from asyncqueue.api.context import CURRENT
-from asyncqueue.api.job import Job
+from asyncqueue.api.recording import refuse_in_workflow
+from asyncqueue.api.spec import Enqueued, JobSpec
 from asyncqueue.client import Client, blocking
 from asyncqueue.durable.control.current import DURABLE
-from asyncqueue.errors import ConfigurationError, PayloadTooLarge
-from asyncqueue.stores.contract.records import Added, NewJob
+from asyncqueue.errors import IdConflict, PayloadTooLarge
+from asyncqueue.stores.contract.records import Added, IdTaken, NewJob
 from asyncqueue.stores.contract.store import BATCH, BATCH_BYTES
 from asyncqueue.values import checks
 from asyncqueue.values.meta import Meta
@@ -24,17 +24,15 @@ EnqueueHook = Callable[[Sequence[JobSpec], dict[str, str]], AbstractContextManag
 
 @dataclass(slots=True)
 class _Batch:
-    """Jobs that go to the store in one request, and their handles."""
+    """Jobs that go to the store in one request."""
 
     tx: object
     queue: str
-    jobs: list[NewJob]
-    handles: list[Job[Any]]
+    jobs: list[NewJob] = field(default_factory=list)
+    positions: list[int] = field(default_factory=list)
+    """Where each job stands among the calls that were given."""
     size: int = 0
-
-    def record(self, answers: Sequence[Added]) -> None:
-        for handle, answer in zip(self.handles, answers, strict=True):
-            _record(handle, answer)
+    answers: Sequence[Added] = ()
 
 
 class Producer:
@@ -52,44 +50,35 @@ class Producer:
             )
         return spec
 
-    async def send_one(self, spec: JobSpec) -> Job[Any]:
-        """Concurrent calls share a round trip."""
-        options = spec.options
-        if self.hooks or options.tx is not None or _inherits():
+    async def send_one(self, spec: JobSpec) -> Enqueued:
+        """`send` for one job. A job that needs no headers or transaction skips their set-up."""
+        if self.hooks or spec.options.tx is not None or _inherits():
             return (await self.send([spec]))[0]
-        new = self.check(spec).new_job({})
-        if options.needs_upgrade:
-            await self.client.require_upgrade(options.needs_upgrade)
-        job: Job[Any] = Job(self.client, options.queue, new.id, spec.decode)
-        _record(job, await self._add_one(options.queue, new))
-        return job
+        queue, job = spec.options.queue, self.check(spec).new_job({})
+        answer = await self._add_one(queue, job)
+        if isinstance(answer, IdTaken):
+            raise id_conflict(queue, job.id, job.task, answer)
+        return _enqueued(job, answer)
 
-    async def send(self, specs: Sequence[JobSpec]) -> list[Job[Any]]:
+    async def send(self, specs: Sequence[JobSpec]) -> Sequence[Enqueued]:
         """Check every job, and then add them in order."""
-        feature = self._check_all(specs)
+        self._check_all(specs)
         if workflow := DURABLE.get():
-            return await workflow.enqueue(specs)
-        if feature:
-            await self.client.require_upgrade(feature)
+            return [Enqueued(each.id, each.created) for each in await workflow.enqueue(specs)]
         with self.headers(specs) as headers:
-            handles, parts = self._split(specs, headers)
-            for part in parts:
-                part.record(await self._add(part))
-        return handles
+            batches = _split(specs, headers)
+            for batch in batches:
+                batch.answers = await self._add(batch)
+            return _collect(batches)
 
-    def send_sync(self, specs: Sequence[JobSpec]) -> list[Job[Any]]:
-        if DURABLE.get():
-            raise ConfigurationError(
-                "enqueue_sync() in a workflow would add its job again on each replay; "
-                "use `await task.enqueue()`, or move it into a step"
-            )
-        if feature := self._check_all(specs):
-            blocking.run(self.client.require_upgrade(feature))
+    def send_sync(self, specs: Sequence[JobSpec]) -> Sequence[Enqueued]:
+        refuse_in_workflow("enqueue_sync()", "use `await task.enqueue()`")
+        self._check_all(specs)
         with self.headers(specs) as headers:
-            handles, parts = self._split(specs, headers)
-            for part in parts:
-                part.record(self._add_sync(part))
-        return handles
+            batches = _split(specs, headers)
+            for batch in batches:
+                batch.answers = self._add_sync(batch)
+            return _collect(batches)
 
     @contextmanager
     def headers(self, specs: Sequence[JobSpec]) -> Iterator[Mapping[str, str]]:
@@ -101,49 +90,37 @@ class Producer:
                 stack.enter_context(hook(specs, headers))
             yield checks.headers(headers) if self.hooks else headers
 
-    def _check_all(self, specs: Sequence[JobSpec]) -> str:
-        """Returns the name of a feature that needs an upgraded store, if any job has one."""
-        feature = ""
+    def _check_all(self, specs: Sequence[JobSpec]) -> None:
+        tasks: dict[tuple[str, str], str] = {}
         for spec in specs:
-            feature = self.check(spec).options.needs_upgrade or feature
-        return feature
-
-    def _split(
-        self, specs: Sequence[JobSpec], headers: Mapping[str, str]
-    ) -> tuple[list[Job[Any]], list[_Batch]]:
-        extra: Meta = {"headers": dict(headers)} if headers else {}
-        handles: list[Job[Any]] = []
-        parts: list[_Batch] = []
-        filling: dict[tuple[int, str], _Batch] = {}  # by identity: a tx needn't be hashable
-        for spec in specs:
-            tx, queue, new = spec.options.tx, spec.options.queue, spec.new_job(extra)
-            part = filling.get(route := (id(tx), queue))
-            if part is None or len(part.jobs) == BATCH or part.size >= BATCH_BYTES:
-                parts.append(part := _Batch(tx, queue, [], []))
-                filling[route] = part
-            handle: Job[Any] = Job(self.client, queue, new.id, spec.decode)
-            handles.append(handle)
-            part.jobs.append(new)
-            part.handles.append(handle)
-            part.size += len(new.payload)
-        return handles, parts
+            queue, id = self.check(spec).options.queue, spec.options.id
+            if id is not None and (first := tasks.setdefault((queue, id), spec.task)) != spec.task:
+                raise id_conflict(queue, id, spec.task, IdTaken(first))
 
     async def _add_one(self, queue: str, job: NewJob) -> Added:
+        """Concurrent calls share a round trip."""
         return await self.client.with_retries(lambda session: session.adds.submit(queue, job))
 
-    async def _add(self, part: _Batch) -> Sequence[Added]:
-        if part.tx is not None:  # one try: only the caller can restart a transaction
+    async def _add(self, batch: _Batch) -> Sequence[Added]:
+        if batch.tx is not None:  # one try: only the caller can restart a transaction
             async with self.client.session() as session:
-                return await session.store.add_in(part.tx, part.queue, part.jobs)
-        if len(part.jobs) == 1:
-            return [await self._add_one(part.queue, part.jobs[0])]
-        return await self.client.ask(lambda store: store.add(part.queue, part.jobs))
+                return await session.store.add_in(batch.tx, batch.queue, batch.jobs)
+        if len(batch.jobs) == 1:
+            return [await self._add_one(batch.queue, batch.jobs[0])]
+        return await self.client.ask(lambda store: store.add(batch.queue, batch.jobs))
 
-    def _add_sync(self, part: _Batch) -> Sequence[Added]:
-        if part.tx is None:
-            return blocking.run(self._add(part))
-        add = blocking.run(self.client.ask(lambda store: store.prepare_sync(part.tx))).add
-        return add(part.queue, part.jobs)
+    def _add_sync(self, batch: _Batch) -> Sequence[Added]:
+        if batch.tx is None:
+            return blocking.run(self._add(batch))
+        writes = blocking.run(self.client.ask(lambda store: store.prepare_sync(batch.tx)))
+        return writes.add(batch.queue, batch.jobs)
+
+
+def id_conflict(queue: str, id: str, task: str, taken: IdTaken) -> IdConflict:
+    return IdConflict(
+        f"{task}(): the id {id!r} in queue {queue!r} belongs to a job of {taken.task}(); "
+        "give each task ids of its own, such as by putting its name in them"
+    )
 
 
 def _inherits() -> bool:
@@ -152,8 +129,41 @@ def _inherits() -> bool:
     return job is not None and ("headers" in job.meta or DURABLE.get() is not None)
 
 
-def _record(handle: Job[Any], answer: Added) -> None:
-    if isinstance(answer, str):
-        handle.id = answer
-    else:
-        handle.created = answer
+def _split(specs: Sequence[JobSpec], headers: Mapping[str, str]) -> list[_Batch]:
+    extra: Meta = {"headers": dict(headers)} if headers else {}
+    batches: list[_Batch] = []
+    filling: dict[tuple[int, str], _Batch] = {}  # by identity: a tx needn't be hashable
+    for position, spec in enumerate(specs):
+        tx, queue = spec.options.tx, spec.options.queue
+        batch = filling.get(route := (id(tx), queue))
+        if batch is None or len(batch.jobs) == BATCH or batch.size >= BATCH_BYTES:
+            batches.append(batch := _Batch(tx, queue))
+            filling[route] = batch
+        batch.jobs.append(spec.new_job(extra))
+        batch.positions.append(position)
+        batch.size += len(spec.payload)
+    return batches
+
+
+def _collect(batches: Sequence[_Batch]) -> list[Enqueued]:
+    """The store's answers, in the order of the calls. Raises `IdConflict`."""
+    found: dict[int, Enqueued] = {}
+    conflicts: list[IdConflict] = []
+    for batch in batches:
+        for position, job, answer in zip(batch.positions, batch.jobs, batch.answers, strict=True):
+            if isinstance(answer, IdTaken):
+                conflicts.append(id_conflict(batch.queue, job.id, job.task, answer))
+            else:
+                found[position] = _enqueued(job, answer)
+    if conflicts and len(conflicts) + len(found) > 1:
+        outcome = f"{len(conflicts):,} refused for this reason, {len(found):,} enqueued"
+        raise IdConflict(f"{conflicts[0]} (of the calls: {outcome})")
+    if conflicts:
+        raise conflicts[0]
+    return [found[position] for position in range(len(found))]
+
+
+def _enqueued(job: NewJob, answer: bool | str) -> Enqueued:
+    if answer is True:
+        return Enqueued(job.id, True, job.meta)
+    return Enqueued(answer or job.id, False)

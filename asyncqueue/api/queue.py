@@ -9,10 +9,12 @@ from datetime import datetime
 from typing import Any, TypedDict, Unpack
 
 from asyncqueue.api import transfer
-from asyncqueue.api.job import Job, describe
+from asyncqueue.api.job import Job
+from asyncqueue.api.reading import describe
+from asyncqueue.api.recording import recorded
 from asyncqueue.api.selection import UNFINISHED, Selection, Selector
+from asyncqueue.api.state import AppState
 from asyncqueue.api.transfer import Transferred
-from asyncqueue.client import Client
 from asyncqueue.client.presence import describe_workers
 from asyncqueue.errors import ConfigurationError
 from asyncqueue.stores.contract.records import QueueState
@@ -27,6 +29,7 @@ from asyncqueue.values.model import (
     JobInfo,
     JobPage,
     Sample,
+    SequenceInfo,
     State,
     TaskSample,
     WorkerInfo,
@@ -57,6 +60,10 @@ class QueueInfo:
     """How many of the scheduled jobs wait for a running job with their key."""
     claimable_age: float | None = None
     """Like `oldest_age`, among the jobs that only want a free worker."""
+    behind_sequence: int = 0
+    """How many of the scheduled jobs wait for their turn in a sequence."""
+    blocked_sequences: int = 0
+    """How many sequences are held up by a failed job."""
 
 
 class Filters(TypedDict, total=False):
@@ -64,6 +71,7 @@ class Filters(TypedDict, total=False):
 
     task: str | None
     group: str | None
+    sequence: str | None
     where: Mapping[str, Any] | None
     """Arguments and their values, such as `{"order": 7}` or `{"order.id": 7}`."""
     error: str | None
@@ -73,8 +81,9 @@ class Filters(TypedDict, total=False):
 class Queue:
     """Get one from `app.queue(name)`."""
 
-    def __init__(self, client: Client, name: str) -> None:
-        self._client = client
+    def __init__(self, app: AppState, name: str) -> None:
+        self._app = app
+        self._client = getattr(app, "client", app)
         self.name = checks.name("a queue's name", name)
 
     def __repr__(self) -> str:
@@ -82,12 +91,14 @@ class Queue:
 
     def job(self, id: str) -> Job[Any]:
         """A handle on any job in this queue. Its result is plain JSON data."""
-        return Job(self._client, self.name, checks.name("a job's id", id))
+        return Job(self._app, self.name, checks.name("a job's id", id))
 
+    @recorded
     async def counts(self) -> dict[State, int]:
         """How many jobs are in each state."""
         return (await self._inspect()).counts
 
+    @recorded
     async def info(self) -> QueueInfo:
         """Counts, settings and live workers."""
         state = await self._inspect()
@@ -106,34 +117,40 @@ class Queue:
             suspended=state.suspended,
             behind_key=state.behind_key,
             claimable_age=_age(state.oldest_claimable_at, state.now),
+            behind_sequence=state.behind_sequence,
+            blocked_sequences=state.blocked_sequences,
         )
 
+    @recorded
     async def history(self, *, minutes: int = 60) -> list[Sample]:
         """What happened in each of the last minutes, up to a day's. Quiet ones are left out."""
         checks.integer("minutes", minutes, 1, HISTORY_MINUTES)
         return await self._client.ask(lambda store: store.queue_stats(self.name, minutes))
 
+    @recorded
     async def tasks(self) -> list[str]:
         """The names of the tasks that have had attempts here in the last day."""
         return await self._client.ask(lambda store: store.tasks_with_stats(self.name))
 
+    @recorded
     async def task_history(self, task: str, *, minutes: int = 60) -> list[TaskSample]:
         """Like `history`, for one task and with its run times. Workers report every few seconds."""
         task = checks.name("a task's name", task)
         checks.integer("minutes", minutes, 1, HISTORY_MINUTES)
-        tallies = await self._client.ask(lambda store: store.task_stats(self.name, task, minutes))
+        rows = await self._client.ask(lambda store: store.task_stats(self.name, task, minutes))
         return [
             TaskSample(
-                at=checks.to_datetime(tally.minute * 60_000),
-                completed=tally.completed,
-                failed=tally.failed,
-                retried=tally.retried,
-                ran=tally.ran / 1e6,
-                longest=tally.longest / 1e6,
+                at=checks.to_datetime(row.minute * 60_000),
+                completed=row.completed,
+                failed=row.failed,
+                retried=row.retried,
+                ran=row.ran / 1e6,
+                longest=row.longest / 1e6,
             )
-            for tally in tallies
+            for row in rows
         ]
 
+    @recorded
     async def groups(self, *, limit: int = 10) -> list[GroupInfo]:
         """The groups with the largest backlogs, largest first."""
         checks.integer("limit", limit, 1, BATCH)
@@ -150,15 +167,31 @@ class Queue:
             for group in groups
         ]
 
+    @recorded
+    async def sequence(self, name: str) -> SequenceInfo | None:
+        """Whose turn it is in a sequence, and how many jobs wait. None if it has no jobs."""
+        found = await self._sequences([checks.name("a sequence's name", name)], 1)
+        return found[0] if found else None
+
+    @recorded
+    async def blocked_sequences(self, *, limit: int = 50) -> list[SequenceInfo]:
+        """The sequences that a failed job holds up, longest blocked first."""
+        return await self._sequences(None, checks.integer("limit", limit, 1, BATCH))
+
     async def jobs(
         self, state: State | None = None, *, reverse: bool = False, **filters: Unpack[Filters]
     ) -> AsyncIterator[JobInfo]:
         """The jobs in one state or in all, read a page at a time. See `page`."""
-        selection = self._select(STATES if state is None else (state,), filters)
-        async for page in selection.pages(reverse=reverse):
-            for job in page:
-                yield describe(self.name, job)
+        for each in STATES if state is None else (state,):
+            cursor = None
+            while True:
+                page = await self.page(each, cursor=cursor, limit=BATCH, reverse=reverse, **filters)
+                for job in page.jobs:
+                    yield job
+                if (cursor := page.cursor) is None:
+                    break
 
+    @recorded
     async def page(
         self,
         state: State,
@@ -182,6 +215,7 @@ class Queue:
         jobs, cursor = await selection.page(state, cursor or None, limit, reverse)
         return JobPage(jobs=tuple(describe(self.name, job) for job in jobs), cursor=cursor)
 
+    @recorded
     async def pause(self, *, duration: Duration | None = None) -> None:
         """Stop every worker from starting this queue's jobs, for `duration` or until `resume()`.
 
@@ -190,45 +224,61 @@ class Queue:
         span = None
         if duration is not None:
             span = checks.millis(checks.seconds("duration", duration, positive=True))
-            await self._client.require_upgrade("a timed pause")
         await self._client.ask(lambda store: store.set_paused(self.name, True, span))
 
+    @recorded
     async def resume(self) -> None:
         await self._client.ask(lambda store: store.set_paused(self.name, False))
 
-    async def cancel_jobs(self, state: State | None = None, **filters: Unpack[Filters]) -> int:
-        """Cancel the unfinished jobs, in one state or in all, and return how many there were."""
+    @recorded
+    async def cancel_jobs(
+        self, state: State | None = None, *, force: bool = False, **filters: Unpack[Filters]
+    ) -> int:
+        """Cancel the unfinished jobs, in one state or in all, and return how many there were.
+
+        Workflows clean up first, unless `force` is given; see `Job.cancel`.
+        """
         if state in FINISHED:
             raise ConfigurationError(f"{state} jobs have finished; to delete them, use purge()")
         states = UNFINISHED if state is None else (state,)
-        return await self._select(states, filters).apply("cancel")
+        return await self._select(states, filters).apply(
+            "cancel", force=checks.boolean("force", force)
+        )
 
+    @recorded
     async def retry_failed(self, **filters: Unpack[Filters]) -> int:
-        """Run the dead letters afresh, each once, and return how many there were."""
+        """Run the dead letters afresh, each once, and return how many there were.
+
+        A job that was skipped stays failed, since it would now run out of its sequence's order.
+        """
         return await self._select(("failed",), filters).apply("retry")
 
+    @recorded
     async def purge(self, state: State, **filters: Unpack[Filters]) -> int:
         """Delete the jobs in a state, and return how many there were."""
         if state == "active":
             raise ConfigurationError("active jobs can't be purged; cancel them, or let them finish")
         return await self._select((state,), filters).apply("delete")
 
+    @recorded
     async def move(
         self, to: str | Queue, /, state: State | None = None, **filters: Unpack[Filters]
     ) -> Transferred:
         """Move jobs, in one state or in all, to another queue as they are; return how many.
 
-        Active and keyed jobs, workflows and their children stay, and so does a job whose id the
-        other queue has; the result's `skipped` counts them. If it is interrupted, run it again.
+        Jobs that are active, keyed or in a sequence stay, and so do workflows, their children, and
+        jobs whose ids the other queue has. The result's `skipped` counts them.
         """
         name = checks.name("a queue's name", to.name if isinstance(to, Queue) else to)
         selector = _selector(STATES if state is None else (state,), filters)
-        return transfer.reported(await transfer.move(self._client, self.name, name, selector))
+        return transfer.reported(await transfer.move(self._app, self.name, name, selector))
 
+    @recorded
     async def remove(self) -> bool:
         """Forget the queue. False if it has a job, a schedule or a live worker."""
         return await self._client.ask(lambda store: store.remove(self.name))
 
+    @recorded
     async def prune(self) -> int:
         """Delete the jobs that outlived their retention, as workers do. Returns how many."""
         total = 0
@@ -239,6 +289,7 @@ class Queue:
                 return total
             await asyncio.sleep(0)
 
+    @recorded
     async def set_limits(
         self, *, limit: Limit | None = None, group_limit: Limit | None = None
     ) -> None:
@@ -253,15 +304,25 @@ class Queue:
         )
         await self._client.ask(lambda store: store.set_limits(self.name, "override", limits))
 
+    @recorded
     async def reset_limits(self) -> None:
         """Return to the limits in the code."""
         await self._client.ask(lambda store: store.set_limits(self.name, "override", None))
+
+    async def _sequences(self, names: list[str] | None, limit: int) -> list[SequenceInfo]:
+        found = await self._client.ask(
+            lambda store: store.sequences(self.name, names=names, limit=limit)
+        )
+        return [
+            SequenceInfo(name=each.name, job=each.job, blocked=each.blocked, behind=each.behind)
+            for each in found
+        ]
 
     async def _inspect(self) -> QueueState:
         return await self._client.ask(lambda store: store.inspect(self.name))
 
     def _select(self, states: tuple[State, ...], filters: Filters) -> Selection:
-        return Selection(self._client, self.name, _selector(states, filters))
+        return Selection(self._app, self.name, _selector(states, filters))
 
 
 def _selector(states: tuple[State, ...], filters: Filters) -> Selector:

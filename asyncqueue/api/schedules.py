@@ -10,11 +10,12 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from operator import methodcaller
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, PlainSerializer, PlainValidator
 
-from asyncqueue.api.call import JobSpec, Options
+from asyncqueue.api.options import Options
+from asyncqueue.api.spec import JobSpec
 from asyncqueue.client import Client
 from asyncqueue.client.batching import batches
 from asyncqueue.errors import ConfigurationError
@@ -25,6 +26,13 @@ from asyncqueue.values.cron import CatchUp, Cron, plain_expression, tick_after
 from asyncqueue.values.data import decode_data
 from asyncqueue.values.model import State
 
+_RecordedCron = Annotated[
+    Cron,
+    PlainSerializer(lambda cron: {**_timing(cron), "tz": str(cron.tz)}),
+    PlainValidator(lambda fields: Cron(**fields)),
+]
+"""A `Cron` in the form in which a workflow's history keeps it."""
+
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class ScheduleInfo:
@@ -34,7 +42,7 @@ class ScheduleInfo:
     queue: str
     task: str
     arguments: dict[str, Any]
-    cron: Cron
+    cron: _RecordedCron
     declared: bool
     """Whether it comes from `@app.cron` rather than from `app.schedule()`."""
     next_at: datetime
@@ -77,6 +85,7 @@ class Plan(BaseModel, frozen=True, defer_build=True, extra="allow"):
     """From each tick."""
     headers: dict[str, str] | None = None
     workflow: bool = False
+    sequence: str = ""
 
     @classmethod
     def of(cls, cron: Cron, spec: JobSpec) -> Plan:
@@ -106,6 +115,7 @@ class Plan(BaseModel, frozen=True, defer_build=True, extra="allow"):
             expires_in=options.expires_in,
             headers=dict(options.headers) if options.headers else None,
             workflow=options.workflow,
+            sequence=options.sequence,
         )
 
     @classmethod
@@ -123,12 +133,6 @@ class Plan(BaseModel, frozen=True, defer_build=True, extra="allow"):
             catch_up=self.catch_up,
             overlap=self.overlap,
         )
-
-    @property
-    def needs_upgrade(self) -> str:
-        """Names a feature of its jobs that the code of format 1 would leave out, if any."""
-        features = {"key=": self.key, "expires=": self.expires_in, "a workflow": self.workflow}
-        return next((name for name, used in features.items() if used), "")
 
     def job(self, tick: int) -> NewJob:
         keep = self.keep
@@ -148,7 +152,7 @@ class Plan(BaseModel, frozen=True, defer_build=True, extra="allow"):
             expires_at=self.expires_in and tick + self.expires_in,
             headers=self.headers,
             workflow=self.workflow,
-            needs_upgrade=self.needs_upgrade,
+            sequence=self.sequence,
         )
         spec = JobSpec(self.task, self.payload.encode(), options, decode_data)
         return spec.new_job({"tick": tick})
@@ -163,6 +167,15 @@ class Plan(BaseModel, frozen=True, defer_build=True, extra="allow"):
         cursor = old.cursor if old and owed else tick_after(self.cron(), now)
         last = {"last_job": old.last_job, "last_tick": old.last_tick} if old else {}
         return self.model_copy(update={"cursor": cursor, **last})
+
+
+def _timing(cron: Cron) -> dict[str, Any]:
+    return {
+        "expression": cron.expression,
+        "every": checks.optional_seconds("every", cron.every),
+        "catch_up": cron.catch_up,
+        "overlap": cron.overlap,
+    }
 
 
 class Schedules:
@@ -206,9 +219,6 @@ class Schedules:
 
     async def put(self, plans: dict[str, Plan]) -> None:
         """Add or replace schedules, trying again wherever a tick got in between."""
-        for plan in plans.values():
-            if plan.needs_upgrade:
-                await self._client.require_upgrade(f"a schedule with {plan.needs_upgrade}")
         pending = list(plans)
         while pending:
             ids, pending = pending[:BATCH], pending[BATCH:]

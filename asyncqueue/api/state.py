@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from asyncqueue.api.context import JobContext, Middleware
 from asyncqueue.api.definition import TaskDefinition
@@ -16,14 +15,6 @@ from asyncqueue.errors import ConfigurationError
 from asyncqueue.values.cron import Cron
 from asyncqueue.values.limits import Limits
 
-if TYPE_CHECKING:
-    from asyncqueue.api.app import App
-
-Lifespan = (
-    Callable[["App"], AbstractAsyncContextManager[Any]]
-    | Callable[[], AbstractAsyncContextManager[Any]]
-    | AbstractAsyncContextManager[Any]
-)
 Observer = Callable[[JobContext, str, float, float], None]
 """Hears how each attempt ended (completed, retried, failed, snoozed, suspended, released, or lost
 with its lock), how many seconds it had waited, and how many it ran."""
@@ -33,7 +24,8 @@ with its lock), how many seconds it had waited, and how many it ran."""
 class AppState:
     client: Client
     producer: Producer
-    lifespan: Lifespan | None
+    lifespan: object
+    """As it was given to `App`."""
     middleware: list[Middleware]
     tasks: dict[str, TaskDefinition] = field(default_factory=dict)
     """Everything that a worker can run, hooks included."""
@@ -46,11 +38,11 @@ class AppState:
     overrides: dict[Callable[..., Any], Callable[..., Any]] = field(default_factory=dict)
     """Dependencies that a `Harness` has replaced."""
     workflows: WorkflowSettings = field(default_factory=WorkflowSettings)
-    loader: Callable[[], App] | None = None
+    loader: Callable[[], Any] | None = None
     """A picklable function that gives this app in a new process, where no module holds it."""
 
     def register(self, task: TaskDefinition) -> None:
-        self.tasks[task.name], task.app = task, self
+        self.tasks[task.name] = task
         task.failure_hooks = [self.register_hook(hook) for hook in task.failure_hooks]
 
     def register_hook(self, hook: TaskDefinition) -> TaskDefinition:
@@ -58,10 +50,25 @@ class AppState:
         known = self.tasks.setdefault(hook.name, hook)
         if known.function != hook.function:
             raise ConfigurationError(f"two hooks are named {hook.name!r}; rename one function")
-        known.app = self
         return known
 
     def queue_names(self) -> list[str]:
         """The queues that a worker serves by default."""
         tasks = (task.queue for task in self.tasks.values() if not task.is_hook)
         return list(dict.fromkeys([*tasks, *self.limits, *self.queues]))
+
+
+@dataclass(slots=True)
+class Membership:
+    """The app that a task belongs to. A task and the handles made from it share one of these, since
+    a `TaskSet`'s tasks may be used before an app includes them."""
+
+    task: str
+    app: AppState | None = None
+
+    def require(self) -> AppState:
+        if self.app is None:
+            raise ConfigurationError(
+                f"task {self.task!r} belongs to no app yet; call app.include() with its TaskSet"
+            )
+        return self.app

@@ -8,13 +8,14 @@ import sys
 from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, Self, TypeVar, Unpack, overload
 
-from asyncqueue.api.call import Call, JobOptions, Options
+from asyncqueue.api.call import Call
 from asyncqueue.api.declaring import Declared, define_hook
 from asyncqueue.api.definition import TaskDefinition
 from asyncqueue.api.dependencies import inject
-from asyncqueue.api.job import Job
-from asyncqueue.api.producer import Producer
-from asyncqueue.errors import ConfigurationError
+from asyncqueue.api.job import Job, handle_on
+from asyncqueue.api.options import JobOptions, Options
+from asyncqueue.api.spec import JobSpec
+from asyncqueue.api.state import AppState, Membership
 from asyncqueue.values import checks, signatures
 from asyncqueue.values.retry import Requeue, Retry
 
@@ -27,38 +28,39 @@ Hook = TypeVar("Hook", bound=Callable[..., Any])
 class Enqueuer(Generic[P, R]):
     """A task with options."""
 
-    def __init__(self, definition: TaskDefinition, options: Options) -> None:
+    def __init__(
+        self, definition: TaskDefinition, options: Options, membership: Membership
+    ) -> None:
         self._definition = definition
         self._options = options
+        self._membership = membership
 
     def options(self, **options: Unpack[JobOptions]) -> Enqueuer[P, R]:
         """The same task with other options for its jobs. The original doesn't change."""
-        return Enqueuer(self._definition, self._options.merge(options))
+        return Enqueuer(self._definition, self._options.merge(options), self._membership)
 
     def call(self, /, *args: P.args, **kwargs: P.kwargs) -> Call[R]:
         """Check and encode the arguments, for `app.enqueue_many` or `app.schedule`."""
-        return Call(self._definition.spec(args, kwargs, self._options))
+        return Call(self._spec(args, kwargs), self._membership)
 
     async def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
         """Add a job. Once this returns, the store has it."""
-        return await self._producer().send_one(self._definition.spec(args, kwargs, self._options))
+        app, spec = self._membership.require(), self._spec(args, kwargs)
+        return handle_on(app, spec, await app.producer.send_one(spec))
 
     def enqueue_sync(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
         """`enqueue`, for synchronous code in any thread."""
-        return self._producer().send_sync([self._definition.spec(args, kwargs, self._options)])[0]
+        app, spec = self._membership.require(), self._spec(args, kwargs)
+        return handle_on(app, spec, app.producer.send_sync([spec])[0])
 
     def job(self, id: str) -> Job[R]:
-        """A handle on this task's job with that id."""
-        id, decode = checks.name("a job's id", id), self._definition.codec.decode_result
-        return Job(self._producer().client, self._options.queue, id, decode)
+        """A handle on this task's job with that id. It never finds another task's."""
+        id, task = checks.name("a job's id", id), self._definition
+        app = self._membership.require()
+        return Job(app, self._options.queue, id, task.codec.decode_result, task.name)
 
-    def _producer(self) -> Producer:
-        if self._definition.app is None:
-            raise ConfigurationError(
-                f"task {self._definition.name!r} belongs to no app yet; "
-                "call app.include() with its TaskSet"
-            )
-        return self._definition.app.producer
+    def _spec(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> JobSpec:
+        return self._definition.spec(args, kwargs, self._options)
 
 
 class _Setting(Generic[T]):
@@ -88,7 +90,7 @@ class Task(Enqueuer[P, R], Declared):
     keep_failed = _Setting[float | None]()
 
     def __init__(self, definition: TaskDefinition) -> None:
-        super().__init__(definition, definition.options)
+        super().__init__(definition, definition.options, Membership(definition.name))
         functools.update_wrapper(self, definition.function, updated=())
         self.__name__ = signatures.named(definition.function).__name__
         if sys.version_info >= (3, 12) and definition.is_async:
@@ -104,8 +106,8 @@ class Task(Enqueuer[P, R], Declared):
     def on_failure(self, hook: Hook, /) -> Hook:
         """Run `hook(job: JobInfo)`, as a job, for each of this task's jobs that becomes failed."""
         definition, added = self._definition, define_hook(hook)
-        if definition.app is not None:
-            added = definition.app.register_hook(added)
+        if app := self._membership.app:
+            added = app.register_hook(added)
         if all(each.function != hook for each in definition.failure_hooks):
             definition.failure_hooks.append(added)
         return hook
@@ -119,8 +121,8 @@ class Task(Enqueuer[P, R], Declared):
 
     def _direct(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Call the function, with the dependencies that the caller hasn't passed."""
-        definition = self._definition
-        function = inject(definition.function, definition.app.overrides if definition.app else {})
+        app = self._membership.app
+        function = inject(self._definition.function, app.overrides if app else {})
         return function(*args, **kwargs)
 
 
@@ -141,6 +143,11 @@ class BatchTask(Task[[T], R]):
 
 def definition_of(task: Enqueuer[..., Any]) -> TaskDefinition:
     return task._definition
+
+
+def register(task: Task[..., Any], app: AppState) -> None:
+    task._membership.app = app
+    app.register(task._definition)
 
 
 def wrap(definition: TaskDefinition) -> Task[..., Any]:

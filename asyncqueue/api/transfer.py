@@ -7,8 +7,9 @@ from collections.abc import Mapping, Sequence
 from typing import Self
 
 from asyncqueue.api.moving import restore, start_moves
-from asyncqueue.api.schedules import Plan, Schedules
+from asyncqueue.api.schedules import Schedules
 from asyncqueue.api.selection import BULK_BATCH, OnProgress, Selection, Selector
+from asyncqueue.api.state import AppState
 from asyncqueue.client import Client
 from asyncqueue.durable.control import outbox
 from asyncqueue.errors import ConfigurationError
@@ -19,6 +20,7 @@ from asyncqueue.stores.contract.transfer import JobCopy
 from asyncqueue.values import meta
 from asyncqueue.values.model import State
 
+CHANGED = "changed meanwhile"
 _TAKEN = "the id is taken"
 _COPY_ORDER: tuple[State, ...] = (
     *("active", "waiting", "scheduled"),  # active jobs first, to be at the front of their lanes
@@ -38,7 +40,7 @@ class Transferred(int):
 
 
 async def move(
-    client: Client,
+    app: AppState,
     queue: str,
     to: str,
     selector: Selector,
@@ -46,12 +48,13 @@ async def move(
     most: int | None = None,
     progress: OnProgress | None = None,
 ) -> Transferred:
+    client = getattr(app, "client", app)
     if to == queue:
         raise ConfigurationError(f"these jobs are in queue {to!r} already; name another queue")
     await outbox.deliver(client, queue)  # an interrupted move's jobs come first, to keep the order
     moved = 0
     skipped: Counter[str] = Counter()
-    async for page in Selection(client, queue, selector).existing(most):
+    async for page in Selection(app, queue, selector).existing(most):
         taken = await _ids_in(client, to, page)
         movable = []
         for copy in await _export(client, queue, page):
@@ -63,7 +66,7 @@ async def move(
         started = await start_moves(client, queue, to, movable)
         await outbox.deliver(client, queue)
         moved += started
-        skipped["changed meanwhile"] += len(movable) - started
+        skipped[CHANGED] += len(movable) - started
         if progress:
             progress(moved)
     return Transferred(moved, skipped)
@@ -75,7 +78,7 @@ def _why_it_stays(copy: JobCopy, seen_as: State) -> str | None:
     if copy.job.state == "active":
         return "active"
     if copy.job.state != seen_as:
-        return "changed meanwhile"
+        return CHANGED
     if copy.job.key is not None:
         return "keyed"
     if copy.journal or copy.callbacks or "workflow" in facts or "parent" in facts:
@@ -140,8 +143,6 @@ async def _copy_settings(source: Client, target: Client, queue: str) -> None:
         await target.ask(lambda store: store.set_limits(queue, "override", state.override))
     if state.paused:
         left = None if state.paused_until is None else max(1, state.paused_until - state.now)
-        if left:
-            await target.require_upgrade("a timed pause")
         await target.ask(lambda store: store.set_paused(queue, True, left))
 
 
@@ -149,15 +150,11 @@ async def _copy_schedules(source: Client, target: Client, queue: str) -> None:
     """A schedule that the target has already stays as it is there."""
     schedules = Schedules(target, queue)
     async for stored in Schedules(source, queue).all():
-        if (plan := Plan.read(stored)) and plan.needs_upgrade:
-            await target.require_upgrade(f"a schedule with {plan.needs_upgrade}")
         await schedules.write([ScheduleWrite(stored.id, None, stored)])
 
 
 async def _copy_jobs(source: Client, target: Client, queue: str, copies: list[JobCopy]) -> int:
     """Returns how many were refused."""
-    if any(_needs_upgrade(copy) for copy in copies):
-        await target.require_upgrade("a job with a key, an expiry or a workflow")
     refused = {copy.job.id for copy in await restore(target, queue, copies)}
     for copy in copies:
         for topic in () if copy.job.id in refused else copy.journal:
@@ -167,12 +164,6 @@ async def _copy_jobs(source: Client, target: Client, queue: str, copies: list[Jo
             ):
                 read = JournalRead(read.job, topic, read.start + count)
     return len(refused)
-
-
-def _needs_upgrade(copy: JobCopy) -> bool:
-    job = copy.job
-    used = (job.key, job.expires_at, copy.journal, copy.callbacks, copy.suspension)
-    return any(used) or "workflow" in meta.load(job.meta)
 
 
 async def _copy_entries(source: Client, target: Client, queue: str, read: JournalRead) -> int:

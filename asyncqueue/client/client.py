@@ -1,42 +1,55 @@
-"""The backend behind an app, and the patience that callers have with it."""
+"""The backend behind an app, and how long a request keeps trying to reach it."""
 
 from __future__ import annotations
 
 import asyncio
 import os
+import re
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from functools import cached_property
 from typing import TypeVar
 
 from asyncqueue.client.session import Session
-from asyncqueue.errors import IncompatibleStore, StoreUnavailable
+from asyncqueue.errors import ConfigurationError, StoreUnavailable
 from asyncqueue.logs import log
 from asyncqueue.stores import load_backend, package_for
-from asyncqueue.stores.contract.store import FORMAT, Backend, Store, StoreOptions
+from asyncqueue.stores.contract.store import Backend, Store, StoreOptions
+from asyncqueue.values import checks
 from asyncqueue.values.backoff import backoff
 
 T = TypeVar("T")
 
 _DEFAULT_FILE = "asyncqueue.db"
+_PREFIX_VARIABLE = "ASYNCQUEUE_PREFIX"
 
 
 class Client:
     """`target` is a URL, a redis-py client, a ready backend, None for the environment's, or a
-    function that gives one of these on first use."""
+    function that gives one of these on first use. A `prefix` of None is the environment's."""
 
-    def __init__(self, target: object, options: StoreOptions, timeout: float) -> None:
+    def __init__(
+        self, target: object, prefix: str | None, options: StoreOptions, timeout: float
+    ) -> None:
         if target is not None and not callable(target):
             package_for(target)
-        self.options = options
+        self.given_prefix = prefix if prefix is None else _check_prefix("prefix", prefix)
+        self._options = options
         self.timeout = timeout
         self._target = target
         self._loaded: list[Backend] = []
-        self._upgraded = False
         self._sessions: dict[asyncio.AbstractEventLoop, Session] = {}
 
     @property
     def target(self) -> object:
         return self._target() if callable(self._target) else self._target
+
+    @cached_property
+    def options(self) -> StoreOptions:
+        """Like the URL, the prefix is read on first use, when a program has loaded its settings."""
+        variable = os.environ.get(_PREFIX_VARIABLE, "").strip()
+        prefix = self.given_prefix or (variable and _check_prefix(_PREFIX_VARIABLE, variable))
+        return replace(self._options, prefix=prefix or self._options.prefix)
 
     @property
     def backend(self) -> Backend:
@@ -57,11 +70,16 @@ class Client:
         self, target: object = None, *, prefix: str | None = None, timeout: float | None = None
     ) -> Callable[[], None]:
         """Change the store under every handle that has this client. Call the result to undo it."""
-        before = dict(vars(self))
-        options = replace(self.options, prefix=prefix or self.options.prefix)
-        fresh = Client(self._target if target is None else target, options, timeout or self.timeout)
-        vars(self).update(vars(fresh))
-        return lambda: vars(self).update(before)
+        before = vars(self)
+        self.__dict__ = vars(
+            Client(
+                self._target if target is None else target,
+                prefix or self.given_prefix,
+                self._options,
+                timeout or self.timeout,
+            )
+        )
+        return lambda: setattr(self, "__dict__", before)
 
     @property
     def sessions(self) -> list[Session]:
@@ -81,15 +99,7 @@ class Client:
         return session
 
     async def require_upgrade(self, feature: str) -> None:
-        """Refuse a feature while the store still admits code that would mishandle it."""
-        if self._upgraded:
-            return
-        if (await self.ask(lambda store: store.format())).oldest < FORMAT:
-            raise IncompatibleStore(
-                f"{feature} can't be used while {self.backend.description} still admits the "
-                "previous release; once no process runs that, run: asyncqueue migrate --finish"
-            )
-        self._upgraded = True
+        """Does nothing."""
 
     async def ask(self, request: Callable[[Store], Awaitable[T]]) -> T:
         """`with_retries` for a request that needs only the store."""
@@ -112,3 +122,11 @@ class Client:
                 raise StoreUnavailable(
                     str(last or f"{self.backend.description} did not answer in {self.timeout:g} s")
                 ) from None
+
+
+def _check_prefix(what: str, prefix: object) -> str:
+    if isinstance(prefix, str) and re.fullmatch(r"[A-Za-z0-9_.:-]{1,40}", prefix):
+        return prefix
+    raise ConfigurationError(
+        f"{what} must be 1 to 40 ASCII letters, digits and _ - . : got {checks.brief(prefix)}"
+    )

@@ -38,12 +38,13 @@ class Progress:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class WaitingFor:
-    """One thing that a scheduled job waits for, other than its turn."""
+    """One thing that a scheduled job waits for, other than its due time."""
 
-    kind: Literal["sleep", "signal", "children", "retry", "key"]
-    """A workflow's sleep, signal, child jobs or a step's next attempt; or the job's key."""
+    kind: Literal["sleep", "signal", "children", "retry", "key", "sequence"]
+    """A workflow's sleep, signal, child jobs or a step's next attempt; or an earlier job with the
+    same key or sequence."""
     name: str
-    """The signal's, step's, child task's or key's name."""
+    """The signal's, step's, child task's, key's or sequence's name."""
     until: datetime | None = None
 
     def __str__(self) -> str:
@@ -111,6 +112,13 @@ class JobInfo:
     waiting_for: WaitingFor | None = None
     parent: JobRef | None = None
     """The workflow that made this job."""
+    since: datetime | None = None
+    """When the job entered its present state in this queue."""
+    sequence: str | None = None
+    blocks_sequence: bool = False
+    """The job has failed, and the rest of its sequence waits until it is retried or skipped."""
+    superseded_by: str | None = None
+    """The id of the newer job with the same key that took the place of this job's retry."""
 
     @property
     def error(self) -> AttemptError | None:
@@ -184,6 +192,19 @@ class GroupInfo:
     """For how many seconds its longest-waiting job has been due."""
     held_until: datetime | None
     """The end of a hold that `Snooze(scope="group")` put on it."""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class SequenceInfo:
+    """One sequence that has jobs."""
+
+    name: str
+    job: str
+    """The id of the job that has the turn."""
+    blocked: bool
+    """That job has failed, and holds up the rest."""
+    behind: int
+    """How many jobs wait for their turn."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

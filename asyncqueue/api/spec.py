@@ -1,0 +1,62 @@
+"""What an enqueue takes, and what it answers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from asyncqueue.api.options import Options
+from asyncqueue.stores.contract.records import Key, NewJob
+from asyncqueue.values import meta
+
+
+@dataclass(slots=True)
+class JobSpec:
+    """A task's name, encoded arguments and options: all that it takes to make a job."""
+
+    task: str
+    payload: bytes
+    options: Options
+    decode: Callable[[bytes], Any]
+    """Turns the stored result into what `job.result()` returns."""
+
+    def new_job(self, extra: meta.Meta) -> NewJob:
+        """A job with a new identity, and with `extra` among its metadata."""
+        options, facts = self.options, extra.copy()
+        if options.id is not None:
+            facts["nonce"] = meta.new_id()
+        if options.timeout is not None:
+            facts["timeout"] = options.timeout
+        if options.keep is not None:
+            facts["keep"] = options.keep
+        if options.headers:
+            facts["headers"] = {**facts.get("headers", {}), **options.headers}
+        if options.workflow:
+            facts["workflow"] = True
+        job = NewJob(
+            options.id or meta.new_id(),
+            self.task,
+            self.payload,
+            meta.dump(facts),
+            options.priority,
+            options.group,
+            options.delay,
+            options.at,
+        )
+        job.expires_in, job.expires_at = options.expires_in, options.expires_at
+        job.sequence = options.sequence
+        if options.key is not None:
+            job.key = Key(options.key, options.debounce, options.max_wait, options.throttle)
+        return job
+
+
+@dataclass(slots=True)
+class Enqueued:
+    """The job that an enqueue led to."""
+
+    id: str
+    created: bool
+    """False if the job was there already: it had the id, or was pending under the key."""
+    meta: bytes = b""
+    """The metadata of a job that was created. It identifies the job after a move."""
