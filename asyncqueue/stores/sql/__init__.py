@@ -27,7 +27,8 @@ def load(target: str, options: StoreOptions) -> Backend:
     scheme, _, rest = target.partition("://")
     # The driver in a SQLAlchemy URL is the application's business: we bring our own.
     scheme = scheme.lower().partition("+")[0]
-    if scheme == "memory" or (scheme == "sqlite" and rest == "/:memory:"):
+    path, _, query = rest.partition("?")
+    if scheme == "memory" or (scheme == "sqlite" and path == "/:memory:"):
         from asyncqueue.stores.sql.engines.memory import MemoryBackend
 
         if scheme == "memory" and rest:
@@ -36,13 +37,13 @@ def load(target: str, options: StoreOptions) -> Backend:
     if scheme == "sqlite":
         from asyncqueue.stores.sql.engines.file import FileBackend
 
-        path = unquote(rest[1:].partition("?")[0])
+        path = unquote(path[1:])
         if not rest.startswith("/") or not path or "\0" in path:
             raise ConfigurationError(
                 "a SQLite URL needs a path after three slashes, as in sqlite:///jobs.db, "
                 "or sqlite:////var/lib/jobs.db for an absolute one"
             )
-        return FileBackend(path, options)
+        return FileBackend(path, query, options)
     extra, title = _SERVERS[scheme]
     try:
         package = "dialects" if extra == "mssql" else "engines"

@@ -5,9 +5,11 @@ import pytest
 from asyncqueue import ConfigurationError
 from asyncqueue.stores import StoreOptions, load_backend
 from asyncqueue.stores.contract.records import Notification
+from asyncqueue.stores.contract.store import FORMAT
 from tests.stores.contract.driver import LIVE, Claimer, add, job, listed
 from tests.stores.sql.helpers import hearing, opened
 from tests.support import PgBouncer, eventually
+from tests.support.programs import ROOT
 
 SESSION = (
     "SELECT name, setting FROM pg_settings WHERE source = 'session' "
@@ -68,6 +70,7 @@ async def test_a_search_path_that_a_pooler_refuses_is_explained(postgres_server,
                 await store.queues()
 
 
+@pytest.mark.skipif(FORMAT < 3, reason="its own tables look like an earlier release's")
 async def test_each_schema_is_a_store_of_its_own(postgres_server):
     url = postgres_server.create_database()
     for id, query in [("plain", ""), ("one", "?schema=jobs"), ("two", "?schema=My%20Jobs")]:
@@ -95,3 +98,19 @@ async def test_the_printed_migration_makes_the_schema(postgres_server):
     async with opened(f"{url}?schema=jobs", migrate=False) as store:
         await run_jobs(store, "a")
     assert schemas_with_tables(postgres_server, url) == ["jobs"]
+
+
+async def test_tables_that_format_1_left_outside_the_schema_are_reported(postgres_server):
+    url = postgres_server.create_database()
+    database = url.rpartition("/")[2]
+    recorded = (ROOT / "tests/stores/formats/postgres-1.sql").read_text()
+    postgres_server.sql(recorded, database=database)
+    [(name,)] = postgres_server.sql(
+        "SELECT tablename FROM pg_tables WHERE tablename LIKE '%\\_jobs'", database=database
+    )
+    prefix = name.removesuffix("_jobs")
+    async with opened(f"{url}?schema=jobs", prefix=prefix) as store:
+        with pytest.raises(ConfigurationError, match="schema=public in the URL"):
+            await store.queues()
+    async with opened(f"{url}?schema=public", prefix=prefix) as store:
+        assert await store.queues()

@@ -1,6 +1,8 @@
 import asyncio
 import contextlib
+import os
 import sqlite3
+import stat
 
 import pytest
 
@@ -130,3 +132,49 @@ async def test_a_path_that_cannot_hold_a_database_is_named(tmp_path):
                 await add(store, "a")
             assert name in str(refusal.value)
     assert (tmp_path / "notes.txt").read_text() == "not a database\n" * 100
+
+
+@pytest.fixture
+def usual_umask():
+    before = os.umask(0o022)
+    yield
+    os.umask(before)
+
+
+def modes(folder):
+    return {path.name: stat.S_IMODE(path.stat().st_mode) for path in folder.iterdir()}
+
+
+@pytest.mark.usefixtures("usual_umask")
+async def test_the_file_and_its_side_files_are_private(tmp_path):
+    private = dict.fromkeys(["jobs.db", "jobs.db-wal", "jobs.db-shm"], 0o600)
+    for mode in (None, 0o644):
+        if mode:
+            (tmp_path / "jobs.db").chmod(mode)
+        async with opened(f"sqlite:///{tmp_path}/jobs.db") as store:
+            await add(store, "a")
+            assert modes(tmp_path) == private
+
+
+@pytest.mark.usefixtures("usual_umask")
+async def test_a_file_that_is_shared_on_purpose_keeps_its_mode(tmp_path):
+    with contextlib.closing(sqlite3.connect(tmp_path / "shop.db")) as connection:
+        connection.execute("CREATE TABLE orders (id)")
+    (tmp_path / "group.db").touch()
+    (tmp_path / "group.db").chmod(0o660)
+    for name in ("shop.db", "group.db") * 2:
+        async with opened(f"sqlite:///{tmp_path}/{name}") as store:
+            await add(store, "a")
+    assert modes(tmp_path) == {"shop.db": 0o644, "group.db": 0o660}
+
+
+@pytest.mark.parametrize("query", ["mode=ro", "uri=true", "key=s3cret", "synchronous=ful"])
+def test_an_option_that_cannot_be_honoured_is_refused(query):
+    with pytest.raises(ConfigurationError, match=query.partition("=")[0]) as refusal:
+        load_backend(f"sqlite:///jobs.db?timeout=5&{query}", StoreOptions())
+    assert "s3cret" not in str(refusal.value)
+
+
+def test_a_database_in_memory_stays_there_whatever_its_options():
+    backend = load_backend("sqlite:///:memory:?cache=shared", StoreOptions())
+    assert backend.description == "memory://"

@@ -25,8 +25,12 @@ def given(query):
 @pytest.mark.parametrize(
     ("query", "mode"),
     [
-        ("", Tls.ON_DEMAND),
-        ("useSSL=False&requireSSL=FALSE&ssl_disabled=false", Tls.ON_DEMAND),
+        ("", Tls.PREFERRED),
+        ("requireSSL=FALSE&ssl_disabled=false&ssl_verify_cert=false", Tls.PREFERRED),
+        ("useSSL=False", Tls.DISABLED),
+        ("ssl_disabled=true", Tls.DISABLED),
+        ("unix_socket=/run/mysql.sock", Tls.DISABLED),
+        ("unix_socket=/run/mysql.sock&requireSSL=true", Tls.REQUIRED),
         ("ssl-mode=disabled", Tls.DISABLED),
         ("ssl-mode=PREFERRED", Tls.PREFERRED),
         ("tls=preferred", Tls.PREFERRED),
@@ -61,8 +65,13 @@ def test_a_mysql_url_may_rule_out_older_tls():
         ("mysql://db/x?sslidentity=client.p12", "can't give"),
         ("mysql://db/x?ssl_cipher=nonsense", "no cipher"),
         ("postgresql://db/x?sslmode=disable&ssl=TRUE", "remove one"),
-        ("postgresql://db/x?sslmode=disable&channel_binding=require", "remove one"),
-        ("postgresql://db/x?gssencmode=require", "gssencmode"),
+        ("mysql://db/x?read_default_file=my.cnf", "can't honour"),
+        ("mysql://db/x?port=3307", "can't honour"),
+        ("postgresql://db/x?port=5433", "one place"),
+        ("postgresql://db/x?host=/run/postgresql", "one place"),
+        ("postgresql://db/x?sslmode=require&sslmode=disable", "twice"),
+        ("postgresql://db/x?synchronous_commit=sometimes", "must be one of"),
+        ("postgresql://db/x?service=nowhere", "service nowhere"),
         ("postgresql://db/x?schema=a,b", "one name"),
     ],
 )
@@ -71,11 +80,47 @@ def test_what_cannot_be_honoured_is_refused(url, problem):
         load_backend(url, StoreOptions())
 
 
+@pytest.fixture(params=["url", "environment", "service file"])
+def url_with_option(request, monkeypatch, tmp_path):
+    def give(url, option):
+        name, _, value = option.partition("=")
+        if request.param == "url":
+            return f"{url}?{option}"
+        if request.param == "environment":
+            monkeypatch.setenv("PG" + name.replace("_", "").upper(), value)
+        else:
+            (tmp_path / "services").write_text(f"[shop]\n{option}\n")
+            monkeypatch.setenv("PGSERVICEFILE", str(tmp_path / "services"))
+            monkeypatch.setenv("PGSERVICE", "shop")
+        return url
+
+    return give
+
+
 @pytest.mark.parametrize(
-    "query", ["ssl=True", "sslmode=REQUIRE", "requiressl=1", "channel_binding=require"]
+    "option",
+    [
+        *("channel_binding=require", "gssencmode=require", "require_auth=scram-sha-256"),
+        *("requirepeer=postgres", "hostaddr=127.0.0.1", "sslcrldir=lists", "sslcertmode=require"),
+    ],
 )
-async def test_postgresql_without_tls_is_refused_if_the_url_asks_for_it(postgres_server, query):
-    async with opened(f"{postgres_server.url}?{query}") as store:
+def test_what_asyncpg_cannot_do_is_refused_wherever_it_is_asked(url_with_option, option):
+    with pytest.raises(ConfigurationError, match="asyncpg can't do; remove it, and"):
+        load_backend(url_with_option("postgresql://db/x", option), StoreOptions())
+
+
+def test_a_search_path_from_the_environment_needs_a_schema(monkeypatch):
+    monkeypatch.setenv("PGOPTIONS", "-c search_path=mine")
+    assert load_backend("postgresql://db/x?schema=public", StoreOptions())
+    with pytest.raises(ConfigurationError, match="schema=public"):
+        load_backend("postgresql://db/x", StoreOptions())
+
+
+@pytest.mark.parametrize("option", ["sslmode=REQUIRE", "requiressl=1", "sslrootcert=system"])
+async def test_postgresql_without_tls_is_refused_if_tls_is_asked_for(
+    postgres_server, url_with_option, option
+):
+    async with opened(url_with_option(postgres_server.url, option)) as store:
         with pytest.raises(ConfigurationError, match="the server has none"):
             await store.queues()
 
@@ -117,9 +162,10 @@ async def test_postgresql_with_a_home_made_authority(monkeypatch):
         monkeypatch.setenv("SSL_CERT_FILE", f"{folder}/ours.pem")
         for url in (f"{verifying}{folder}/ours.pem", f"{verifying}system"):
             assert (await fetch(url, encrypted))[0][0]
-        async with opened(f"{server.url}?channel_binding=require") as store:
-            [warning] = [each for each in await store.diagnose() if each.check == "security"]
-            assert (warning.level, "verify-full" in warning.message) == ("warning", True)
+        with pytest.raises(ConfigurationError, match="unable to get local issuer"):
+            await fetch(f"{server.url}?sslrootcert={folder}/foreign.pem", encrypted)
+        for query in ("", "?ssl=True"):
+            assert (await fetch(server.url + query, encrypted))[0][0]
 
 
 @pytest.mark.slow
@@ -131,7 +177,7 @@ async def test_mysql_with_a_home_made_authority():
     cipher = "SHOW SESSION STATUS LIKE 'Ssl_cipher'"
     with server:
         ours = f"ssl_ca={folder}/ours.pem"
-        for query in ("ssl-mode=PREFERRED", "requireSSL=True", ours):
+        for query in ("", "requireSSL=True", ours):
             assert (await fetch(f"{server.url}?{query}", cipher))[0][1], query
         with pytest.raises(ConfigurationError, match=r"unable to get local issuer.*ssl_ca="):
             await fetch(f"{server.url}?ssl_ca={folder}/foreign.pem", cipher)

@@ -23,11 +23,18 @@ AFTER_TRANSACTION = (
     f"innodb_lock_wait_timeout = {LOCK_WAIT}"
 )
 """Undoes what a transaction of the store's may have set."""
+ROW_LOCKED = (1205, 3572)
+"""The codes of the errors that end a wait for a row."""
 _OVERHEAD = 64 << 10
 # Each server reads only its own comment. Both collations compare bytes, and heed trailing spaces.
 EXACT = (
     "CHARACTER SET utf8mb4 /*M! COLLATE utf8mb4_nopad_bin */ /*!80017 COLLATE utf8mb4_0900_bin */"
 )
+
+
+def _code(error: Exception) -> object:
+    arguments = getattr(error, "orig", error).args  # SQLAlchemy wraps the driver's error
+    return arguments[0] if arguments else None
 
 
 def _as_text(value: bytes) -> int:
@@ -145,7 +152,19 @@ class MySql(Dialect):
         )
 
     def is_too_new(self, error: Exception) -> bool:
-        return getattr(error, "orig", error).args[:1] == (1412,)  # SQLAlchemy wraps the driver's
+        return _code(error) == 1412
+
+    async def is_transaction_open(self, db: Connection, lock: int) -> bool:
+        sql = (
+            "SELECT seq FROM {staged} FORCE INDEX (tx_lock) WHERE tx_lock = :key FOR UPDATE NOWAIT"
+        )
+        try:
+            await db.fetch(sql, key=lock)
+        except Exception as error:
+            if _code(error) not in ROW_LOCKED:
+                raise
+            return True
+        return False
 
     async def lock_schema(self, db: Connection) -> None:
         [(database,)] = await db.fetch(self.whereabouts)
@@ -158,16 +177,16 @@ class MySql(Dialect):
         await db.run(Statement("SET SESSION lock_wait_timeout = 1"))
 
     async def diagnose(self, db: Connection) -> list[Finding]:
-        [(version, flush, packet)] = await db.fetch(
-            "SELECT VERSION(), @@innodb_flush_log_at_trx_commit, @@max_allowed_packet"
+        [(version, packet, *durability)] = await db.fetch(
+            "SELECT VERSION(), @@max_allowed_packet, @@innodb_flush_log_at_trx_commit, "
+            "@@innodb_flush_method, @@log_bin, @@sync_binlog"
         )
+        unsafe = _unsafe_settings(*durability)
         return [
             finding("version", None, version if "MariaDB" in version else f"MySQL {version}"),
             finding(
                 "persistence",
-                flush in (0, 2)
-                and f"innodb_flush_log_at_trx_commit is {flush}: a crash of the server's machine "
-                "can lose acknowledged jobs",
+                unsafe and f"{unsafe}: a crash of the server's machine can lose acknowledged jobs",
                 "commits reach the disk before they are acknowledged",
             ),
             finding(
@@ -176,3 +195,13 @@ class MySql(Dialect):
                 f"max_allowed_packet limits a payload or result to {packet >> 20} MiB",
             ),
         ]
+
+
+def _unsafe_settings(flush: int, method: str | None, log_bin: int, sync_binlog: int) -> str:
+    unsafe = {
+        f"innodb_flush_log_at_trx_commit is {flush}": flush in (0, 2),
+        f"innodb_flush_method is {method}": method in ("nosync", "littlesync"),
+        # Recovery rolls back a transaction that the binary log lacks.
+        f"the binary log is on and sync_binlog is {sync_binlog}": log_bin and sync_binlog != 1,
+    }
+    return ", and ".join(setting for setting, applies in unsafe.items() if applies)

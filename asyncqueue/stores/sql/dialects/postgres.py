@@ -7,6 +7,7 @@ import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
+from asyncqueue.errors import ConfigurationError
 from asyncqueue.stores.sql.dialects.base import (
     Connection,
     Rows,
@@ -27,6 +28,12 @@ OLD_TRANSACTION = 60
 # by `seq` itself, the inbox left a dead page for every 500 jobs, which each verb then walked over.
 INBOX_BLOCK = 128
 INBOX_KEY = f"(seq / {INBOX_BLOCK})"
+# A routine's work can be seen before it is durable. A transaction that only finds such work, as a
+# duplicate enqueue does, must wait for it, and only a commit that has written something waits.
+WRITE_TO_THE_LOG = (
+    "INSERT INTO {changes} (queue_key, noted_at) SELECT 0, {now} "
+    "WHERE txid_current_if_assigned() IS NULL"
+)
 _ARRAYS = {"serial": "int8[]", "int": "int8[]", "name": "text[]", "word": "text[]"}
 _VISIBLE = "pg_table_is_visible(pg_class.oid)"
 # A user without the right to read others' statistics sees no start time, only the age in
@@ -44,6 +51,13 @@ WHERE datname = current_database() AND pid <> pg_backend_pid()
     )
 ORDER BY GREATEST(age(backend_xid), age(backend_xmin)) DESC LIMIT 1
 """
+# Format 2 put a comment on the tables that it made, wherever it was asked to make them.
+_STRAY_TABLES = f"""
+SELECT nspname::text FROM pg_class JOIN pg_namespace ON pg_namespace.oid = relnamespace
+WHERE relname = $1 AND nspname <> $2 AND {_VISIBLE} AND has_table_privilege(pg_class.oid, 'SELECT')
+    AND COALESCE(obj_description(pg_class.oid, 'pg_class'), '') NOT LIKE 'asyncqueue: made in %'
+"""
+_DURABILITY = ("fsync", "full_page_writes", "synchronous_commit")
 
 
 def identifier(name: str) -> str:
@@ -61,6 +75,7 @@ class Postgres(RowValues):
         "bytes": "bytea",
     }
     marker = "$"
+    orders_commits = True
     has_table = (
         "SELECT nspname::text FROM pg_class JOIN pg_namespace ON pg_namespace.oid = relnamespace "
         f"WHERE relname = :name AND {_VISIBLE}"
@@ -134,11 +149,31 @@ class Postgres(RowValues):
         return " WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 1000)"
 
     def announce(self, notices: Sequence[Notice]) -> list[str]:
-        return [statement for each in notices for statement in channels.notify(self.prefix, each)]
+        statements = [text for each in notices for text in channels.notify(self.prefix, each)]
+        return statements or [WRITE_TO_THE_LOG]
+
+    async def hold_for_transaction(self, db: Connection, lock: int) -> None:
+        await db.fetch("SELECT 1 FROM pg_advisory_xact_lock_shared(:key)", key=lock)
+
+    async def is_transaction_open(self, db: Connection, lock: int) -> bool:
+        [(free,)] = await db.fetch("SELECT pg_try_advisory_xact_lock(:key)", key=lock)
+        return not free
+
+    def commit_order_trigger(self) -> list[str]:
+        name = self.name("renumber")
+        return [
+            f"CREATE OR REPLACE FUNCTION {name}() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN "
+            "EXECUTE format('UPDATE %s SET seq = DEFAULT WHERE seq = $1', TG_RELID::regclass) "
+            "USING NEW.seq; RETURN NULL; END $$",
+            f"CREATE CONSTRAINT TRIGGER {name} AFTER INSERT ON {self.name('jobs')} "
+            "DEFERRABLE INITIALLY DEFERRED FOR EACH ROW "
+            f"WHEN (NEW.arrival = 2 AND NEW.sequence_name IS NOT NULL) EXECUTE FUNCTION {name}()",
+        ]
 
     async def lock_schema(self, db: Connection) -> None:
         await db.fetch("SELECT pg_advisory_xact_lock(:key)", key=key_of(self.name("format")))
         if self.schema:
+            await self._refuse_to_hide_tables(db)
             # Migrations name their tables without a schema. IF NOT EXISTS would ask for the right
             # to create schemas even if this one is there.
             sql = "SELECT FROM pg_namespace WHERE nspname = :name"
@@ -146,14 +181,35 @@ class Postgres(RowValues):
                 await db.run(Statement(f"CREATE SCHEMA IF NOT EXISTS {identifier(self.schema)}"))
             await db.run(Statement(f"SET LOCAL search_path = {identifier(self.schema)}"))
 
+    async def _refuse_to_hide_tables(self, db: Connection) -> None:
+        is_new = not await db.fetch(self.has_table, name=self.name("format"))
+        if is_new and (problem := await self._stray_tables(db)):
+            raise ConfigurationError(problem)
+
+    async def _stray_tables(self, db: Connection) -> str | None:
+        """Format 1 ignored `schema=`, so its jobs may be in tables on the search path."""
+        assert self.schema is not None
+        name = self.name("format")
+        for (other,) in await db.query(Statement(_STRAY_TABLES, [name, self.schema])):
+            sql = f"SELECT MAX(version) FROM {identifier(other)}.{name}"
+            [(version,)] = await db.query(Statement(sql))
+            if (version or 0) < 3:
+                return (
+                    f"the URL asks for the schema {self.schema}, but an earlier release left "
+                    f"{self.name('*')} tables in the schema {other}; to go on with their jobs, put "
+                    f"schema={other} in the URL, or move each table with ALTER TABLE ... SET "
+                    "SCHEMA. If they are another app's, upgrade that app first"
+                )
+        return None
+
     async def limit_lock_wait(self, db: Connection) -> None:
         await db.run(Statement("SET LOCAL lock_timeout = 500"))
 
     async def diagnose(self, db: Connection) -> list[Finding]:
-        names = ["server_version", "fsync", "synchronous_commit", "autovacuum"]
+        names = ["server_version", "autovacuum", *_DURABILITY]
         sql = "SELECT name, setting FROM pg_settings WHERE name IN :names"
         settings = {row[0]: row[1] for row in await db.fetch(sql, names=names)}
-        unsafe = [name for name in ("fsync", "synchronous_commit") if settings[name] == "off"]
+        unsafe = [name for name in _DURABILITY if settings[name] == "off"]
         return [
             Finding(
                 check="version", level="ok", message=f"PostgreSQL {settings['server_version']}"
@@ -169,6 +225,11 @@ class Postgres(RowValues):
                 "autovacuum is on",
             ),
             finding("transactions", await _old_transaction(db), "none has been open for long"),
+            finding(
+                "tables",
+                self.schema and await self._stray_tables(db),
+                f"in the schema {self.schema}" if self.schema else "on the search path",
+            ),
         ]
 
 

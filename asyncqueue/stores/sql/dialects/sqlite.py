@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 import sqlite3
+import stat
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
+from pathlib import Path
+from shlex import quote
 from typing import Any, ClassVar
 
 from asyncqueue.errors import (
@@ -27,6 +31,7 @@ from asyncqueue.stores.sql.dialects.base import (
     T,
     Work,
     drive,
+    finding,
     on_conflict,
 )
 from asyncqueue.stores.sql.engines.base import MissingSchema, Mode
@@ -34,6 +39,8 @@ from asyncqueue.stores.sql.notifications import subscribers
 from asyncqueue.stores.sql.schema.tables import Table, Type
 from asyncqueue.values.model import Finding
 
+_FULL = 2
+"""The value of `PRAGMA synchronous` from which each commit is synced."""
 _IN_LIST = "IN (SELECT value FROM json_each(?))"
 _to_json = json.JSONEncoder(ensure_ascii=False).encode
 _BY_SEQS = "WHERE seq IN :seqs"
@@ -53,6 +60,7 @@ def _update_text(target: str, columns: tuple[str, ...]) -> str:
 
 class Sqlite(RowValues):
     title = "SQLite"
+    orders_commits = True
     now = "CAST(ROUND((julianday('now') - 2440587.5) * 86400000) AS INTEGER)"
     types: ClassVar[Mapping[Type, str]] = {
         "serial": "INTEGER PRIMARY KEY",
@@ -112,15 +120,34 @@ class Sqlite(RowValues):
 
     async def diagnose(self, db: Connection) -> list[Finding]:
         [(journal,)] = await db.fetch("PRAGMA journal_mode")
-        version = Finding(check="version", level="ok", message=f"SQLite {sqlite3.sqlite_version}")
-        if journal == "wal":
-            message = "write-ahead log: a crash loses nothing, a power cut may undo the last writes"
-        elif journal == "memory":
-            message = "jobs are kept in this process's memory, and end with it"
-        else:
-            message = f"journal_mode is {journal}, not wal; keep the file on a local disk"
-        level: Any = "ok" if journal == "wal" else "warning"
-        return [version, Finding(check="persistence", level=level, message=message)]
+        [(level,)] = await db.fetch("PRAGMA synchronous")
+        path = (await db.fetch(self.whereabouts))[0][2]
+        risk = None
+        if journal == "memory":
+            risk = "jobs are kept in this process's memory, and end with it"
+        elif journal != "wal":
+            risk = f"journal_mode is {journal}, not wal; keep the file on a local disk"
+        elif level < _FULL:
+            risk = "the URL's synchronous= is below FULL: a power cut can lose acknowledged jobs"
+        findings = [
+            finding("version", None, f"SQLite {sqlite3.sqlite_version}"),
+            finding("persistence", risk, "commits reach the disk before they are acknowledged"),
+        ]
+        if path and os.name == "posix":
+            exposed = _is_open_to_all(path) and (
+                f"every local user can read the jobs' arguments; run: chmod o= {quote(path)}*"
+            )
+            findings.append(finding("access", exposed, "the file is closed to other users"))
+        return findings
+
+
+def _is_open_to_all(path: str) -> bool:
+    file = Path(path)
+    try:
+        reachable = all(folder.stat().st_mode & stat.S_IXOTH for folder in file.parents)
+        return reachable and bool(file.stat().st_mode & stat.S_IROTH)
+    except OSError:
+        return False
 
 
 class Busy(Exception):

@@ -18,6 +18,7 @@ from asyncqueue.errors import ConfigurationError, StoreUnavailable
 from asyncqueue.stores.contract.store import StoreOptions
 from asyncqueue.stores.sql.dialects.base import Connection, T, Work
 from asyncqueue.stores.sql.dialects.sqlite import Busy, Sqlite, SqliteConnection, explain
+from asyncqueue.stores.sql.engines import sqlite_options
 from asyncqueue.stores.sql.engines.base import Engine, Mode
 from asyncqueue.stores.sql.notifications.polling import Read, poll
 from asyncqueue.stores.sql.notifications.subscribers import Subscribers
@@ -33,7 +34,8 @@ LOCK_PATIENCE = 60.0
 class FileBackend(SqlBackend):
     dialect: Sqlite
 
-    def __init__(self, path: str, options: StoreOptions) -> None:
+    def __init__(self, path: str, query: str, options: StoreOptions) -> None:
+        self.pragmas = sqlite_options.pragmas(query)
         self.path = os.path.abspath(path)
         super().__init__(Sqlite(options.prefix), options, f"sqlite:///{self.path}")
         self.place = (os.path.realpath(self.path), options.prefix)
@@ -207,6 +209,8 @@ class _Thread(threading.Thread):
     def _connect(self) -> SqliteConnection:
         if self._connection is None:
             backend = self._backend
+            path = os.path.realpath(backend.path)
+            sqlite_options.create_private(path)
             raw = sqlite3.connect(
                 backend.path,
                 timeout=0,
@@ -215,10 +219,8 @@ class _Thread(threading.Thread):
                 cached_statements=256,
             )
             try:
-                raw.executescript(
-                    "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; "
-                    "PRAGMA cache_size = -16384; PRAGMA journal_size_limit = 33554432"
-                )
+                raw.executescript(backend.pragmas)
+                sqlite_options.make_private(raw, path, backend.dialect.prefix)
             except sqlite3.Error:
                 raw.close()
                 raise

@@ -9,8 +9,6 @@ from contextlib import suppress
 from typing import Any
 
 import asyncmy
-from asyncmy.constants.CLIENT import SSL
-from asyncmy.cursors import Cursor
 
 from asyncqueue.errors import (
     AsyncQueueError,
@@ -22,7 +20,8 @@ from asyncqueue.errors import (
 )
 from asyncqueue.stores.contract.store import StoreOptions
 from asyncqueue.stores.sql.dialects.base import Connection, Row, RowLocked, Statement, Work
-from asyncqueue.stores.sql.dialects.mysql import AFTER_TRANSACTION, MySql, packets
+from asyncqueue.stores.sql.dialects.mysql import AFTER_TRANSACTION, ROW_LOCKED, MySql, packets
+from asyncqueue.stores.sql.engines.asyncmy_private import QuietCursor, lacks_tls, transport_of
 from asyncqueue.stores.sql.engines.base import MissingSchema, Mode
 from asyncqueue.stores.sql.engines.connection import (
     ABANDONED,
@@ -30,7 +29,14 @@ from asyncqueue.stores.sql.engines.connection import (
     Conflict,
     ServerConnection,
 )
-from asyncqueue.stores.sql.engines.mysql_options import Tls, tls_context, tls_mode, word
+from asyncqueue.stores.sql.engines.mysql_options import (
+    Tls,
+    refuse_unknown_logins,
+    socket_of,
+    tls_context,
+    tls_mode,
+    word,
+)
 from asyncqueue.stores.sql.engines.server import ServerBackend
 from asyncqueue.stores.sql.engines.urls import Url, is_false, is_true
 
@@ -49,8 +55,6 @@ _DENIED = {1044, 1045, 1130, 1142, 1143, 1227, 1698, 1820, 1862, 2059, 3118, 415
 _NEEDS_TLS = 3159
 _NEEDS_TLS_OR_KEY = 2061
 """MySQL takes a password that it hasn't cached only over TLS, or encrypted with its public key."""
-_REFUSED = 1045
-"""A wrong password; but also a lack of TLS, to MariaDB and to an account with REQUIRE SSL."""
 _FULL = {1021, 1114, 3675}
 _AWAY = {1040, 1047, 1053, 1180, 1203, 1226, 1290, 1317, 1792, 1836, 1927, 3024, 4031}
 
@@ -59,18 +63,13 @@ class _NoTls(Exception):
     """The server doesn't offer TLS."""
 
 
-class _QuietCursor(Cursor):
-    async def _show_warnings(self, conn: object) -> None:
-        """asyncmy would fetch and log one for each duplicate id, and on MySQL for each upsert."""
-
-
 class MySqlConnection(ServerConnection):
     dialect: MySql
 
     def __init__(self, dialect: MySql, raw: Any) -> None:
         super().__init__(dialect)
         self._raw = raw
-        self._cursor = raw.cursor(_QuietCursor)
+        self._cursor = raw.cursor(QuietCursor)
         self._mode: Mode = "read"
 
     async def begin(self, mode: Mode) -> None:
@@ -103,11 +102,11 @@ class MySqlConnection(ServerConnection):
             await self.query(Statement(f"{how}; {AFTER_TRANSACTION}{unlock}"))
 
     def is_closed(self) -> bool:
-        transport = getattr(self._raw, "_transport", None)
-        return transport is not None and bool(transport.is_closing())
+        transport = transport_of(self._raw)
+        return transport is not None and transport.is_closing()
 
     async def close(self) -> None:
-        transport = getattr(self._raw, "_transport", None)
+        transport = transport_of(self._raw)
         with suppress(Exception):
             # Without a goodbye the server logs an aborted connection.
             async with asyncio.timeout(0.1):
@@ -151,11 +150,12 @@ class MySqlBackend(ServerBackend):
             raise ConfigurationError(f"{self.description} names no database; add one after the /")
         # ssl-mode, ssl_mode and sslMode are all in use.
         given = {word(name): value for name, value in url.options.items()}
+        refuse_unknown_logins(given)
         host, port = url.address(3306)
         self._arguments: dict[str, Any] = {
             "host": host,
             "port": port,
-            "unix_socket": given.get("unixsocket") or given.get("socket"),
+            "unix_socket": socket_of(given),
             "user": url.user or given.get("user"),
             "password": (url.password or given.get("password", "")).encode(),
             "database": url.database,
@@ -165,44 +165,19 @@ class MySqlBackend(ServerBackend):
         }
         self._tls = tls_mode(given)
         self._context = tls_context(given, self._tls) if self._tls > Tls.DISABLED else None
-        self._secure = self._tls >= Tls.PREFERRED
-        """Whether the next login starts with TLS."""
         self._may_fetch_key = not is_false(given.get("allowpublickeyretrieval"))
 
     async def _log_in(self) -> Any:
-        if self._tls is Tls.DISABLED:
+        if self._context is None:
             return await self._try_login(secure=False)
-        if self._secure:
-            try:
-                return await self._try_login(secure=True)
-            except _NoTls:
-                if self._tls >= Tls.REQUIRED:
-                    raise ConfigurationError(
-                        f"{self.description}: the URL asks for TLS, and the server has none; set "
-                        "it up there, or put ssl-mode=PREFERRED in the URL"
-                    ) from None
-            return await self._log_in_without_tls()
         try:
-            return await self._try_login(secure=False)
-        except asyncmy.errors.MySQLError as error:
-            if error.args[0] not in (_NEEDS_TLS, _NEEDS_TLS_OR_KEY, _REFUSED):
-                raise
-            refusal = error
-        # The server may have refused for want of TLS, and its own client would have begun with it.
-        try:
-            raw = await self._try_login(secure=True)
+            return await self._try_login(secure=True)
         except _NoTls:
-            if refusal.args[0] != _NEEDS_TLS_OR_KEY:
-                raise refusal from None
-            return await self._log_in_without_tls()
-        except asyncmy.errors.MySQLError:
-            if refusal.args[0] == _REFUSED:
-                raise refusal from None
-            raise
-        self._secure = True
-        return raw
-
-    async def _log_in_without_tls(self) -> Any:
+            if self._tls >= Tls.REQUIRED:
+                raise ConfigurationError(
+                    f"{self.description}: the URL asks for TLS, and the server has none; set it "
+                    "up there, or put ssl-mode=PREFERRED in the URL"
+                ) from None
         # To trust the key that the server sends is no worse than the TLS that was tried, which
         # would have checked no certificate.
         return await self._try_login(secure=False, allow_public_key_retrieval=self._may_fetch_key)
@@ -214,9 +189,7 @@ class MySqlBackend(ServerBackend):
         try:
             await raw.connect()
         except asyncmy.errors.MySQLError:
-            # asyncmy starts a handshake without looking at what the server's greeting offers.
-            offered = getattr(raw, "server_capabilities", 0)
-            if secure and offered and not offered & SSL:
+            if secure and lacks_tls(raw):
                 raise _NoTls from None
             raise
         return raw
@@ -274,11 +247,15 @@ class MySqlBackend(ServerBackend):
                 else "name the certificate of the server's authority in ssl_ca="
             )
             return ConfigurationError(f"{problem}; {cure}")
+        if "[SSL" in problem and "EOF" not in problem:
+            return ConfigurationError(
+                f"{problem}; mend the server's TLS, or do without by ssl-mode=DISABLED"
+            )
         if code == 1049:
             return ConfigurationError(problem)
         if code == 1146:
             return MissingSchema(problem)
-        if code in (1205, 3572):
+        if code in ROW_LOCKED:
             return RowLocked.at(self.description)
         if code in _AWAY or code == 0 or 2000 <= code < 3000:
             return self.unreachable(error)

@@ -1,4 +1,4 @@
-"""The TLS options of a MySQL URL, in the many spellings that its clients have.
+"""The options of a MySQL URL, in the many spellings that its clients have.
 
 Names and values are compared as `word` leaves them.
 """
@@ -10,19 +10,17 @@ import ssl
 from enum import IntEnum
 
 from asyncqueue.errors import ConfigurationError
-from asyncqueue.stores.sql.engines.urls import is_false, verifying_context
+from asyncqueue.stores.sql.engines.urls import is_false, is_true, verifying_context
 
 
 class Tls(IntEnum):
     """From least to most. The modes mean what they do to MySQL's own client."""
 
     DISABLED = 0
-    ON_DEMAND = 1
-    """The URL doesn't say: plain text, unless the server refuses that."""
-    PREFERRED = 2
-    REQUIRED = 3
-    VERIFY_CA = 4
-    VERIFY_IDENTITY = 5
+    PREFERRED = 1
+    REQUIRED = 2
+    VERIFY_CA = 3
+    VERIFY_IDENTITY = 4
 
 
 _MODES = {
@@ -48,6 +46,10 @@ _KNOWN = {
     *("sslmode", "sslcapath", "sslcert", "sslkey", "sslkeypassword", "sslcrl", "sslcipher"),
     *("ssldisabled", "trustservercertificate", *_DEMANDS, *_AUTHORITY, *_VERSIONS),
 }
+# Any option that remains tunes another client's connections, such as `charset` or a timeout.
+_CHANGES_THE_LOGIN = re.compile(
+    "host|port|db|dbname|database|passwd|readdefault.*|optionfiles|.*auth.*|server.*publickey.*"
+)
 
 
 def word(text: str) -> str:
@@ -60,6 +62,28 @@ def _asked(value: str, otherwise: Tls) -> Tls:
 
 def _first(given: dict[str, str], names: tuple[str, ...]) -> str | None:
     return next((given[name] for name in names if name in given), None)
+
+
+def socket_of(given: dict[str, str]) -> str | None:
+    return _first(given, ("unixsocket", "socket", "socketpath"))
+
+
+def refuse_unknown_logins(given: dict[str, str]) -> None:
+    for name in filter(_CHANGES_THE_LOGIN.fullmatch, given):
+        raise ConfigurationError(
+            f"asyncqueue can't honour the URL's option {name}; remove it, and write "
+            "mysql://user:password@host:port/database"
+        )
+
+
+def _turns_tls_off(given: dict[str, str]) -> bool:
+    switches = (given.get(name, "") for name in ("ssl", "tls", "usessl"))
+    is_off = any(_asked(value, Tls.REQUIRED) is Tls.DISABLED for value in switches)
+    return is_off or is_true(given.get("ssldisabled"))
+
+
+def _asks_for_tls(given: dict[str, str]) -> bool:
+    return any(not is_false(given[name]) for name in given.keys() & _KNOWN - {"ssldisabled"})
 
 
 def tls_mode(given: dict[str, str]) -> Tls:
@@ -81,14 +105,16 @@ def tls_mode(given: dict[str, str]) -> Tls:
         mode = next(filter(None, switched))
     elif has_authority or "sslcert" in given:
         mode = Tls.VERIFY_IDENTITY
+    elif _turns_tls_off(given):
+        mode = Tls.DISABLED
     else:
-        tuned = _first(given, (*_VERSIONS, "sslcipher", "sslcrl"))
-        mode = Tls.PREFERRED if tuned else Tls.ON_DEMAND
+        # A socket doesn't leave the machine.
+        mode = Tls.DISABLED if socket_of(given) and not _asks_for_tls(given) else Tls.PREFERRED
     for name in given.keys() & _DEMANDS.keys():
         demand = min(_asked(given[name], _DEMANDS[name]), _DEMANDS[name])
         if demand > mode is Tls.DISABLED:
             raise ConfigurationError(
-                f"the URL's option {name} asks for TLS, and its ssl-mode is DISABLED; remove one"
+                f"the URL's option {name} asks for TLS, and another turns it off; remove one"
             )
         mode = max(mode, demand)
     checks = (has_authority or "sslcrl" in given) and mode is not Tls.DISABLED

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from contextvars import Context
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from asyncqueue.errors import AsyncQueueError, StoreUnavailable
 from asyncqueue.stores.loop_thread import LoopThread
@@ -27,15 +27,24 @@ from asyncqueue.stores.sql.engines.connection import (
 from asyncqueue.stores.sql.notifications import subscribers
 from asyncqueue.values.backoff import backoff
 
-if TYPE_CHECKING:
-    from asyncqueue.stores.sql.engines.server import ServerBackend
-
 POOL_SIZE = 4
 """Besides these there is one connection for renewing locks, and perhaps one that listens."""
 IDLE_TIME = 30
 """Seconds after which an unused connection is closed."""
 STALL_CHECK = 0.5
 """Seconds between looks for a stalled transaction, while a verb has waited for twice as long."""
+
+
+class Server(Protocol):
+    """What a pool needs of its backend."""
+
+    description: str
+    place: object
+    end_stalled: Work[None] | None
+
+    async def connect(self) -> ServerConnection: ...
+
+    def explain(self, error: Exception) -> AsyncQueueError | Conflict: ...
 
 
 class _Stale(Exception):
@@ -45,7 +54,7 @@ class _Stale(Exception):
 class Pool:
     """Apart from `submit`, `soon` and `stop`, everything here runs on the pool's own thread."""
 
-    def __init__(self, backend: ServerBackend) -> None:
+    def __init__(self, backend: Server) -> None:
         self._backend = backend
         self._idle: list[ServerConnection] = []
         self._slots = asyncio.Semaphore(POOL_SIZE)

@@ -21,6 +21,7 @@ from asyncqueue.stores.sql.dialects.base import (
     RowLocked,
     Work,
     finding,
+    rows_changed,
 )
 from asyncqueue.stores.sql.dialects.postgres import Postgres, identifier
 from asyncqueue.stores.sql.engines.base import Engine, MissingSchema
@@ -43,6 +44,11 @@ from asyncqueue.stores.sql.procedures.store import ProcedureStore
 from asyncqueue.values.backoff import backoff
 from asyncqueue.values.model import Finding
 
+_DURABLE_LEVELS = ("on", "local", "remote_write", "remote_apply")
+_COMMIT_LEVEL = (
+    f"SELECT FROM generate_series(1, array_position(ARRAY{list(_DURABLE_LEVELS[1:])}, "
+    "current_setting('synchronous_commit')))"
+)
 _CANNOT_LISTEN = (
     "a connection pooler such as PgBouncer sits in front of PostgreSQL, and LISTEN doesn't pass "
     "through it; polling instead, so wake-ups take up to a quarter of a second"
@@ -79,17 +85,27 @@ class PostgresBackend(ServerBackend):
         try:
             # A pooler makes up the process id that it greets a client with.
             same = await raw.execute(f"SELECT WHERE pg_backend_pid() = {raw.get_server_pid():d}")
+            commit_level = await self._commit_level(raw)
             if pooled := same != "SELECT 1":
                 # Behind a pooler, a prepared statement may not outlast its transaction.
                 raw.terminate()
                 raw = await self.given.log_in(cache=0)
                 await _learn_array_types(raw)
             else:
-                await raw.execute(SESSION_SETTINGS)
+                await raw.execute(f"{SESSION_SETTINGS}; SET synchronous_commit = {commit_level}")
         except BaseException:
             raw.terminate()
             raise
-        return PostgresConnection(self.dialect, raw, pooled=pooled)
+        return PostgresConnection(self.dialect, raw, pooled=pooled, commit_level=commit_level)
+
+    async def _commit_level(self, raw: asyncpg.Connection[Any]) -> str:
+        """The `synchronous_commit` to work with. Only the URL can turn that off."""
+        if self.given.synchronous_commit:
+            return self.given.synchronous_commit
+        # The count of rows is the one answer that needs no prepared statement, which a pooler may
+        # not keep.
+        status = await raw.execute(_COMMIT_LEVEL)
+        return _DURABLE_LEVELS[rows_changed(status)]
 
     async def can_listen(self, connection: PostgresConnection, read: Read) -> bool:
         if not connection.pooled:
@@ -110,7 +126,6 @@ class PostgresBackend(ServerBackend):
                 pooled and not self._can_listen and _CANNOT_LISTEN,
                 "by LISTEN and NOTIFY",
             ),
-            *(finding("security", warning, "") for warning in self.given.warnings),
         ]
 
     async def _try_listening(self, read: Read) -> None:

@@ -16,7 +16,7 @@ from asyncqueue.stores.sql.dialects.base import (
     Statement,
     rows_changed,
 )
-from asyncqueue.stores.sql.dialects.postgres import Postgres
+from asyncqueue.stores.sql.dialects.postgres import WRITE_TO_THE_LOG, Postgres
 from asyncqueue.stores.sql.engines.base import Mode
 from asyncqueue.stores.sql.engines.connection import (
     ABANDONED,
@@ -99,11 +99,16 @@ def _as_one(texts: tuple[str, ...], sizes: tuple[int, ...]) -> str:
 class PostgresConnection(ServerConnection):
     dialect: Postgres
 
-    def __init__(self, dialect: Postgres, raw: asyncpg.Connection[Any], *, pooled: bool) -> None:
+    def __init__(
+        self, dialect: Postgres, raw: asyncpg.Connection[Any], *, pooled: bool, commit_level: str
+    ) -> None:
         super().__init__(dialect)
         self.raw = raw
         self.pooled = pooled
+        self.commit_level = commit_level
+        """The value of `synchronous_commit` for whatever this connection acknowledges."""
         self._in_transaction = False
+        self._writes = False
         self._turn: list[str] = []
         """What an exchange has left to be done with its commit."""
         self._passing_on: dict[int, str] = {}
@@ -111,10 +116,12 @@ class PostgresConnection(ServerConnection):
     async def begin(self, mode: Mode) -> None:
         self._turn, self._passing_on = [], {}
         self._in_transaction = mode != "autocommit" and (mode != "read" or self.pooled)
+        self._writes = mode in ("write", "nowait")
+        durable = f"; SET LOCAL synchronous_commit = {self.commit_level}"
         if mode == "schema":
-            await self._script(_START + _FOR_MIGRATION + _MARK)
+            await self._script(_START + _FOR_MIGRATION + _MARK + durable)
         elif self._in_transaction:
-            settings = _LOCAL_SETTINGS + _MARK if self.pooled else ""
+            settings = _LOCAL_SETTINGS + _MARK + durable if self.pooled else ""
             wait = self._lock_wait(nowait=mode == "nowait")
             if self.max_idle != ABANDONED:
                 settings += _MAX_IDLE.format(self.max_idle * 1000)
@@ -136,6 +143,8 @@ class PostgresConnection(ServerConnection):
 
     async def commit(self) -> None:
         script = [] if self.called else [*self._turn, *self._signals()]
+        if self._writes:
+            script.append(self.dialect.spell(WRITE_TO_THE_LOG))
         if self._in_transaction:
             # Commits that notify take turns on a lock.
             script = [_PATIENT, *script, "COMMIT"] if script else ["COMMIT"]

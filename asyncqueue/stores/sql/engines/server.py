@@ -29,7 +29,7 @@ class ServerBackend(SqlBackend):
     def __init__(self, dialect: Dialect, url: Url, options: StoreOptions) -> None:
         super().__init__(dialect, options, url.description)
         self.url = url
-        self.place = (url.hosts, url.database, url.options.get("schema"), options.prefix)
+        self.place: object = (url.hosts, url.database, url.options.get("schema"), options.prefix)
 
     @abstractmethod
     async def connect(self) -> ServerConnection: ...

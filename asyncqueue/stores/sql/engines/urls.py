@@ -56,7 +56,12 @@ class Url:
         user, password, database = (
             unquote(match[part] or "") for part in ("user", "password", "database")
         )
-        options = dict(parse_qsl(match["query"] or ""))
+        options: dict[str, str] = {}
+        for name, value in parse_qsl(match["query"] or ""):
+            if name == "host" and name in options:  # as SQLAlchemy lists several hosts
+                options[name] += f",{value}"
+            elif options.setdefault(name, value) != value:
+                raise ConfigurationError("the store URL gives an option twice; remove one")
         return cls(scheme, user, password, match["hosts"], database, options)
 
     @property
@@ -70,17 +75,24 @@ class Url:
             raise ConfigurationError("the URL's procedures= must be on or off")
         return is_true(value)
 
+    @staticmethod
+    def split_host(text: str) -> tuple[str, str]:
+        """A host and its port, either of which may be empty."""
+        match = re.fullmatch(r"\[?(.*?)\]?(?::([0-9]+))?", text)
+        assert match is not None
+        return unquote(match[1]), match[2] or ""
+
     def address(self, default_port: int) -> tuple[str, int]:
         """The one host and its port."""
-        match = re.fullmatch(r"\[?([^,]*?)\]?(?::([0-9]+))?", self.hosts)
-        if match is None:
+        if "," in self.hosts:
             raise ConfigurationError(f"{self.description} names several hosts; name one")
-        return unquote(match[1]) or "localhost", int(match[2] or default_port)
+        host, port = self.split_host(self.hosts)
+        return host or "localhost", int(port or default_port)
 
     def one_line(self, error: BaseException) -> str:
         """A driver's message, fit to be shown."""
         words = [str(part) for part in error.args if isinstance(part, str)]
         text = (" ".join(words).strip() or type(error).__name__).splitlines()[0][:300]
-        for secret in (self.password, self.options.get("password")):
+        for secret in (self.password, *map(self.options.get, ("password", "sslpassword"))):
             text = text.replace(secret, "***") if secret else text
         return text
