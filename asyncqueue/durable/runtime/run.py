@@ -10,6 +10,7 @@ from contextvars import Context
 from time import monotonic
 from typing import Any, Literal, NoReturn, TypeVar
 
+from asyncqueue.api.context import CURRENT
 from asyncqueue.durable.runtime.calls import Calls
 from asyncqueue.durable.runtime.errors import Diverged, WorkflowTooLarge
 from asyncqueue.durable.runtime.journal import Journal
@@ -105,6 +106,11 @@ class Run:
         self._errands.add(task)
         task.add_done_callback(self._errand_done)
         return await asyncio.shield(task)
+
+    def report(self, progress: bytes) -> None:
+        task = asyncio.Task(CURRENT.get().report(progress))
+        self._errands.add(task)
+        task.add_done_callback(self._errand_done)
 
     async def suspend(self, suspension: Suspension) -> NoReturn:
         self._host.suspend(suspension)

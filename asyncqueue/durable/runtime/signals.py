@@ -120,7 +120,6 @@ class Signal(Generic[T]):
         return payload, None if id is None else checks.name("a signal's id", id)
 
     async def _append(self, client: Client, job: Job[Any], payload: bytes, id: str) -> Appended:
-        await client.require_upgrade("a signal")
         appends = [messages.signal(job.id, self.name, id, payload)]
         [answer] = await client.with_retries(
             lambda session: Journals.of(session).append(job.queue, appends)
@@ -220,6 +219,5 @@ class Signal(Generic[T]):
 
 async def _may_take_signals(client: Client, job: Job[Any]) -> bool:
     """A job that isn't there may have been enqueued in the caller's transaction."""
-    await client.require_upgrade("a signal")
     [found] = await client.ask(lambda store: store.find(job.queue, [job.id], bodies=False))
     return found is None or found.state not in FINISHED

@@ -7,6 +7,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from typing import Any, Generic, ParamSpec, Protocol, TypedDict, TypeVar, Unpack, cast, overload
 
 from asyncqueue.api.context import STEP_KEY
@@ -160,3 +161,36 @@ async def _attempts(
         calls.note(call, event)
         if outcome.hold:
             workflow.run.hold = outcome.hold, event["until"]
+
+
+def steps_of(workflow: TaskDefinition) -> list[TaskDefinition]:
+    """The steps that a workflow's code names, itself or through the functions that it names."""
+    found: dict[int, TaskDefinition] = {}
+    seen: set[int] = set()
+    unseen: list[object] = [workflow.function]
+    while unseen:
+        value = unseen.pop()
+        if isinstance(value, Step):
+            found[id(value)] = value._definition
+        elif inspect.isfunction(value) and id(value) not in seen:
+            seen.add(id(value))
+            unseen += _named_by(inspect.unwrap(value))
+    return list(found.values())
+
+
+def _named_by(function: Callable[..., Any]) -> list[object]:
+    """The globals, the closure's variables and the modules' attributes that a function names."""
+    if not inspect.iscoroutinefunction(function) or not inspect.isfunction(function):
+        return []
+    names: set[str] = set()
+    codes = [function.__code__]
+    while codes:
+        code = codes.pop()
+        names.update(code.co_names)
+        codes += filter(inspect.iscode, code.co_consts)
+    values = [function.__globals__.get(name) for name in names]
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # the variable has no value yet
+            values.append(cell.cell_contents)
+    modules = [vars(value) for value in values if inspect.ismodule(value)]
+    return values + [module.get(name) for module in modules for name in names]

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, asynccontextmanager
 from contextvars import copy_context
+from functools import partial
 from typing import Any, cast
 
 from pydantic_core import to_json
 
 from asyncqueue.api.call import JobSpec
+from asyncqueue.api.handlers import prepare
 from asyncqueue.api.job import Job
-from asyncqueue.durable.control.current import DURABLE
+from asyncqueue.durable.control.current import DURABLE, Acquire
 from asyncqueue.durable.history.history import Parked
 from asyncqueue.durable.history.identity import CallId
 from asyncqueue.durable.runtime.children import Children
@@ -45,6 +47,30 @@ class Workflow:
     def busy(self) -> AbstractContextManager[None]:
         return self.calls.distraction()
 
+    async def record(
+        self, method: Callable[..., Awaitable[Any]], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        with self.busy():
+            return await method(*args, **kwargs)
+
+    def report(self, progress: bytes) -> None:
+        self.run.report(progress)
+
+    def limited(
+        self, name: str, timeout: float | None, acquire: Acquire
+    ) -> AbstractAsyncContextManager[None]:
+        return self._limited(timeout, acquire)
+
+    @asynccontextmanager
+    async def _limited(self, timeout: float | None, acquire: Acquire) -> AsyncIterator[None]:
+        with self.busy():
+            release = await acquire(timeout, False)
+        try:
+            yield
+        finally:
+            with self.busy():
+                await release()
+
     async def add_waiting_children(self, parked: Parked) -> None:
         """If the job was woken only because a gather has room, fill it and suspend again."""
         now, counts = await self.journal.count(list(parked["wants"]))
@@ -63,9 +89,11 @@ def current_workflow() -> Workflow | None:
     return cast(Workflow | None, DURABLE.get())
 
 
-async def execute(host: Host, code: Callable[[], Awaitable[Any]]) -> Any:
+async def execute(host: Host, code: Callable[[], Awaitable[Any]] | None = None) -> Any:
     """Run one attempt. It ends by returning, by raising, or by the host cancelling it."""
-    await persist(lambda: host.app.client.require_upgrade("a workflow"))
+    if code is None:
+        args, kwargs = host.task.codec.decode(host.claimed.payload)
+        code = partial(prepare(host.task.function, host.app.overrides), *args, **kwargs)
     journal = Journal(host)
     await journal.load()
     if (stop := journal.history.stop) and await _has_failed(journal, stop["error"]):
