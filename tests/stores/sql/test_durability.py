@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import threading
 
 import pytest
 
@@ -66,6 +67,12 @@ async def test_a_duplicate_enqueue_waits_for_the_replica_as_the_first_one_does()
         def waiting():
             return len(server.sql("SELECT 1 FROM pg_stat_activity WHERE wait_event = 'SyncRep'"))
 
+        released = threading.Event()
+
+        def write_while_there_is_no_wait():
+            while not released.is_set():
+                server.sql("SELECT pg_logical_emit_message(true, 'test', '')")
+
         def in_a_transaction(writes, connection):
             with connection.transaction():
                 return writes.add("q", [job("a")])
@@ -79,21 +86,21 @@ async def test_a_duplicate_enqueue_waits_for_the_replica_as_the_first_one_does()
             await stores[1].queues()
             connection = stack.enter_context(server.connect())
             writes = await stores[0].prepare_sync(connection)
-            name_replica("absent")
-            first = asyncio.create_task(eventually(lambda: write_once(stores[0])))
-            await eventually(waiting, 1)
-            duplicates = asyncio.gather(
-                *(store.add("q", [job("a")]) for store in stores),
-                asyncio.to_thread(in_a_transaction, writes, connection),
-            )
-            try:
-                await eventually(waiting, 4, timeout=5)
-            finally:
-                first.cancel()
-                name_replica("")
-            assert await duplicates == [[True]] * 3
-
-
-async def write_once(store):
-    """The new setting takes a moment to reach every process of the server."""
-    await store.set_paused("other", False)
+            for duplicate in (
+                lambda: stores[0].add("q", [job("a")]),
+                lambda: stores[1].add("q", [job("a")]),
+                lambda: asyncio.to_thread(in_a_transaction, writes, connection),
+            ):
+                name_replica("absent")
+                # The setting takes a moment to reach the whole server.
+                first = asyncio.create_task(asyncio.to_thread(write_while_there_is_no_wait))
+                await eventually(waiting, 1)
+                adding = asyncio.create_task(duplicate())
+                try:
+                    await eventually(waiting, 2, timeout=5)
+                finally:
+                    released.set()
+                    name_replica("")
+                assert await adding == [True]
+                await first
+                released.clear()

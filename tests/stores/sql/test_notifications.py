@@ -9,7 +9,7 @@ from asyncqueue.stores.contract.records import Notification
 from asyncqueue.stores.contract.registers import RegisterWrite, register_topic
 from asyncqueue.stores.sql.notifications import polling, subscribers
 from asyncqueue.stores.sql.schema.tables import key_of
-from tests.stores.contract.driver import HOUR, LIVE, Claimer, add
+from tests.stores.contract.driver import HOUR, LIVE, Claimer, add, job
 from tests.stores.sql.helpers import DATABASES, SERVERS, hearing, opened
 from tests.support import eventually
 
@@ -73,6 +73,15 @@ async def test_a_worker_that_leaves_work_behind_wakes_the_next_and_the_last_wake
     # Notifications keep their order, so whatever came before this one has been heard.
     await store.change("q", "cancel", list(claimers["b"].tokens))
     await eventually(lambda: told(heard), {"b": [Notification.REVOKED]})
+
+
+@on_postgres
+async def test_a_job_from_a_callers_transaction_wakes_one_worker(store, admin):
+    heard, _ = await idle_workers(store, "abcd")
+    with contextlib.closing(admin.connect()) as connection:
+        (await store.prepare_sync(connection)).add("q", [job("job")])
+        connection.commit()
+    await eventually(lambda: told(heard), {"d": [Notification.ADDED], "c": [Notification.STANDBY]})
 
 
 @on_postgres

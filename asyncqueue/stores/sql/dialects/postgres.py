@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 from asyncqueue.errors import ConfigurationError
+from asyncqueue.stores.contract.records import Notification
 from asyncqueue.stores.sql.dialects.base import (
     Connection,
     Rows,
@@ -149,8 +150,12 @@ class Postgres(RowValues):
         return " WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 1000)"
 
     def announce(self, notices: Sequence[Notice]) -> list[str]:
-        statements = [text for each in notices for text in channels.notify(self.prefix, each)]
-        return statements or [WRITE_TO_THE_LOG]
+        keys = {str(each.queue_key) for each in notices if each.kind is Notification.ADDED}
+        others = [each for each in notices if each.kind is not Notification.ADDED]
+        # The write shares its round trip with the first wake-up.
+        wakes = [channels.wake(self.prefix, key) for key in keys] or ["SELECT"]
+        wakes[0] = f"WITH written AS ({WRITE_TO_THE_LOG}) SELECT 1 FROM ({wakes[0]}) AS told"
+        return [*wakes, *(text for each in others for text in channels.notify(self.prefix, each))]
 
     async def hold_for_transaction(self, db: Connection, lock: int) -> None:
         await db.fetch("SELECT 1 FROM pg_advisory_xact_lock_shared(:key)", key=lock)
