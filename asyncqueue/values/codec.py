@@ -1,34 +1,33 @@
 """Arguments and results as JSON, driven by a handler's annotations.
 
 Whatever is encoded is decoded again at once and compared with the original, so a value that would
-reach the other side changed is refused while someone is still there to hear of it.
+reach the other side changed is refused while someone is still there to hear of it. What JSON can't
+say, such as a time's zone, is stored after it; see `details`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
+from contextlib import suppress
 from functools import cached_property
 from inspect import Parameter
-from typing import Any, Never, NoReturn, NotRequired, Required, get_args, get_origin
+from typing import Any, Never, NoReturn, NotRequired, Required, Unpack, get_args, get_origin
 
+import typing_extensions
 from pydantic import PydanticSchemaGenerationError, ValidationError
+from pydantic.fields import FieldInfo
 from pydantic_core import from_json
 from typing_extensions import TypedDict, is_typeddict
 
 from asyncqueue.errors import ConfigurationError, InvalidArguments, InvalidResult
-from asyncqueue.values import batch_hints
-from asyncqueue.values.checks import brief
-from asyncqueue.values.data import (
-    ROUND_TRIP_ADVICE,
-    decode_data,
-    encode_data,
-    is_misread,
-    unencodable,
-)
-from asyncqueue.values.shapes import Changed, Shape, same
+from asyncqueue.values import batch_hints, details, refusals
+from asyncqueue.values.data import decode_data, is_misread
+from asyncqueue.values.plain import Accepted, accepted, fits
+from asyncqueue.values.shapes import Changed, Shape
 from asyncqueue.values.signatures import VARIADIC, Signature, first_line, is_async
+from asyncqueue.values.sizes import LARGEST, TooLarge, survey
 
-__all__ = ["Codec", "decode_data", "encode_data"]
+__all__ = ["Codec", "decode_data"]
 
 _ITEM = "item"
 
@@ -61,7 +60,7 @@ class Codec:
             self._signature = self._signature.replace(parameters=[item])
         self._parameters = list(self._signature.parameters.values())
         self._positional = [p.name for p in self._parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
-        self._plain = all(
+        self._by_keyword = all(
             p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) for p in self._parameters
         )
         # The parameters that are no part of a job, and why; filled in as `_arguments` is built.
@@ -71,41 +70,44 @@ class Codec:
         """Raise now if the annotations can't be used."""
         _ = self._arguments, self._result
 
-    def encode(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
+    def encode(self, args: tuple[Any, ...], kwargs: dict[str, Any], limit: int = LARGEST) -> bytes:
+        """A call's payload, of at most `limit` bytes."""
         values, shape = self._bind(args, kwargs), self._arguments
         if self._left_out:
             self._refuse_left_out(values)
         try:
-            return shape.encode(values, _all_arrive)
+            plain = survey(values.values(), limit)
+            if plain and self._needs_no_check(values):
+                payload = shape.dump(values)
+            else:
+                payload = shape.encode(values, limit, plain=plain, partial=True)
+        except TooLarge as excess:
+            raise refusals.too_large(self._name, excess.size, limit) from None
         except Changed as change:
-            raise self._changed(values, change.back) from None
+            raise refusals.changed(self._name, values, change.back) from None
         except ValidationError as error:
             if error.errors()[0]["type"] == "json_invalid" and not error.errors()[0]["loc"]:
                 raise self._unreadable(values, error) from None
-            raise self._misfit(error, show_value=True) from None
-        except (ValueError, TypeError, RecursionError) as error:
-            raise unencodable(self._name, values, shape.dump, error) from None
+            raise self._misfit(error, shape.dump(values)) from None
+        except refusals.ENCODING_ERRORS as error:
+            raise refusals.unencodable(self._name, values, self._encode_some, error) from None
+        if len(payload) > limit:
+            raise refusals.too_large(self._name, len(payload), limit)
+        return payload
 
     def validate(self, payload: bytes, given: Mapping[str, Any] | None = None) -> None:
         """Check arguments that were given as JSON data; `given` is what the payload was made of."""
-        shape = self._arguments
+        _ = self._arguments  # which fills in `_left_out`
         if self._left_out and isinstance(values := decode_data(payload), dict):
             self._refuse_left_out(values)
-        try:
-            back = shape.load(payload)
-        except ValidationError as error:
-            raise self._misfit(error, show_value=True) from None
+        back = self._load(payload)
         for name, value in (given or {}).items():
             if name in back and is_misread(value, back[name]):
-                raise self._changed({name: value}, back)
+                raise refusals.changed(self._name, {name: value}, back)
 
     def decode(self, payload: bytes) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        try:
-            values = self._arguments.load(payload)
-        except ValidationError as error:
-            # A worker logs this message, and payloads stay out of logs.
-            raise self._misfit(error, show_value=False) from None
-        if self._plain:
+        values = self._load(payload)
+        if self._by_keyword:
             return (), values
         self._refuse_left_out(values)  # `**kwargs` would have let them through
         return self._unbind(values)
@@ -114,34 +116,89 @@ class Codec:
         """One job's item, for a batch handler's list."""
         return self.decode(payload)[1][_ITEM]
 
-    def encode_result(self, value: Any) -> bytes:
+    @cached_property
+    def defaults(self) -> dict[str, Any]:
+        """The parameters' defaults as plain data. A payload holds only what the caller passed."""
+        shape, defaults = self._arguments, {}
+        for parameter in self._parameters:
+            default = parameter.default
+            if isinstance(default, FieldInfo) or parameter.name in self._left_out:
+                continue
+            if default is not Parameter.empty:
+                with suppress(*refusals.ENCODING_ERRORS):  # such as a sentinel object
+                    defaults.update(from_json(shape.dump({parameter.name: default})))
+        return defaults
+
+    def with_defaults(self, payload: bytes) -> dict[str, Any] | None:
+        """The arguments as plain data, defaults included. None if they don't fit the task."""
+        try:
+            loaded = from_json(self._arguments.dump(self._load(payload)))
+        except refusals.ENCODING_ERRORS:
+            return None
+        return {**self.defaults, **loaded}
+
+    def encode_result(self, value: Any, limit: int = LARGEST) -> bytes:
+        """A result's stored form, of at most `limit` bytes."""
         if value is None and self._none_fits:
             return b""
+        shape = self._result
         try:
-            return self._result.encode(value, same)
+            plain = survey((value,), limit)
+            if plain and fits(value, self._accepted_results):
+                data = shape.dump(value)
+            else:
+                data = shape.encode(value, limit, plain=plain)
+            if len(data) > limit:
+                raise TooLarge(len(data))
+            return data
+        except TooLarge as excess:
+            raise InvalidResult(
+                f"{self._name}(): the result takes at least {excess.size:,} bytes, over the limit "
+                f"of {limit:,}; return a reference to the data, or raise App(max_payload=...)"
+            ) from None
         except Changed as change:
-            advice = (
-                ROUND_TRIP_ADVICE if _is_model(value, change.back) else "annotate the return type"
-            )
+            sent, back = refusals.first_change(value, change.back)
+            same_type = type(sent) is type(back)
+            advice = refusals.ROUND_TRIP_ADVICE if same_type else "annotate the return type"
             problem = f"would not come back from JSON unchanged; {advice}"
         except ValidationError as error:
-            problem = f"doesn't fit the return annotation ({_complaint(error)})"
-        except (ValueError, TypeError, RecursionError) as error:
-            problem = f"can't be encoded as JSON ({first_line(error)})"
+            problem = f"doesn't fit the return annotation ({refusals.complaint(error)})"
+        except refusals.ENCODING_ERRORS as error:
+            problem = f"can't be encoded as JSON ({refusals.hide(first_line(error), value)})"
         raise InvalidResult(f"{self._name}(): the {type(value).__name__} it returned {problem}")
 
     def decode_result(self, data: bytes) -> Any:
+        shape = self._result
         try:
-            return self._result.load(data) if data else None
+            return shape.load(data) if data else None
         except ValidationError as error:
-            raise InvalidResult(
-                f"{self._name}(): the stored result doesn't fit the return annotation "
-                f"({_complaint(error)})"
+            problem = f"doesn't fit the return annotation ({refusals.complaint(error)})"
+        except ValueError as error:
+            problem = f"can't be loaded: {first_line(error)}"
+        raise InvalidResult(f"{self._name}(): the stored result {problem}")
+
+    def _load(self, payload: bytes) -> dict[str, Any]:
+        shape = self._arguments
+        try:
+            return shape.load(payload)  # type: ignore[no-any-return]
+        except ValidationError as error:
+            raise self._misfit(error, payload) from None
+        except ValueError as error:
+            raise InvalidArguments(
+                f"{self._name}(): the payload can't be loaded: {first_line(error)}"
             ) from None
+
+    def _needs_no_check(self, values: dict[str, Any]) -> bool:
+        """Whether plain arguments fit their annotations so simply that loading them is needless."""
+        types, required = self._accepted_arguments
+        for name, value in values.items():
+            if name not in types or not fits(value, types[name]):
+                return False
+        return len(values) == len(types) or values.keys() >= required
 
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """Arguments by name: `*rest` under its own name, and `**more` spread out."""
-        if self._plain:  # Signature.bind takes longer than the whole encoding
+        if self._by_keyword:  # Signature.bind takes longer than the whole encoding
             values = dict(zip(self._positional, args, strict=False), **kwargs)
             if len(values) == len(args) + len(kwargs):
                 return values
@@ -240,15 +297,32 @@ class Codec:
         return fields
 
     @cached_property
-    def _result(self) -> Shape:
+    def _accepted_arguments(self) -> tuple[dict[str, Accepted], set[str]]:
+        """What each argument accepts unchecked, and the names of those that are required."""
+        fields = {_ITEM: batch_hints.item(self._declared)} if self._batch else self._fields()[0]
+        optional = {name for name, hint in fields.items() if get_origin(hint) is NotRequired}
+        types = {
+            name: accepted(get_args(hint)[0] if name in optional else hint)
+            for name, hint in fields.items()
+        }
+        return types, fields.keys() - optional
+
+    @cached_property
+    def _result_hint(self) -> Any:
         hint = self._declared.hint("return")
         if get_origin(hint) in (Awaitable, Coroutine) and not is_async(self._function):
             hint = (Any, *get_args(hint))[-1]  # a worker awaits what a plain function returns
         if hint in (Never, NoReturn):
-            hint = None
-        elif self._batch:
-            hint = batch_hints.result(self._declared, hint)
-        return self._shape(hint, "its result has")
+            return None
+        return batch_hints.result(self._declared, hint) if self._batch else hint
+
+    @cached_property
+    def _result(self) -> Shape:
+        return self._shape(self._result_hint, "its result has")
+
+    @cached_property
+    def _accepted_results(self) -> Accepted:
+        return accepted(self._result_hint)
 
     @cached_property
     def _none_fits(self) -> bool:
@@ -271,56 +345,19 @@ class Codec:
                 "pass an id or plain data instead"
             ) from None
 
-    def _changed(self, values: Mapping[str, Any], back: dict[str, Any]) -> InvalidArguments:
-        for name in values.keys() - back.keys():  # encoding drops what the signature lacks
-            return InvalidArguments(f"{self._name}(): argument '{name}' is not expected")
-        name = next(name for name in values if not same(values[name], back[name]))
-        advice = (
-            "pass a value of the annotated type, or annotate the parameter with exactly this one"
-        )
-        return InvalidArguments(
-            f"{self._name}(): argument '{name}' would not reach the handler unchanged "
-            f"({brief(values[name])} would arrive as {brief(back[name])}); "
-            f"{ROUND_TRIP_ADVICE if _is_model(values[name], back[name]) else advice}"
-        )
+    def _encode_some(self, values: dict[str, Any]) -> None:
+        """Each step of `encode` that can fail for one argument, whatever the others are."""
+        survey(values.values(), LARGEST)
+        from_json(self._arguments.dump(values))
+        details.attach(b"", values)
 
     def _unreadable(self, values: dict[str, Any], error: ValidationError) -> InvalidArguments:
         """The reader has limits that the writer lacks, on nesting and on a number's digits."""
-        reason = ValueError(
-            error.errors()[0]["msg"].removeprefix("Invalid JSON: ").split(" at ")[0]
-        )
-        return unencodable(
-            self._name, values, lambda some: from_json(self._arguments.dump(some)), reason
-        )
+        reason = error.errors()[0]["msg"].removeprefix("Invalid JSON: ").split(" at ")[0]
+        return refusals.unencodable(self._name, values, self._encode_some, ValueError(reason))
 
-    def _misfit(self, error: ValidationError, *, show_value: bool) -> InvalidArguments:
-        detail = error.errors(include_url=False)[0]
-        path = ".".join(map(str, detail["loc"]))
-        if not path:
-            problem = "the arguments are not a JSON object"
-        elif detail["type"] == "missing":
-            problem = f"argument '{path}' is missing"
-        elif detail["type"] == "extra_forbidden":
-            problem = f"argument '{path}' is not expected"
-        else:
-            got = f", got {brief(detail['input'])}" if show_value else ""
-            problem = f"argument '{path}' {_complaint(error)}{got}"
-        return InvalidArguments(f"{self._name}(): {problem}")
-
-
-def _all_arrive(values: dict[str, Any], back: dict[str, Any]) -> bool:
-    """`back` may have more: the defaults that annotations supply."""
-    try:
-        if values == back:
-            return True
-    except Exception:
-        return False
-    return all(name in back and same(value, back[name]) for name, value in values.items())
-
-
-def _is_model(sent: Any, back: Any) -> bool:
-    """Whether a value of the right class changed, so that the annotation isn't at fault."""
-    return type(sent) is type(back) and not isinstance(sent, dict | list | tuple | set | frozenset)
+    def _misfit(self, error: ValidationError, payload: bytes) -> InvalidArguments:
+        return refusals.misfit(self._name, error, self._arguments.schema, decode_data(payload))
 
 
 def _record(fields: dict[str, Any], rest: Any = None) -> Any:
@@ -336,12 +373,5 @@ def _unpacked(hint: Any) -> Any:
     """The X of `Unpack[X]` or `*X`; None for any other annotation."""
     if getattr(hint, "__unpacked__", False):  # Python 3.15 leaves `*tuple[...]` as it is
         return get_origin(hint)[get_args(hint)]
-    # By name, since typing_extensions has an Unpack of its own on Python 3.11.
-    return get_args(hint)[0] if getattr(get_origin(hint), "_name", None) == "Unpack" else None
-
-
-def _complaint(error: ValidationError) -> str:
-    message = error.errors(include_url=False)[0]["msg"]
-    if message.startswith("Input should"):
-        return "must" + message.removeprefix("Input should").split(", unable")[0]
-    return f"is invalid: {message}"
+    # On Python 3.11, typing_extensions has an Unpack of its own.
+    return get_args(hint)[0] if get_origin(hint) in (Unpack, typing_extensions.Unpack) else None

@@ -7,7 +7,6 @@ can't carry whole, such as a secret or a model with an excluded field, is refuse
 from __future__ import annotations
 
 import dataclasses
-from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache, partial
 from typing import Any
@@ -17,53 +16,54 @@ from pydantic.dataclasses import is_pydantic_dataclass
 from pydantic_core import from_json, to_json
 
 from asyncqueue.errors import InvalidArguments
+from asyncqueue.values import details, refusals
 from asyncqueue.values.checks import brief
+from asyncqueue.values.details import json_of
+from asyncqueue.values.fields import COLLECTIONS, SCALARS
 from asyncqueue.values.shapes import Shape, same
-from asyncqueue.values.signatures import first_line
+from asyncqueue.values.sizes import LARGEST, TooLarge, survey
 
-ROUND_TRIP_ADVICE = (
-    "it must read back from its own JSON, which a secret, an excluded or private field, an alias "
-    "or a validator may prevent; pass an id or plain data instead"
-)
-_SCALARS = frozenset({str, int, float, bool, type(None)})
-_COLLECTIONS = (list, tuple, set, frozenset, deque)
+__all__ = ["decode_data", "encode_data", "is_misread", "json_of"]
 
 _shape_of: Callable[[Any], Shape] = lru_cache(maxsize=256)(Shape)
 
 
-def encode_data(name: str, arguments: Mapping[str, Any]) -> bytes:
+def encode_data(name: str, arguments: Mapping[str, Any], limit: int = LARGEST) -> bytes:
     """Arguments for a task known only by name. The worker validates them."""
     if not isinstance(arguments, Mapping) or not all(isinstance(key, str) for key in arguments):
         raise InvalidArguments(
-            f"{name}(): arguments must map parameter names to values, got {brief(arguments)}"
+            f"{name}(): arguments must map parameter names to values, "
+            f"got {refusals.kind_of(arguments)}"
         )
     values = dict(arguments)
     try:
-        payload = _dump(values, by_alias=True)
-    except (ValueError, TypeError, RecursionError) as error:
-        raise unencodable(name, values, partial(_dump, by_alias=True), error) from None
-    for key, value in values.items():
+        payload, plain = _encode(values, limit)
+    except TooLarge as excess:
+        raise refusals.too_large(name, excess.size, limit) from None
+    except refusals.ENCODING_ERRORS as error:
+        raise refusals.unencodable(name, values, partial(_encode, limit=limit), error) from None
+    for key, value in () if plain else values.items():
         if not _survives(value, by_alias=True):
             if _survives(values, by_alias=False):  # a model that writes an alias it doesn't read
-                return _dump(values, by_alias=False)
+                return details.attach(_dump(values, by_alias=False), values)
             raise InvalidArguments(
                 f"{name}(): argument {brief(key)} would not reach the handler unchanged; "
-                + ROUND_TRIP_ADVICE
+                + refusals.ROUND_TRIP_ADVICE
             )
     return payload
 
 
 def decode_data(data: bytes) -> Any:
-    """Stored JSON as plain data, for display. None if there is none, or it is damaged."""
+    """Stored arguments or a result as plain data. None if there is none, or it is damaged."""
     try:
-        return from_json(data) if data else None
+        return from_json(json_of(data)) if data else None
     except ValueError:
         return None
 
 
 def is_misread(sent: Any, back: Any) -> bool:
     """Whether an annotation read bytes as their base64 text, or a subclass as its parent."""
-    if type(sent) in _SCALARS:
+    if type(sent) in SCALARS:
         return False
     if isinstance(sent, bytes | bytearray):
         return isinstance(back, str)
@@ -74,22 +74,19 @@ def is_misread(sent: Any, back: Any) -> bool:
     if isinstance(sent, dict):
         fields = back if isinstance(back, dict) else getattr(back, "__dict__", {})
         return any(is_misread(sent[key], fields[key]) for key in sent.keys() & fields.keys())
-    if isinstance(sent, _COLLECTIONS) and isinstance(back, _COLLECTIONS):
+    if isinstance(sent, COLLECTIONS) and isinstance(back, COLLECTIONS):
         return any(map(is_misread, sent, back))
     return False
 
 
-def unencodable(
-    name: str, values: Mapping[str, Any], dump: Callable[[Any], object], error: Exception
-) -> InvalidArguments:
-    culprit = "an argument"
-    for key, value in values.items():
-        try:
-            dump({key: value})
-        except (ValueError, TypeError, RecursionError):
-            culprit = f"argument {brief(key)}"
-            break
-    return InvalidArguments(f"{name}(): {culprit} can't be encoded as JSON ({first_line(error)})")
+def _encode(values: dict[str, Any], limit: int) -> tuple[bytes, bool]:
+    plain = survey(values.values(), limit)
+    payload = _dump(values, by_alias=True)
+    if not plain and len(payload) <= limit:
+        payload = details.attach(payload, values)
+    if len(payload) > limit:
+        raise TooLarge(len(payload))
+    return payload, plain
 
 
 def _dump(value: Any, *, by_alias: bool) -> bytes:
@@ -100,12 +97,12 @@ def _survives(value: Any, *, by_alias: bool) -> bool:
     """Whether the JSON of a value, which can be dumped, holds all that the value does."""
     parts: Iterable[Any] = ()
     if isinstance(value, dict):
-        if not _SCALARS.issuperset(kinds := set(map(type, value))) or len(kinds) > 1:
+        if not SCALARS.issuperset(kinds := set(map(type, value))) or len(kinds) > 1:
             keys = from_json(_dump(dict.fromkeys(value), by_alias=by_alias))
             if len(keys) < len(value):  # such as 1 and "1"
                 return False
         parts = value.values()
-    elif isinstance(value, _COLLECTIONS):
+    elif isinstance(value, COLLECTIONS):
         parts = value
     elif isinstance(value, Secret | SecretStr | SecretBytes):
         return False
@@ -116,4 +113,4 @@ def _survives(value: Any, *, by_alias: bool) -> bool:
             return False
     elif dataclasses.is_dataclass(value):
         parts = [getattr(value, field.name) for field in dataclasses.fields(value)]
-    return all(type(part) in _SCALARS or _survives(part, by_alias=by_alias) for part in parts)
+    return all(type(part) in SCALARS or _survives(part, by_alias=by_alias) for part in parts)

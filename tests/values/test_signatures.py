@@ -96,7 +96,7 @@ ORDER = Order(orderTotal=1)
     ("args", "kwargs", "message"),
     [
         ((), {}, "argument 'order' is missing"),
-        ((ORDER, "abc"), {}, "argument 'times' must be a valid integer, got 'abc'"),
+        ((ORDER, "abc"), {}, "argument 'times' must be a valid integer, got a str"),
         ((ORDER, "2"), {}, "argument 'times' would not reach the handler unchanged"),
         ((ORDER,), {"tmes": 2}, "argument 'tmes' is not expected"),
         ((ORDER,), {"order": ORDER}, "multiple values for argument 'order'"),
