@@ -107,7 +107,7 @@ async def tasks(app: App, names: Sequence[str], minutes: int, as_json: bool) -> 
 
 
 def _task_row(figures: TaskFigures) -> list[str | Text]:
-    change = Text()
+    change = cell("steady" if figures.steady else "-", "dim")
     if found := figures.change:
         style = "yellow" if found.factor > 1 else ""
         change = cell(f"{found} since {found.at:%H:%M} UTC", style)

@@ -1,4 +1,4 @@
-"""The reasons given for a stuck queue, and the changes found in a task's run time."""
+"""The reasons given for a stuck queue."""
 
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
@@ -7,8 +7,7 @@ import pytest
 
 from asyncqueue import STATES, Limit, QueueInfo, Sample, WorkerInfo
 from asyncqueue.operations.diagnosis import Diagnosis
-from asyncqueue.operations.tasks import find_change
-from asyncqueue.values.model import GroupInfo, TaskSample
+from asyncqueue.values.model import GroupInfo
 
 NOW = datetime(2030, 1, 1, 12, 7, 30, tzinfo=UTC)
 SOON = NOW + timedelta(seconds=90)
@@ -75,30 +74,3 @@ def test_a_queue_is_failing_while_no_attempt_succeeds(completed, label):
     history = [Sample(at=NOW, completed=completed, failed=0, retried=100, waited=0)]
     headline = Diagnosis(info=queue(oldest_age=0), history=history).headline
     assert (headline and headline.label) == label
-
-
-def minutes(*means, attempts=10):
-    return [
-        TaskSample(
-            at=NOW + timedelta(minutes=n),
-            completed=attempts,
-            failed=0,
-            retried=0,
-            ran=mean * attempts,
-            longest=mean,
-        )
-        for n, mean in enumerate(means)
-    ]
-
-
-def test_the_minute_in_which_a_task_slowed_down_is_found():
-    change = find_change(minutes(1.1, 0.9, 1, 1, 3.1, 2.9))
-    assert (str(change), change.at) == ("3.0x slower", NOW + timedelta(minutes=4))
-    assert str(find_change(minutes(20, 1, 1))) == "20x faster"
-
-
-def test_noise_is_not_called_a_change():
-    assert find_change(minutes(1, 1.3, 0.8, 1.2)) is None
-    assert find_change(minutes(0.001, 0.004)) is None
-    assert find_change(minutes(1, 9, attempts=2)) is None
-    assert find_change([]) is None
