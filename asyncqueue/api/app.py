@@ -8,18 +8,19 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
-from asyncqueue.api import doctor, transfer
+from asyncqueue.api import doctor, schedules, transfer
 from asyncqueue.api.call import Call, spec_of
 from asyncqueue.api.context import Middleware
 from asyncqueue.api.declaring import define_hook
 from asyncqueue.api.job import Job, handle_on
 from asyncqueue.api.limiter import Limiter, describe_limiters
 from asyncqueue.api.options import JobOptions, Options
+from asyncqueue.api.plan import Plan
 from asyncqueue.api.producer import Producer
 from asyncqueue.api.queue import Queue
 from asyncqueue.api.recording import recorded
 from asyncqueue.api.registry import TaskSet
-from asyncqueue.api.schedules import Plan, ScheduleInfo, Schedules
+from asyncqueue.api.schedules import ScheduleInfo, Schedules
 from asyncqueue.api.spec import Enqueued, JobSpec
 from asyncqueue.api.state import AppState, Membership
 from asyncqueue.api.task import Hook, Task, definition_of, register
@@ -33,6 +34,7 @@ from asyncqueue.values.cron import Cron
 from asyncqueue.values.data import decode_data, encode_data
 from asyncqueue.values.limits import Limit, Limits
 from asyncqueue.values.model import Finding, JobInfo, LimiterInfo, WorkerInfo
+from asyncqueue.values.sizes import LARGEST
 
 if TYPE_CHECKING:
     from redis.asyncio import Redis, RedisCluster
@@ -80,7 +82,7 @@ class App(TaskSet):
         timeout = checks.seconds("store_timeout", store_timeout, positive=True)
         self._client = Client(url, prefix, options, timeout)
         self._producer = Producer(
-            self._client, checks.integer("max_payload", max_payload, 2, 256 << 20)
+            self._client, checks.integer("max_payload", max_payload, 2, LARGEST)
         )
         layers = _listed("middleware= takes a list of functions", middleware)
         for layer in layers:
@@ -120,7 +122,8 @@ class App(TaskSet):
     ) -> Call[Any]:
         """A call by name, with arguments as JSON data. They are checked if the task is known."""
         name = checks.name("a task's name", task)
-        payload = encode_data(name, {} if arguments is None else arguments)
+        limit = self._producer.max_payload
+        payload = encode_data(name, {} if arguments is None else arguments, limit)
         defaults, decode = Options(), decode_data
         if known := self._state.tasks.get(name):
             known.codec.validate(payload, arguments or {})
@@ -197,21 +200,22 @@ class App(TaskSet):
 
     @recorded
     async def schedule(self, id: str, cron: Cron, call: Call[Any]) -> None:
-        """Add a schedule at run time, or replace the one with that id."""
+        """Add a schedule at run time, or replace the one with that id.
+
+        Raises `IdConflict` if that one is another task's.
+        """
         id = self._run_time_id(id)
         if not isinstance(cron, Cron):
             raise ConfigurationError(
                 f"schedule() takes a Cron, such as Cron('0 9 * * *'), got {checks.brief(cron)}"
             )
         spec = self._producer.check(spec_of(call))
-        plan = Plan.of(cron, spec)
-        await Schedules(self._client, spec.options.queue).put({id: plan})
-        await self._unschedule(id, spare=spec.options.queue)
+        await schedules.schedule(self._client, spec.options.queue, id, Plan.of(cron, spec))
 
     @recorded
     async def unschedule(self, id: str) -> bool:
         """Remove a schedule. False if there was none. Jobs that it already made stay."""
-        return await self._unschedule(self._run_time_id(id))
+        return await schedules.unschedule(self._client, self._run_time_id(id))
 
     @recorded
     async def schedules(self) -> list[ScheduleInfo]:
@@ -273,12 +277,8 @@ class App(TaskSet):
 
     def _run_time_id(self, id: str) -> str:
         if checks.name("a schedule's id", id) in self._crons:
-            raise ConfigurationError(f"schedule {id!r} is declared in the code; change it there")
+            raise schedules.declared_in_code(id)
         return id
-
-    async def _unschedule(self, id: str, spare: str | None = None) -> bool:
-        others = [queue.name for queue in await self.queues() if queue.name != spare]
-        return any([await Schedules(self._client, name).remove(id) for name in others])
 
 
 def state_of(app: App) -> AppState:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypedDict
@@ -59,13 +59,13 @@ class Declared:
 
 
 def define_task(function: Callable[..., Any], options: TaskOptions) -> TaskDefinition:
-    return _isolated(_define(function, options, TaskOptions), options)
+    return _define(function, options, TaskOptions)
 
 
 def define_batch(
     function: Callable[..., Any], options: TaskOptions, size: int, wait: Duration
 ) -> TaskDefinition:
-    definition = _isolated(_define(function, options, TaskOptions, batch=True), options)
+    definition = _define(function, options, TaskOptions, batch=True)
     definition.batch = BatchPolicy(
         size=checks.integer("a batch's size", size, 1, BATCH), wait=checks.seconds("wait", wait)
     )
@@ -88,7 +88,7 @@ def define_workflow(function: Callable[..., Any], options: WorkflowOptions) -> T
 def define_hook(function: Callable[..., Any]) -> TaskDefinition:
     """An `on_failure` hook, which workers run as a task."""
     _check_function(function)
-    name = HOOK_PREFIX + _name_of(function)
+    name = HOOK_PREFIX + name_of(function)
     definition = _define(function, {"name": name}, CommonOptions)
     definition.codec = Codec(name, _hook_shape)
     definition.is_hook = True
@@ -96,7 +96,7 @@ def define_hook(function: Callable[..., Any]) -> TaskDefinition:
         checks.signature(function).bind_partial(None)
     except TypeError:
         raise ConfigurationError(
-            f"{_name_of(function)}() must take the failed job, as in `def alert(job: JobInfo)`"
+            f"{name_of(function)}() must take the failed job, as in `def alert(job: JobInfo)`"
         ) from None
     return definition
 
@@ -113,40 +113,57 @@ def _define(
         raise ConfigurationError(
             f"unknown task option {key!r}; there are {', '.join(known.__annotations__)}"
         )
-    name, retry = options.get("name"), options.get("retry")
-    if not isinstance(retry, Retry | Requeue | None):
-        raise ConfigurationError(
-            f"retry= takes a policy, such as Retry(attempts=3), got {checks.brief(retry)}"
-        )
-    name = checks.name("a task's name", _name_of(function) if name is None else name)
-    keep = checks.optional_seconds("keep", options.get("keep"))
+    name = options.get("name")
+    name = checks.name("a task's name", name_of(function) if name is None else name)
     definition = TaskDefinition(
         name=name,
         function=function,
         is_async=signatures.is_async(function),
         codec=Codec(name, function, batch=batch),
-        options=Options(keep=keep).merge(
+        options=Options().merge(
             {"queue": options.get("queue"), "priority": options.get("priority")}
         ),
-        retry=Retry() if retry is None else retry,
-        timeout=checks.optional_seconds("timeout", options.get("timeout"), positive=True),
-        keep=keep,
-        keep_failed=checks.optional_seconds("keep_failed", options.get("keep_failed")),
+        retry=Retry(),
+        given=frozenset(options),
     )
+    _configure(definition, options)
     if inspect.isfunction(function):
         _refuse_method(function)
     return definition
 
 
-def _isolated(definition: TaskDefinition, options: TaskOptions) -> TaskDefinition:
-    definition.isolate = checks.boolean("isolate", options.get("isolate", False))
+def apply_defaults(definition: TaskDefinition, defaults: Mapping[str, Any]) -> None:
+    """Fill in the options that the task's decorator left out."""
+    options = {name: value for name, value in defaults.items() if name not in definition.given}
+    if definition.workflow is not None:
+        options.pop("isolate", None)
+    if not options.get("isolate", definition.isolate):
+        options.pop("max_memory", None)
+    _configure(definition, options)
+
+
+def _configure(definition: TaskDefinition, options: Mapping[str, Any]) -> None:
+    """Check and set the options that say how the task's jobs run, and how long they are kept."""
+    if (retry := options.get("retry")) is not None:
+        if not isinstance(retry, Retry | Requeue):
+            raise ConfigurationError(
+                f"retry= takes a policy, such as Retry(attempts=3), got {checks.brief(retry)}"
+            )
+        definition.retry = retry
+    if (timeout := options.get("timeout")) is not None:
+        definition.timeout = checks.seconds("timeout", timeout, positive=True)
+    if (keep := options.get("keep")) is not None:
+        definition.keep = checks.seconds("keep", keep)
+        definition.options = replace(definition.options, keep=definition.keep)
+    if (keep_failed := options.get("keep_failed")) is not None:
+        definition.keep_failed = checks.seconds("keep_failed", keep_failed)
+    definition.isolate = checks.boolean("isolate", options.get("isolate", definition.isolate))
     if (max_memory := options.get("max_memory")) is not None:
         if not definition.isolate:
             raise ConfigurationError(
                 f"{definition.name}(): max_memory= limits a child process, so it needs isolate=True"
             )
         definition.max_memory = checks.size("max_memory", max_memory)
-    return definition
 
 
 def _check_function(function: Callable[..., Any]) -> None:
@@ -174,7 +191,7 @@ def _refuse_method(function: Callable[..., Any]) -> None:
         )
 
 
-def _name_of(function: Callable[..., Any]) -> str:
+def name_of(function: Callable[..., Any]) -> str:
     """`module.function`, with the name that the module has when it is imported rather than run."""
     function = signatures.named(function)
     module = function.__module__

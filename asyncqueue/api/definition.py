@@ -10,6 +10,7 @@ from asyncqueue.api.options import Options
 from asyncqueue.api.spec import JobSpec
 from asyncqueue.values.codec import Codec
 from asyncqueue.values.retry import Requeue, Retry
+from asyncqueue.values.sizes import LARGEST
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -42,6 +43,8 @@ class TaskDefinition:
     """Bytes."""
     batch: BatchPolicy | None = None
     workflow: WorkflowPolicy | None = None
+    given: frozenset[str] = frozenset()
+    """The options that its decorator passed. The app's defaults apply to the others."""
     is_hook: bool = False
     """An `on_failure` hook. Its one argument, `job`, is a `JobInfo`; its failure calls no hook."""
     failure_hooks: list[TaskDefinition] = field(default_factory=list)
@@ -51,6 +54,8 @@ class TaskDefinition:
     def queue(self) -> str:
         return self.options.queue
 
-    def spec(self, args: tuple[Any, ...], kwargs: dict[str, Any], options: Options) -> JobSpec:
-        codec = self.codec
-        return JobSpec(self.name, codec.encode(args, kwargs), options, codec.decode_result)
+    def spec(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], options: Options, limit: int = LARGEST
+    ) -> JobSpec:
+        payload = self.codec.encode(args, kwargs, limit)
+        return JobSpec(self.name, payload, options, self.codec.decode_result)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
 import copy
 from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import Any, Generic, Self, TypeVar, cast
 
 from asyncqueue.api import actions
@@ -16,9 +17,9 @@ from asyncqueue.api.recording import recorded, refuse_in_workflow
 from asyncqueue.api.spec import Enqueued, JobSpec
 from asyncqueue.api.state import AppState
 from asyncqueue.client import Client, blocking
-from asyncqueue.durable.control.current import DURABLE
+from asyncqueue.durable.control.current import DURABLE, runtime
 from asyncqueue.durable.control.history import read_history
-from asyncqueue.errors import JobNotFound
+from asyncqueue.errors import ConfigurationError, JobNotFound, ResultTimeout
 from asyncqueue.stores.contract.records import StoredJob
 from asyncqueue.values import checks
 from asyncqueue.values.checks import Duration
@@ -88,7 +89,14 @@ class Job(Generic[R_co]):
     def result_sync(self, timeout: Duration | None = None) -> R_co:
         """`result`, for synchronous code."""
         refuse_in_workflow("result_sync()", "use `await job.result()`")
-        return blocking.run(self.result(timeout))
+        if timeout == 0 or not _blocks_a_worker(self._app):
+            return blocking.run(self.result(timeout))
+        with suppress(ResultTimeout):
+            return blocking.run(self.result(0))
+        raise ConfigurationError(
+            f"result_sync() would block the event loop of a worker that may have to run job "
+            f"{self.id!r}; use `await job.result()`"
+        )
 
     @recorded
     async def steps(self) -> list[StepInfo]:
@@ -96,6 +104,13 @@ class Job(Generic[R_co]):
         await self._reader.read()
         history, _ = await read_history(self._reader.client, self.queue, self.id)
         return history.steps()
+
+    async def replay(self) -> None:
+        """Run today's code of a workflow against the job's history. It runs no step, and changes
+        nothing. Raises `Diverged` if the workflow could not resume, or `JobNotFound`."""
+        refuse_in_workflow("replay()", "check the deploy with `asyncqueue replay`")
+        job = await self._reader.read(WHOLE)
+        await runtime.replay(self._app, self.queue, job)
 
     async def watch(self) -> AsyncGenerator[JobInfo]:
         """Yield the job now and whenever it changes, until it has finished.
@@ -148,6 +163,13 @@ class Job(Generic[R_co]):
         return bool(await actions.change(self._reader.client, self.queue, "delete", [self.id]))
 
 
+def _blocks_a_worker(app: AppState) -> bool:
+    try:
+        return asyncio.get_running_loop() in app.worker_loops
+    except RuntimeError:
+        return False
+
+
 def handle_on(app: AppState, spec: JobSpec, enqueued: Enqueued) -> Job[Any]:
     job: Job[Any] = Job(app, spec.options.queue, enqueued.id, spec.decode, spec.task)
     job.created, job._reader.meta = enqueued.created, enqueued.meta
@@ -156,6 +178,10 @@ def handle_on(app: AppState, spec: JobSpec, enqueued: Enqueued) -> Job[Any]:
 
 def client_of(job: Job[Any]) -> Client:
     return job._reader.client
+
+
+def app_of_job(job: Job[Any]) -> AppState:
+    return job._app
 
 
 def task_of(job: Job[Any]) -> str | None:

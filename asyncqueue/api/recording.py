@@ -29,7 +29,7 @@ def recorded(method: Method) -> Method:
     @functools.wraps(method)
     async def call(handle: object, /, *args: Any, **kwargs: Any) -> Any:
         workflow = DURABLE.get()
-        if not hasattr(workflow, "record"):
+        if workflow is None:
             return await method(handle, *args, **kwargs)
         returned = _return_type(method)
 

@@ -1,34 +1,44 @@
-"""Schedules as stored, and the safe ways to change them.
+"""The schedules of a queue, and the safe ways to change them.
 
 A schedule lives with its queue, so that its cursor can move atomically with its enqueue. Every
 write is a compare-and-set on the schedule's revision, which is why no leader is needed.
+
+A schedule may change queues, and no write reaches two queues. So the new queue first gets a standby
+record, which fires nothing. Then the other queues' records are put on standby. Last, the new record
+is activated with the old one's cursor. Of two such takeovers at once, one finds its own record
+changed and starts again, so at most one record is ever active. While the old queue has workers, its
+record stays on standby, and takes over if the new queue loses its workers, as in a rollback.
 """
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Sequence
+import asyncio
+from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from operator import methodcaller
 from typing import Annotated, Any
 
-from pydantic import BaseModel, PlainSerializer, PlainValidator
+from pydantic import PlainSerializer, PlainValidator
 
-from asyncqueue.api.options import Options
-from asyncqueue.api.spec import JobSpec
+from asyncqueue.api.plan import Plan as Plan
 from asyncqueue.client import Client
 from asyncqueue.client.batching import batches
-from asyncqueue.errors import ConfigurationError
-from asyncqueue.stores.contract.records import NewJob, ScheduleWrite, StoredSchedule
+from asyncqueue.errors import ConfigurationError, IdConflict
+from asyncqueue.logs import log
+from asyncqueue.stores.contract.records import ScheduleWrite, StoredJob, StoredSchedule
 from asyncqueue.stores.contract.store import BATCH
-from asyncqueue.values import checks, meta
-from asyncqueue.values.cron import CatchUp, Cron, plain_expression, tick_after
+from asyncqueue.values import checks
+from asyncqueue.values.cron import Cron
 from asyncqueue.values.data import decode_data
-from asyncqueue.values.model import State
+from asyncqueue.values.model import FINISHED, AttemptError, State
+
+_SOONEST_REVIEW, _LATEST_REVIEW = 1_000, 10_000
+"""Milliseconds until a worker checks whether a standby record should take over."""
 
 _RecordedCron = Annotated[
     Cron,
-    PlainSerializer(lambda cron: {**_timing(cron), "tz": str(cron.tz)}),
+    PlainSerializer(lambda cron: {name: getattr(cron, name) for name in cron.__dataclass_fields__}),
     PlainValidator(lambda fields: Cron(**fields)),
 ]
 """A `Cron` in the form in which a workflow's history keeps it."""
@@ -52,130 +62,20 @@ class ScheduleInfo:
     """The time of the last tick that made a job."""
     last_state: State | None = None
     """That job's state; None if there was none, or it has been deleted or pruned."""
+    error: AttemptError | None = None
+    """Why its latest run failed. A job that has neither failed nor completed yet doesn't count."""
+    error_job: str | None = None
+    """The id of the job with that error."""
 
 
-class Plan(BaseModel, frozen=True, defer_build=True, extra="allow"):
-    """A stored schedule's data."""
+@dataclass(frozen=True, slots=True)
+class _Record:
+    """A schedule's record in some queue."""
 
-    expression: str | None
-    """In the syntax that the code of format 1 reads."""
-    written: str | None = None
-    """The expression as it was given, if that differs."""
-    every: float | None
-    tz: str
-    catch_up: CatchUp
-    overlap: bool
-    task: str
-    payload: str
-    priority: int
-    group: str
-    timeout: float | None
-    keep: float | None
-    owner: str = ""
-    """The digest of the code that declared it; empty for one added at run time."""
-    cursor: int = 0
-    """The first tick that has not been dealt with."""
-    last_job: str | None = None
-    last_tick: int | None = None
-    key: str | None = None
-    debounce: int | None = None
-    max_wait: int | None = None
-    throttle: int | None = None
-    expires_in: int | None = None
-    """From each tick."""
-    headers: dict[str, str] | None = None
-    workflow: bool = False
-    sequence: str = ""
-
-    @classmethod
-    def of(cls, cron: Cron, spec: JobSpec) -> Plan:
-        options = spec.options
-        if options.id or options.delay or options.at is not None or options.tx is not None:
-            raise ConfigurationError("a scheduled call can't have id=, delay=, at= or tx=")
-        if options.expires_at is not None:
-            raise ConfigurationError("a scheduled call's expires= is a duration, from each tick")
-        plain = plain_expression(cron)
-        return cls(
-            expression=plain,
-            written=None if plain == cron.expression else cron.expression,
-            every=checks.optional_seconds("every", cron.every),
-            tz=str(cron.tz),
-            catch_up=cron.catch_up,
-            overlap=cron.overlap,
-            task=spec.task,
-            payload=spec.payload.decode(),
-            priority=options.priority,
-            group=options.group,
-            timeout=options.timeout,
-            keep=options.keep,
-            key=options.key,
-            debounce=options.debounce,
-            max_wait=options.max_wait,
-            throttle=options.throttle,
-            expires_in=options.expires_in,
-            headers=dict(options.headers) if options.headers else None,
-            workflow=options.workflow,
-            sequence=options.sequence,
-        )
-
-    @classmethod
-    def read(cls, stored: StoredSchedule) -> Plan | None:
-        try:
-            return cls.model_validate_json(stored.data)
-        except ValueError:
-            return None
-
-    def cron(self) -> Cron:
-        return Cron(
-            self.written or self.expression,
-            every=self.every,
-            tz=self.tz if self.expression else "UTC",
-            catch_up=self.catch_up,
-            overlap=self.overlap,
-        )
-
-    def job(self, tick: int) -> NewJob:
-        keep = self.keep
-        if keep is None:
-            # The last run stays on show until the next one has had time to replace it.
-            gap = tick_after(self.cron(), tick) - tick
-            keep = min((gap + meta.retention({})) / 1000, checks.MAX_SECONDS)
-        options = Options(
-            priority=self.priority,
-            group=self.group,
-            timeout=self.timeout,
-            keep=keep,
-            key=self.key,
-            debounce=self.debounce,
-            max_wait=self.max_wait,
-            throttle=self.throttle,
-            expires_at=self.expires_in and tick + self.expires_in,
-            headers=self.headers,
-            workflow=self.workflow,
-            sequence=self.sequence,
-        )
-        spec = JobSpec(self.task, self.payload.encode(), options, decode_data)
-        return spec.new_job({"tick": tick})
-
-    def write(self, id: str, expect: str | None, jobs: Sequence[NewJob] = ()) -> ScheduleWrite:
-        stored = StoredSchedule(id, meta.new_id(), self.cursor, self.model_dump_json().encode())
-        return ScheduleWrite(id, expect, stored, jobs)
-
-    def replacing(self, old: Plan | None, now: int) -> Plan:
-        """This plan, carrying on where `old` was. A tick already due is owed, whatever changes."""
-        owed = old is not None and old.cursor <= now
-        cursor = old.cursor if old and owed else tick_after(self.cron(), now)
-        last = {"last_job": old.last_job, "last_tick": old.last_tick} if old else {}
-        return self.model_copy(update={"cursor": cursor, **last})
-
-
-def _timing(cron: Cron) -> dict[str, Any]:
-    return {
-        "expression": cron.expression,
-        "every": checks.optional_seconds("every", cron.every),
-        "catch_up": cron.catch_up,
-        "overlap": cron.overlap,
-    }
+    queue: str
+    id: str
+    revision: str
+    plan: Plan
 
 
 class Schedules:
@@ -196,47 +96,59 @@ class Schedules:
             after = page[-1].id
 
     async def describe(self) -> list[ScheduleInfo]:
-        plans = {stored.id: plan async for stored in self.all() if (plan := Plan.read(stored))}
-        states: dict[str | None, State] = {}
-        for ids in batches(filter(None, (plan.last_job for plan in plans.values())), lambda _: 0):
-            jobs = await self._client.ask(methodcaller("find", self._queue, ids, bodies=False))
-            states |= {job.id: job.state for job in jobs if job}
-        return [
-            ScheduleInfo(
-                id=id,
-                queue=self._queue,
-                task=plan.task,
-                arguments=decode_data(plan.payload.encode()),
-                cron=plan.cron(),
-                declared=bool(plan.owner),
-                next_at=checks.to_datetime(plan.cursor),
-                last_job=plan.last_job,
-                last_at=checks.optional_datetime(plan.last_tick),
-                last_state=states.get(plan.last_job),
-            )
-            for id, plan in plans.items()
-        ]
+        plans = {
+            stored.id: plan
+            async for stored in self.all()
+            if (plan := Plan.read(stored)) and not plan.standby
+        }
+        jobs = await self._find([(p, id) for p in plans.values() for id in p.recent_jobs])
+        return [_describe(self._queue, id, plan, jobs) for id, plan in plans.items()]
 
-    async def put(self, plans: dict[str, Plan]) -> None:
-        """Add or replace schedules, trying again wherever a tick got in between."""
+    async def unfinished(self, plans: Sequence[Plan]) -> set[str]:
+        """The ids of the plans' last jobs that a new tick would overlap. A job that waits in a
+        queue which the schedule has left doesn't count, since no worker may ever take it."""
+        jobs = await self._find([(plan, plan.last_job) for plan in plans if plan.last_job])
+        left_behind = {plan.last_job for plan in plans if plan.last_queue}
+        return {
+            id
+            for id, job in jobs.items()
+            if job.state == "active" or (job.state not in FINISHED and id not in left_behind)
+        }
+
+    async def put(self, plans: Mapping[str, Plan]) -> None:
+        """Add or replace schedules, taking them over from any other queue that has them."""
         pending = list(plans)
         while pending:
             ids, pending = pending[:BATCH], pending[BATCH:]
             now, found = await self.read(ids=ids)
-            current = {stored.id: stored for stored in found}
-            writes = []
-            for id in ids:
-                stored = current.get(id)
-                old = Plan.read(stored) if stored else None
-                if (new := plans[id].replacing(old, now)) != old:
-                    writes.append(new.write(id, stored.revision if stored else None))
-            pending += await self.write(writes)
+            pending += await self._take_over({id: plans[id] for id in ids}, found, now)
 
     async def remove(self, id: str) -> bool:
         while found := (await self.read(ids=[id]))[1]:
             if not await self.write([ScheduleWrite(id, found[0].revision, None)]):
                 return True
         return False
+
+    async def without_standby(self, due: list[StoredSchedule], now: int) -> list[StoredSchedule]:
+        """Review the standby records among those that are due, and return the others."""
+        plans = {each.id: plan for each in due if (plan := Plan.read(each)) and plan.standby}
+        active = {
+            other.id: other.plan
+            for other in await self._elsewhere(plans)
+            if not other.plan.standby and await _has_workers(self._client, other.queue)
+        }
+        for stored in due:
+            if (plan := plans.get(stored.id)) is None:
+                continue
+            if stored.id in active:
+                # Keeping up with the active cursor lets this record go on from there, if that goes.
+                cursor = active[stored.id].cursor
+                later = min(max(cursor, now) + _SOONEST_REVIEW, now + _LATEST_REVIEW)
+                plan = plan.model_copy(update={"cursor": cursor})
+                await self.write([plan.write_standby(stored.id, stored.revision, later)])
+            else:
+                await self._take_over({stored.id: plan}, [stored], now)
+        return [stored for stored in due if stored.id not in plans]
 
     async def read(
         self, *, ids: Sequence[str] | None = None, due: bool = False, after: str = ""
@@ -251,3 +163,144 @@ class Schedules:
             return []
         done = await self._client.ask(lambda store: store.write_schedules(self._queue, writes))
         return [write.id for write, applied in zip(writes, done, strict=True) if not applied]
+
+    async def _take_over(
+        self, plans: Mapping[str, Plan], found: Sequence[StoredSchedule], now: int
+    ) -> list[str]:
+        """One try at making the plans active here. Returns the ids of those that lost a race."""
+        review_at = now + _SOONEST_REVIEW
+        revisions = {stored.id: stored.revision for stored in found}
+        before = {stored.id: plan for stored in found if (plan := Plan.read(stored))}
+        claims = [
+            before.get(id, plan).write_standby(id, revisions.get(id), review_at)
+            for id, plan in plans.items()
+            if id not in before or before[id].standby
+        ]
+        lost = set(await self.write(claims))
+        revisions |= {claim.id: claim.schedule.revision for claim in claims if claim.schedule}
+
+        others = await self._elsewhere({id: plans[id] for id in plans.keys() - lost})
+        latest, stopped = dict(before), []
+        for other in others:
+            stop = other.plan.write_standby(other.id, other.revision, review_at)
+            lost.update(await Schedules(self._client, other.queue).write([stop]))
+            stopped.append((other, stop))
+            if other.id not in latest or _rank(other.plan) > _rank(latest[other.id]):
+                queue = other.plan.last_queue or other.queue
+                latest[other.id] = other.plan.model_copy(update={"last_queue": queue})
+
+        activations = [
+            new.write(id, revisions[id])
+            for id in plans.keys() - lost
+            if (new := plans[id].replacing(latest.get(id), now)) != before.get(id)
+        ]
+        lost.update(await self.write(activations))
+        for other, stop in stopped:
+            if other.id not in lost and stop.schedule:
+                await self._retire(other, stop.schedule.revision)
+        return list(lost)
+
+    async def _retire(self, old: _Record, revision: str) -> None:
+        """Remove the record that a schedule has left behind, unless a rollback may need it."""
+        if not old.plan.standby and old.plan.owner:
+            log.info("schedule moved", schedule=old.id, queue=self._queue, previous=old.queue)
+        if not (old.plan.owner and await _has_workers(self._client, old.queue)):
+            await Schedules(self._client, old.queue).write([ScheduleWrite(old.id, revision, None)])
+
+    async def _elsewhere(self, plans: Mapping[str, Plan]) -> list[_Record]:
+        """Other queues' records of these schedules. Another task's is another schedule."""
+        records = await _records(self._client, list(plans), but=self._queue)
+        return [record for record in records if record.plan.task == plans[record.id].task]
+
+    async def _find(self, wanted: Sequence[tuple[Plan, str]]) -> dict[str, StoredJob]:
+        """Jobs that the plans made, by id."""
+        by_queue: dict[str, list[str]] = {}
+        for plan, id in wanted:
+            by_queue.setdefault(plan.last_queue or self._queue, []).append(id)
+        found: dict[str, StoredJob] = {}
+        for queue, ids in by_queue.items():
+            for batch in batches(ids, lambda _: 0):
+                jobs = await self._client.ask(methodcaller("find", queue, batch, bodies=False))
+                found |= {job.id: job for job in jobs if job}
+        return found
+
+
+async def schedule(client: Client, queue: str, id: str, plan: Plan) -> None:
+    """Add or replace a schedule at run time."""
+    for record in await _run_time_records(client, id):
+        if record.plan.task != plan.task:
+            raise IdConflict(
+                f"{plan.task}(): the schedule {id!r} belongs to {record.plan.task}(); "
+                "choose another id, or call unschedule() first"
+            )
+    await Schedules(client, queue).put({id: plan})
+
+
+async def unschedule(client: Client, id: str) -> bool:
+    await _run_time_records(client, id)
+    queues = await client.ask(lambda store: store.queues())
+    return any([await Schedules(client, queue).remove(id) for queue in queues])
+
+
+async def _run_time_records(client: Client, id: str) -> list[_Record]:
+    """Refuses a schedule that the code of live workers declares, which this process may lack."""
+    records = await _records(client, [id])
+    for record in records:
+        if record.plan.owner and await _has_workers(client, record.queue):
+            raise declared_in_code(id)
+    return records
+
+
+def declared_in_code(id: str) -> ConfigurationError:
+    return ConfigurationError(f"schedule {id!r} is declared in the code; change it there")
+
+
+async def _records(client: Client, ids: Sequence[str], *, but: str = "") -> list[_Record]:
+    if not ids:
+        return []
+    queues = [name for name in await client.ask(lambda store: store.queues()) if name != but]
+    pages = await asyncio.gather(*(Schedules(client, name).read(ids=ids) for name in queues))
+    return [
+        _Record(queue, stored.id, stored.revision, plan)
+        for queue, (_, page) in zip(queues, pages, strict=True)
+        for stored in page
+        if (plan := Plan.read(stored))
+    ]
+
+
+def _rank(plan: Plan) -> tuple[bool, int]:
+    """Of a schedule's records, the one that ranks highest knows which tick is next."""
+    return not plan.standby, plan.cursor
+
+
+async def _has_workers(client: Client, queue: str) -> bool:
+    return bool((await client.ask(lambda store: store.inspect(queue))).workers)
+
+
+def _describe(queue: str, id: str, plan: Plan, jobs: Mapping[str, StoredJob]) -> ScheduleInfo:
+    last = jobs.get(plan.last_job or "")
+    failing = _failing([jobs.get(job) for job in plan.recent_jobs])
+    return ScheduleInfo(
+        id=id,
+        queue=queue,
+        task=plan.task,
+        arguments=decode_data(plan.payload.encode()),
+        cron=plan.cron(),
+        declared=bool(plan.owner),
+        next_at=checks.to_datetime(plan.cursor),
+        last_job=plan.last_job,
+        last_at=checks.optional_datetime(plan.last_tick),
+        last_state=last.state if last else None,
+        error=failing.errors[-1] if failing else None,
+        error_job=failing.id if failing else None,
+    )
+
+
+def _failing(recent: Sequence[StoredJob | None]) -> StoredJob | None:
+    """The latest job that has an outcome, if that is an error."""
+    for job in recent:
+        if job is None or job.state == "completed":
+            return None
+        if job.errors and job.state != "cancelled":
+            return job
+    return None

@@ -63,11 +63,9 @@ class Selector:
     def matches_arguments(self, job: StoredJob, codec: Codec | None) -> bool:
         """Whether the job meets `where`. Defaults aren't stored, so they come from the task's
         codec; without one, this raises if the answer depends on a default."""
-        arguments = decode_data(job.payload)
+        arguments = (codec and codec.with_defaults(job.payload)) or decode_data(job.payload)
         if not isinstance(arguments, dict):
             return False
-        if codec is not None:
-            arguments = {**getattr(codec, "defaults", {}), **arguments}
         unknown = None
         for path, wanted in (self.where or {}).items():
             name = path if path in arguments else path.partition(".")[0]

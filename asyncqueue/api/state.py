@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -29,11 +30,15 @@ class AppState:
     middleware: list[Middleware]
     tasks: dict[str, TaskDefinition] = field(default_factory=dict)
     """Everything that a worker can run, hooks included."""
+    task_defaults: dict[str, Any] = field(default_factory=dict)
+    """Values for the options that a task's decorator leaves out, as in Django's settings."""
     crons: dict[str, tuple[Cron, TaskDefinition]] = field(default_factory=dict)
     failure_hooks: list[TaskDefinition] = field(default_factory=list)
     limits: dict[str, Limits] = field(default_factory=dict)
     queues: list[str] = field(default_factory=list)
     """Queues that workers serve by default, though no task or limit names them."""
+    worker_loops: list[asyncio.AbstractEventLoop] = field(default_factory=list)
+    """The event loop of each worker of this app that is running in this process."""
     observers: list[Observer] = field(default_factory=list)
     overrides: dict[Callable[..., Any], Callable[..., Any]] = field(default_factory=dict)
     """Dependencies that a `Harness` has replaced."""

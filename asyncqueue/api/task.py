@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, Self, TypeVar, Unpack, overload
 
 from asyncqueue.api.call import Call
-from asyncqueue.api.declaring import Declared, define_hook
+from asyncqueue.api.declaring import Declared, apply_defaults, define_hook
 from asyncqueue.api.definition import TaskDefinition
 from asyncqueue.api.dependencies import inject
 from asyncqueue.api.job import Job, handle_on
@@ -18,6 +18,7 @@ from asyncqueue.api.spec import JobSpec
 from asyncqueue.api.state import AppState, Membership
 from asyncqueue.values import checks, signatures
 from asyncqueue.values.retry import Requeue, Retry
+from asyncqueue.values.sizes import LARGEST
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -60,7 +61,9 @@ class Enqueuer(Generic[P, R]):
         return Job(app, self._options.queue, id, task.codec.decode_result, task.name)
 
     def _spec(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> JobSpec:
-        return self._definition.spec(args, kwargs, self._options)
+        app = self._membership.app
+        limit = LARGEST if app is None else app.producer.max_payload
+        return self._definition.spec(args, kwargs, self._options, limit)
 
 
 class _Setting(Generic[T]):
@@ -146,7 +149,8 @@ def definition_of(task: Enqueuer[..., Any]) -> TaskDefinition:
 
 
 def register(task: Task[..., Any], app: AppState) -> None:
-    task._membership.app = app
+    apply_defaults(task._definition, app.task_defaults)
+    task._options, task._membership.app = task._definition.options, app
     app.register(task._definition)
 
 

@@ -9,6 +9,7 @@ from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any, TypeVar
 
+from asyncqueue.errors import ConfigurationError
 from asyncqueue.stores.loop_thread import LoopThread, under_gevent
 
 T = TypeVar("T")
@@ -19,6 +20,11 @@ _loops: dict[tuple[int, bool], asyncio.AbstractEventLoop] = {}
 
 
 def run(coroutine: Coroutine[Any, Any, T]) -> T:
+    try:
+        refuse_workflow_loop("a blocking call")
+    except ConfigurationError:
+        coroutine.close()
+        raise
     if under_gevent():
         return _run_for_greenlet(coroutine)
     future = asyncio.run_coroutine_threadsafe(coroutine, background_loop())
@@ -26,6 +32,16 @@ def run(coroutine: Coroutine[Any, Any, T]) -> T:
         return future.result()
     finally:
         future.cancel()  # for Ctrl-C
+
+
+def refuse_workflow_loop(what: str) -> None:
+    """A workflow's own code runs on a loop whose `refuse` raises, as it can't replay any I/O."""
+    try:
+        loop = asyncio.get_running_loop()
+    except RuntimeError:
+        return
+    if refuse := getattr(loop, "refuse", None):
+        refuse(what)
 
 
 def background_loop() -> asyncio.AbstractEventLoop:

@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TypeVar
 
+from asyncqueue.client.blocking import refuse_workflow_loop
 from asyncqueue.client.session import Session
 from asyncqueue.errors import ConfigurationError, StoreUnavailable
 from asyncqueue.logs import log
@@ -91,15 +92,13 @@ class Client:
         sessions = self._sessions
         session = sessions.get(loop)
         if session is None:
+            refuse_workflow_loop("a request to the store")
             for old in list(sessions):
                 if old.is_closed():
                     sessions.pop(old, None)
             session = Session(self.backend.open(), lambda: sessions.pop(loop, None))
             sessions[loop] = session
         return session
-
-    async def require_upgrade(self, feature: str) -> None:
-        """Does nothing."""
 
     async def ask(self, request: Callable[[Store], Awaitable[T]]) -> T:
         """`with_retries` for a request that needs only the store."""

@@ -3,12 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import chain, islice
 from typing import cast
 
 from asyncqueue.client.batching import Batcher, batches
 from asyncqueue.client.session import Session
-from asyncqueue.stores.contract.journal import Append, Appended, Entry, JournalPage, JournalRead
+from asyncqueue.stores.contract.journal import (
+    Append,
+    Appended,
+    Entry,
+    JournalPage,
+    JournalRead,
+    JournalWrite,
+)
 from asyncqueue.stores.contract.store import Store
 
 PAST_THE_END = 2**31 - 1
@@ -21,8 +29,9 @@ Pages = tuple[int, list[JournalPage]]
 class Journals:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._appends = Batcher(self._append, lambda appends: sum(map(_size, appends)))
-        self._reads = Batcher(self._read, lambda reads: 0)
+        self._appends = Batcher(self._append, lambda writes: sum(map(_size, writes)))
+        self._reads = Batcher(partial(self._read, watch=False), lambda reads: 0)
+        self._watches = Batcher(partial(self._read, watch=True), lambda reads: 0)
 
     @classmethod
     def of(cls, session: Session) -> Journals:
@@ -30,12 +39,12 @@ class Journals:
             session.parts[cls] = cls(session.store)
         return cast(Journals, session.parts[cls])
 
-    async def append(self, queue: str, appends: Sequence[Append]) -> list[Appended]:
-        """Any number of entries, in order."""
+    async def append(self, queue: str, appends: Sequence[JournalWrite]) -> list[Appended]:
+        """Any number of writes, in order."""
         return await self._appends.submit(queue, appends)
 
-    async def read(self, queue: str, reads: Sequence[JournalRead]) -> Pages:
-        return await self._reads.submit(queue, reads)
+    async def read(self, queue: str, reads: Sequence[JournalRead], *, watch: bool = False) -> Pages:
+        return await (self._watches if watch else self._reads).submit(queue, reads)
 
     async def entries(
         self, queue: str, job: str, topics: Sequence[str], start: int = 0, stop: int = PAST_THE_END
@@ -56,9 +65,10 @@ class Journals:
     async def close(self) -> None:
         await self._appends.close()
         await self._reads.close()
+        await self._watches.close()
 
     async def _append(
-        self, queue: str, requests: Sequence[Sequence[Append]]
+        self, queue: str, requests: Sequence[Sequence[JournalWrite]]
     ) -> list[list[Appended]]:
         answers: list[Appended] = []
         for batch in batches(chain.from_iterable(requests), _size):
@@ -66,16 +76,20 @@ class Journals:
         remaining = iter(answers)
         return [list(islice(remaining, len(request))) for request in requests]
 
-    async def _read(self, queue: str, requests: Sequence[Sequence[JournalRead]]) -> list[Pages]:
+    async def _read(
+        self, queue: str, requests: Sequence[Sequence[JournalRead]], *, watch: bool
+    ) -> list[Pages]:
         times: list[int] = []
         pages: list[JournalPage] = []
         for batch in batches(chain.from_iterable(requests), lambda read: 0):
-            now, found = await self._store.read_journal(queue, batch)
+            now, found = await self._store.read_journal(
+                queue, batch, **({"watch": True} if watch else {})
+            )
             times.append(now)
             pages += found
         remaining = iter(pages)
         return [(times[0], list(islice(remaining, len(request)))) for request in requests]
 
 
-def _size(append: Append) -> int:
-    return len(append.data)
+def _size(write: JournalWrite) -> int:
+    return len(write.data) if isinstance(write, Append) else 0

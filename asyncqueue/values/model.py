@@ -40,11 +40,11 @@ class Progress:
 class WaitingFor:
     """One thing that a scheduled job waits for, other than its due time."""
 
-    kind: Literal["sleep", "signal", "children", "retry", "key", "sequence"]
-    """A workflow's sleep, signal, child jobs or a step's next attempt; or an earlier job with the
-    same key or sequence."""
+    kind: Literal["sleep", "signal", "children", "retry", "limiter", "key", "sequence"]
+    """A workflow's sleep, signal, child jobs, step's next attempt or limiter; or an earlier job
+    with the same key or sequence."""
     name: str
-    """The signal's, step's, child task's, key's or sequence's name."""
+    """The signal's, step's, child task's, limiter's, key's or sequence's name."""
     until: datetime | None = None
 
     def __str__(self) -> str:
@@ -65,9 +65,9 @@ class StepInfo:
 
     number: int
     """From 1; what `job.retry(from_step=)` takes."""
-    kind: Literal["step", "sleep", "signal", "child", "gather"]
+    kind: Literal["step", "sleep", "signal", "child", "gather", "limiter", "patch", "cancel"]
     name: str
-    state: Literal["waiting", "completed", "failed"]
+    state: Literal["waiting", "running", "completed", "failed", "cancelled"]
     started_at: datetime
     finished_at: datetime | None
     arguments: str
@@ -78,6 +78,12 @@ class StepInfo:
     children: tuple[JobRef, ...] = ()
     """The first hundred."""
     child_count: int = 0
+    attempts: int = 0
+    """How many attempts of a step have started."""
+    attempt_starts: tuple[datetime, ...] = ()
+    """When the latest twenty did."""
+    until: datetime | None = None
+    """The end of a sleep, a timeout or a back-off."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
