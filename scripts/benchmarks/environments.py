@@ -119,4 +119,5 @@ PGQUEUER = Contender("pgqueuer", "PgQueuer", "pgqueuer", ("pgqueuer[asyncpg]",),
 PROCRASTINATE = Contender(
     "procrastinate", "Procrastinate", "procrastinate", ("procrastinate", "psycopg[binary]"), 1_500
 )
-ON_POSTGRES = (OURS, PGQUEUER, PROCRASTINATE)
+GRAPHILE = OnNode("graphile", "Graphile Worker", "graphile.cjs", ("graphile-worker",), 60_000)
+ON_POSTGRES = (OURS, GRAPHILE, PGQUEUER, PROCRASTINATE)

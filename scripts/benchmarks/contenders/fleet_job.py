@@ -9,7 +9,7 @@ _started = not ORDERS.gate
 _has_reported = False
 
 
-async def work(due):
+async def work(due, *, fails=False):
     global _started, _has_reported
     while not _started:
         # Workers come up one by one, and the first would otherwise have the backlog to itself.
@@ -20,4 +20,6 @@ async def work(due):
         _started = os.path.exists(ORDERS.gate)
     if ORDERS.sleep:
         await asyncio.sleep(ORDERS.sleep)
+    if fails:
+        raise RuntimeError("the first attempt fails")
     return handle(due)

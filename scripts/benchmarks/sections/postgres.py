@@ -1,7 +1,7 @@
-"""Drain on PostgreSQL, beside PgQueuer and Procrastinate."""
+"""Drain on PostgreSQL, beside Graphile Worker, PgQueuer and Procrastinate."""
 
 from scripts.benchmarks import driving
-from scripts.benchmarks.environments import ON_POSTGRES, OURS, PGQUEUER, PROCRASTINATE
+from scripts.benchmarks.environments import GRAPHILE, ON_POSTGRES, OURS, PGQUEUER, PROCRASTINATE
 from scripts.benchmarks.report import Target, grid
 from tests.support import Postgres
 
@@ -35,5 +35,5 @@ def tables(run):
 def targets(run):
     return [
         Target(f"Drain / {p.title}'s", run.ratio(OURS.title, "drain", p.title), "at least", bound)
-        for p, bound in [(PGQUEUER, 1), (PROCRASTINATE, 5)]
+        for p, bound in [(GRAPHILE, 0.6), (PGQUEUER, 1), (PROCRASTINATE, 5)]
     ]
