@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from asyncqueue.api.moving import finish_moves
 from asyncqueue.client import Client
 from asyncqueue.durable.control.endings import act_on
 from asyncqueue.stores.contract.journal import Ending
@@ -16,8 +15,7 @@ async def deliver(client: Client, queue: str) -> int:
     while owing:
         queue = owing.pop()
         while endings := await _read(client, queue):
-            await finish_moves(client, queue, [each for each in endings if each.state == "moved"])
-            owing |= await act_on(client, queue, (e for e in endings if e.state != "moved"))
+            owing |= await act_on(client, queue, endings)
             await _acknowledge(client, queue, endings)
             total += len(endings)
     return total

@@ -48,10 +48,14 @@ class Workflow:
         return self.calls.distraction()
 
     async def record(
-        self, method: Callable[..., Awaitable[Any]], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
+        self, name: str, arguments: object, call: Callable[[], Awaitable[bytes]]
+    ) -> bytes:
         with self.busy():
-            return await method(*args, **kwargs)
+            outside = DURABLE.set(None)
+            try:
+                return await call()
+            finally:
+                DURABLE.reset(outside)
 
     def report(self, progress: bytes) -> None:
         self.run.report(progress)
