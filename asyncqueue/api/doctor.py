@@ -14,7 +14,7 @@ from asyncqueue.values import meta
 from asyncqueue.values.model import Finding
 
 _WAIT = 3.0
-_PROBE_DELAY = 86_400_000
+_DAY = 86_400_000
 
 
 async def diagnose(client: Client) -> list[Finding]:
@@ -40,7 +40,8 @@ async def diagnose(client: Client) -> list[Finding]:
 
 async def _wake_up(client: Client, queue: str) -> Finding:
     """Time a real notification: that of cancelling a job which is added only for the purpose."""
-    probe = NewJob(meta.new_id(), "asyncqueue.probe", b"{}", delay=_PROBE_DELAY)
+    # If this process dies before it deletes the job, the job expires, and never runs.
+    probe = NewJob(meta.new_id(), "asyncqueue.probe", b"{}", delay=_DAY, expires_in=_DAY // 24)
     heard = asyncio.Event()
 
     def hear(kind: Notification, jobs: Sequence[str]) -> None:

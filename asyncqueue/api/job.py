@@ -171,7 +171,9 @@ def _blocks_a_worker(app: AppState) -> bool:
 
 
 def handle_on(app: AppState, spec: JobSpec, enqueued: Enqueued) -> Job[Any]:
-    job: Job[Any] = Job(app, spec.options.queue, enqueued.id, spec.decode, spec.task)
+    job: Job[Any] = Job(
+        app, enqueued.queue or spec.options.queue, enqueued.id, spec.decode, spec.task
+    )
     job.created, job._reader.meta = enqueued.created, enqueued.meta
     return job
 

@@ -64,7 +64,10 @@ class Producer:
         """Check every job, and then add them in order."""
         self._check_all(specs)
         if workflow := DURABLE.get():
-            return [Enqueued(each.id, each.created) for each in await workflow.enqueue(specs)]
+            return [
+                each if isinstance(each, Enqueued) else Enqueued(each.id, each.created)
+                for each in await workflow.enqueue(specs)
+            ]
         with self.headers(specs) as headers:
             batches = _split(specs, headers)
             for batch in batches:

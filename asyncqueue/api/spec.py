@@ -60,3 +60,5 @@ class Enqueued:
     """False if the job was there already: it had the id, or was pending under the key."""
     meta: bytes = b""
     """The metadata of a job that was created. It identifies the job after a move."""
+    queue: str | None = None
+    """Where a workflow's history says that the job went, which a deploy doesn't change."""

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import sys
-import warnings
 from dataclasses import KW_ONLY, dataclass
-from datetime import datetime, tzinfo
+from datetime import UTC, datetime, tzinfo
 from typing import Literal, get_args
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
@@ -18,6 +16,8 @@ from asyncqueue.values.checks import Duration
 CatchUp = Literal["once", "none", "all"]
 
 _SHORTEST_INTERVAL = 0.1
+_FINEST_OFFSET = 900
+"""Seconds. The offset of every time zone is a multiple of this."""
 _NEVER = 253_370_764_800_000  # the year 9999
 
 
@@ -63,8 +63,7 @@ class Cron:
         object.__setattr__(self, "every", every)
         if checks.millis(every) < _SHORTEST_INTERVAL * 1000:
             raise ConfigurationError(f"every must be at least {_SHORTEST_INTERVAL} seconds")
-        if self.tz not in ("UTC", "Etc/UTC"):
-            _warn_of_unused_zone(every, str(self.tz))
+        _check_zone_of_interval(every, str(self.tz))
 
     def __str__(self) -> str:
         return f"{self.expression} ({self.tz})" if self.expression else f"every {self.every:.15g}s"
@@ -104,25 +103,27 @@ def last_tick_before(cron: Cron, moment: int, known: int) -> int:
 
 
 def plain_expression(cron: Cron) -> str | None:
-    """The expression in a form that every release reads."""
+    """The expression with no `?` and no range that wraps."""
     return cron.expression and cron_expression.parse(cron.expression).plain
 
 
-def _warn_of_unused_zone(every: float, zone: str) -> None:
+def _check_zone_of_interval(every: float, zone: str) -> None:
+    """Refuse a zone in which the ticks would not fall at the times that its user expects."""
+    year = datetime.now(UTC).year
+    seasons = (datetime(year, month, 1, tzinfo=ZoneInfo(zone)).utcoffset() for month in (1, 7))
+    if every <= _FINEST_OFFSET or not any(
+        each and each.total_seconds() % every for each in seasons
+    ):
+        return
     expression = _expression_for(every)
     advice = (
         f"write Cron({expression!r}, tz={zone!r})"
         if expression
         else f"use an expression, such as Cron('0 0 * * *', tz={zone!r})"
     )
-    frame, level = sys._getframe(), 1
-    # The warning points at the user's line. A dataclass's __init__ runs in its module's globals.
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("asyncqueue."):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(
+    raise ConfigurationError(
         f"tz={zone!r} doesn't move the ticks of every={every:.15g}, which count from midnight UTC "
-        f"on 1 January 1970; to follow that zone's clock, {advice}",
-        stacklevel=level,
+        f"on 1 January 1970; leave it out or, to follow that zone's clock, {advice}"
     )
 
 
@@ -133,7 +134,6 @@ def _expression_for(every: float) -> str | None:
         (86400, 1, "0 0 {} * *"),
         (3600, 24, "0 {} * * *"),
         (60, 60, "{} * * * *"),
-        (1, 60, "{} * * * * *"),
     ):
         count = every / unit
         if count.is_integer() and cycle % count == 0:

@@ -99,12 +99,14 @@ def test_six_fields_with_a_star_follow_the_clock():
 
 @pytest.mark.parametrize(
     ("every", "expression"),
-    [(timedelta(days=1), "0 0 * * *"), (6 * 3600, "0 */6 * * *"), (900, "*/15 * * * *")],
+    [(timedelta(days=1), "0 0 * * *"), (6 * 3600, "0 */6 * * *"), (1200, "*/20 * * * *")],
 )
-def test_an_interval_with_a_zone_warns_with_the_expression_to_use(every, expression):
-    with pytest.warns(UserWarning) as caught:
-        Cron(every=every, tz="Australia/Sydney")
-        App("memory://").cron(every=every, tz="Australia/Sydney")
-    assert [warning.filename for warning in caught] == [__file__] * 2
-    assert f"write Cron({expression!r}, tz='Australia/Sydney')" in str(caught[0].message)
+def test_an_interval_that_would_ignore_its_zone_is_refused_with_the_expression(every, expression):
+    with pytest.raises(ConfigurationError) as caught:
+        App("memory://").cron(every=every, tz="Asia/Kolkata")
+    assert f"write Cron({expression!r}, tz='Asia/Kolkata')" in str(caught.value)
     assert ticks(Cron(expression)) == ticks(Cron(every=every))
+
+
+def test_an_interval_may_have_a_zone_whose_clock_it_follows():
+    assert ticks(Cron(every=3600, tz=PARIS)) == ticks(Cron("0 * * * *", tz=PARIS))
