@@ -11,33 +11,63 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from datetime import datetime
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import Any, Literal, Protocol
 
 from pydantic_core import to_json
 
-from asyncqueue.durable.control import current as durable
+from asyncqueue.api.definition import TaskDefinition
+from asyncqueue.durable.control.current import DURABLE, refuse_in_workflow
 from asyncqueue.errors import ConfigurationError, NoCurrentJob
 from asyncqueue.stores.contract.records import ClaimedJob
 from asyncqueue.values import checks
 from asyncqueue.values.meta import Meta
 
-if TYPE_CHECKING:
-    from asyncqueue.api.definition import TaskDefinition
-
 _MAX_MESSAGE = 1000
 
-Interruption = Literal["timeout", "shutdown", "lost", "suspend"]
-"""Why an attempt is being stopped. A job that is cancelled or deleted has lost its lock."""
+DEFAULT_MAX_STALL = 300
+
+Interruption = Literal["timeout", "shutdown", "lost", "suspend", "cancel"]
+"""Why an attempt is being stopped. A job that is cancelled or deleted has lost its lock. A workflow
+stops its own attempt with `suspend`, and one of its steps with `cancel`."""
+
+
+class Writer(Protocol):
+    """Buffers what an attempt writes to the store."""
+
+    async def flush(self) -> None:
+        """Store all that has been written. It is called on the job's `loop`."""
+
+
+class Completion(Protocol):
+    """Writes an attempt's result in the handler's own transaction."""
+
+    async def write(self, result: Any, tx: object) -> None: ...
+
+    def write_sync(self, result: Any, tx: object) -> None: ...
 
 
 class RunningJob(Protocol):
     """What the library knows of a running job. The `JobContext` that users hold wraps one."""
 
-    claimed: ClaimedJob
-    token: str
     meta: Meta
     task: TaskDefinition | None
     interruption: Interruption | None
+    writers: dict[object, Writer]
+    """Under keys of their owners' choice. They are flushed before the attempt gets its outcome."""
+    cleanups: set[Callable[[], None]]
+    """Called if the attempt's code is still running `max_stall` after it was cancelled."""
+
+    @property
+    def claimed(self) -> ClaimedJob: ...
+
+    @property
+    def token(self) -> str: ...
+
+    @property
+    def max_stall(self) -> float: ...
+
+    @property
+    def completion(self) -> Completion | None: ...
 
     @property
     def queue(self) -> str: ...
@@ -47,7 +77,7 @@ class RunningJob(Protocol):
 
     @property
     def loop(self) -> asyncio.AbstractEventLoop | None:
-        """The loop on which `report` must run, if it matters."""
+        """The loop on which `report` and the writers must run, if it matters."""
 
     @property
     def last_attempt(self) -> bool: ...
@@ -58,9 +88,10 @@ class RunningJob(Protocol):
     async def report(self, progress: bytes) -> bool:
         """Record encoded progress, and say whether that was done."""
 
-    def lending(self, queue: str, id: str) -> AbstractContextManager[None]:
-        """Wraps a wait for another job, which may use this job's slot meanwhile. Any thread may
-        enter it."""
+    @property
+    def lending(self) -> Callable[[str, str], AbstractContextManager[None]]:
+        """Given a queue and an id, wraps a wait for that job, which may use this job's slot
+        meanwhile. Any thread may enter it."""
 
 
 CURRENT: ContextVar[RunningJob] = ContextVar("asyncqueue_job")
@@ -81,6 +112,11 @@ class DetachedJob:
     task: TaskDefinition | None = None
     last_attempt: bool = False
     interruption: Interruption | None = None
+    max_stall: float = DEFAULT_MAX_STALL
+    writers: dict[object, Writer] = field(default_factory=dict)
+    cleanups: set[Callable[[], None]] = field(default_factory=set)
+    completion: Completion | None = None
+    lending: Callable[[str, str], AbstractContextManager[None]] = lambda queue, id: nullcontext()
     on_progress: Callable[[bytes], bool] | None = None
     """A blocking function that records progress."""
 
@@ -90,9 +126,6 @@ class DetachedJob:
 
     async def report(self, progress: bytes) -> bool:
         return self.on_progress is not None and self.on_progress(progress)
-
-    def lending(self, queue: str, id: str) -> AbstractContextManager[None]:
-        return nullcontext()
 
 
 class JobContext:
@@ -167,12 +200,18 @@ class JobContext:
 
     @property
     def headers(self) -> Mapping[str, str]:
-        """The headers that the job was enqueued with. The jobs that it enqueues inherit them."""
+        """The headers that the job was enqueued with. The jobs that it enqueues inherit them.
+
+        A batch has only the headers that all its items share.
+        """
         return MappingProxyType(self._job.meta.get("headers", {}))
 
     @property
     def step_key(self) -> str:
-        """An idempotency key: the same in every attempt of this step or, outside one, this job."""
+        """An idempotency key: the same in every attempt of this step or, outside one, this job.
+
+        A batch's key is the same only for the same items.
+        """
         return STEP_KEY.get(None) or job_key(self._job)
 
     async def progress(self, fraction: float, message: str = "") -> bool:
@@ -181,21 +220,44 @@ class JobContext:
         Returns whether it was recorded: not if the store is away, or the job's lock is lost.
         """
         report = _encode_progress(fraction, message)
+        if workflow := DURABLE.get():
+            workflow.report(report)
+            return True
         if asyncio.get_running_loop() is not self._job.loop:
             # A plain handler may run a loop of its own, which can't use the worker's connections.
             return await asyncio.to_thread(self._report_from_thread, report)
-        with durable.busy():  # a workflow is not suspended in mid-report
-            return await self._job.report(report)
+        return await self._job.report(report)
 
     def progress_sync(self, fraction: float, message: str = "") -> bool:
         """`progress`, for a plain `def` handler or another thread."""
+        report = _encode_progress(fraction, message)
+        if workflow := DURABLE.get():
+            workflow.report(report)
+            return True
         try:
             on_loop = asyncio.get_running_loop() is self._job.loop
         except RuntimeError:
             on_loop = False
         if on_loop:
             raise ConfigurationError("in an async handler, use `await job.progress(...)`")
-        return self._report_from_thread(_encode_progress(fraction, message))
+        return self._report_from_thread(report)
+
+    async def complete(self, result: Any, *, tx: object) -> None:
+        """Make this job's completion, or this step's, part of the handler's open transaction.
+
+        Once `tx` commits, the job is completed with `result` and never runs again. If `tx` rolls
+        back, the attempt ends as it would have without this call. A batch gives one result for each
+        item, as it would return them. Raises `LockLost` in an attempt that has lost its job.
+        """
+        refuse_in_workflow("complete(tx=)")
+        if completion := self._job.completion:
+            await completion.write(result, tx)
+
+    def complete_sync(self, result: Any, *, tx: object) -> None:
+        """`complete`, for a blocking connection."""
+        refuse_in_workflow("complete_sync(tx=)")
+        if completion := self._job.completion:
+            completion.write_sync(result, tx)
 
     def _report_from_thread(self, progress: bytes) -> bool:
         job = self._job
@@ -227,6 +289,11 @@ def _encode_progress(fraction: float, message: str) -> bytes:
 
 def running_job(context: JobContext) -> RunningJob:
     return context._job
+
+
+async def flush_writers(job: RunningJob) -> None:
+    for writer in list(job.writers.values()):
+        await writer.flush()
 
 
 def job_key(job: RunningJob) -> str:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import replace
+from typing import Any
 
+from asyncqueue.api.context import CURRENT, DEFAULT_MAX_STALL
 from asyncqueue.client import Client, blocking
-from asyncqueue.client.limiting import LimiterKey, Party, read_register, store_shares
-from asyncqueue.durable.control import current as durable
+from asyncqueue.client.limiting import LimiterClient, LimiterKey, change_shares
+from asyncqueue.durable.control.current import DURABLE, Release, recorded, refuse_in_workflow
 from asyncqueue.errors import ConfigurationError
 from asyncqueue.values import checks
 from asyncqueue.values.checks import Duration
@@ -46,37 +48,48 @@ class Limiter:
 
         Each `group` has the limit to itself. Raises `TimeoutError`; a timeout of 0 tries once.
         """
-        with durable.busy():
-            party = await self._enter(cost, group, timeout)
+        key, seconds = self._check(cost, group, timeout)
+        if workflow := DURABLE.get():
+
+            async def take(patience: float | None, paid: bool) -> Release:
+                return await self._take(key, 0 if paid else cost, patience)
+
+            async with workflow.limited(f"{self.name} {key.group}".rstrip(), seconds, take):
+                yield
+            return
+        release = await self._take(key, cost, seconds)
         try:
             yield
         finally:
-            with durable.busy():
-                await party.leave()
+            await release()
 
     @contextmanager
     def acquire_sync(
         self, *, cost: int = 1, group: str | None = None, timeout: Duration | None = None
     ) -> Iterator[None]:
         """`acquire`, for synchronous code in any thread."""
-        party = blocking.run(self._enter(cost, group, timeout))
+        refuse_in_workflow("limiter.acquire_sync()")
+        key, seconds = self._check(cost, group, timeout)
+        release = blocking.run(self._take(key, cost, seconds))
         try:
             yield
         finally:
-            blocking.run(party.leave())
+            blocking.run(release())
 
+    @recorded
     async def hold(self, duration: Duration, *, group: str | None = None) -> None:
         """Let nobody acquire for this long, in one group or in all. A hold is never shortened."""
         span = checks.millis(checks.seconds("a hold's duration", duration))
-        register = await read_register(self._client, self.name, self._key_of(group).group)
-        until, stored = register.now + span, False
-        while not stored:
-            shares = Shares.load(register.data, register.written_at, register.now)
-            shares.held_until = max(shares.held_until, until)
-            register, stored = await store_shares(self._client, register, shares, self.limit, False)
+
+        def close(shares: Shares, now: int) -> bool:
+            shares.held_until = max(shares.held_until, now + span)
+            return True
+
+        await change_shares(self._client, self._key_of(group), close)
 
     def hold_sync(self, duration: Duration, *, group: str | None = None) -> None:
         """`hold`, for synchronous code in any thread."""
+        refuse_in_workflow("limiter.hold_sync()")
         blocking.run(self.hold(duration, group=group))
 
     def _key_of(self, group: str | None) -> LimiterKey:
@@ -84,7 +97,9 @@ class Limiter:
             return self._key
         return replace(self._key, group=checks.name("a group's name", group))
 
-    async def _enter(self, cost: int, group: str | None, timeout: Duration | None) -> Party:
+    def _check(
+        self, cost: int, group: str | None, timeout: Duration | None
+    ) -> tuple[LimiterKey, float | None]:
         checks.integer("cost", cost, 0)
         seconds = checks.optional_seconds("timeout", timeout)
         if self.limit.rate and cost > window_of(self.limit)[0]:
@@ -92,10 +107,39 @@ class Limiter:
                 f"a cost of {cost:,} is over the whole rate of limiter {self.name!r}, "
                 f"{self.limit.rate}, so it would wait for ever; split the work, or raise the rate"
             )
-        party = Party.of(self._client, self._key_of(group))
-        if not await party.enter(cost, seconds):
-            raise TimeoutError(f"limiter {self.name!r} had no room within {seconds:g} s")
-        return party
+        return self._key_of(group), seconds
+
+    async def _take(
+        self, key: LimiterKey, cost: int, timeout: float | None
+    ) -> Callable[[], Coroutine[Any, Any, None]]:
+        """Wait for a place, and return the function that gives it back."""
+        local, job = LimiterClient.of(self._client, key), CURRENT.get(None)
+        if not await local.enter(cost, timeout, job.max_stall if job else DEFAULT_MAX_STALL):
+            raise TimeoutError(f"limiter {self.name!r} had no room within {timeout:g} s")
+        return _Place(local, job.cleanups if job else set()).release
+
+
+class _Place:
+    """Returns a place once: when its holder leaves, or when the worker gives up on the holder."""
+
+    def __init__(self, local: LimiterClient, cleanups: set[Callable[[], None]]) -> None:
+        self._local = local
+        self._cleanups = cleanups
+        cleanups.add(self._take_away)
+
+    async def release(self) -> None:
+        if self._give_back():
+            await self._local.returned()
+
+    def _take_away(self) -> None:
+        with suppress(RuntimeError):  # its loop has closed
+            self._local.loop.call_soon_threadsafe(self._give_back)
+
+    def _give_back(self) -> bool:
+        if is_held := self._take_away in self._cleanups:
+            self._cleanups.remove(self._take_away)
+            self._local.leave()
+        return is_held
 
 
 async def describe_limiters(client: Client) -> list[LimiterInfo]:

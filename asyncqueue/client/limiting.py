@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 import asyncio
-from collections import deque
-from collections.abc import Sequence
-from contextlib import suppress
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, suppress
 from contextvars import Context
 from dataclasses import dataclass
+from itertools import chain, count, islice
+from time import monotonic
+from weakref import WeakKeyDictionary
 
+from asyncqueue.client import blocking
 from asyncqueue.client.client import Client
-from asyncqueue.errors import StoreUnavailable
+from asyncqueue.client.session import Session
+from asyncqueue.errors import StoreError, StoreUnavailable
 from asyncqueue.stores.contract.records import Notification
 from asyncqueue.stores.contract.registers import Register, RegisterWrite, register_topic
 from asyncqueue.values import meta
 from asyncqueue.values.limits import Limit
-from asyncqueue.values.shares import PLACE_TIME, Shares, Turn, take_turn
+from asyncqueue.values.shares import PLACE_TIME, Demand, Shares, Turn, take_turn
 
 _RELEASE_PATIENCE = 1.0
 """Seconds for which leaving a block waits to see its share returned."""
 _LINGER = 2.0
-"""Seconds for which an unused party keeps its subscription."""
+"""Seconds for which an unused `LimiterClient` keeps its subscription."""
 _SPARE_TIME = 60_000
 """A register outlasts its use by this much, which covers any delay of the write itself."""
 
@@ -33,73 +38,131 @@ class LimiterKey:
     lease: int
 
 
+_reporters: WeakKeyDictionary[Client, Callable[[str, LimiterKey | None], None]] = (
+    WeakKeyDictionary()
+)
+
+
 @dataclass(slots=True, eq=False)
 class _Waiter:
+    number: int
     cost: int
-    granted: asyncio.Future[None]
-    patient: bool
-    """If not, it gets one try."""
+    granted: asyncio.Future[bool]
 
 
-class Party:
-    """Whatever its callers do during one round trip shares the next."""
+class _Waiters:
+    """Waiters in order, with their totals. No operation takes longer when there are more."""
+
+    def __init__(self) -> None:
+        self.everyone = Demand()
+        self.placed = Demand()
+        """The first ones, for whom the register has a place in line."""
+        self._placed: OrderedDict[_Waiter, None] = OrderedDict()
+        self._later: OrderedDict[_Waiter, None] = OrderedDict()
+
+    def __len__(self) -> int:
+        return self.everyone.waiters
+
+    def __iter__(self) -> Iterator[_Waiter]:
+        return chain(self._placed, self._later)
+
+    def add(self, waiter: _Waiter) -> None:
+        self._later[waiter] = None
+        _count(self.everyone, waiter, 1)
+
+    def discard(self, waiter: _Waiter) -> None:
+        if waiter in self._placed:
+            del self._placed[waiter]
+            _count(self.placed, waiter, -1)
+        elif waiter in self._later:
+            del self._later[waiter]
+        else:
+            return
+        _count(self.everyone, waiter, -1)
+
+    def place(self, before: int) -> None:
+        """The place in line now stands for every waiter with a lower number."""
+        while self._later and (waiter := next(iter(self._later))).number < before:
+            self._placed[waiter] = self._later.pop(waiter)
+            _count(self.placed, waiter, 1)
+
+
+def _count(demand: Demand, waiter: _Waiter, sign: int) -> None:
+    demand.waiters += sign
+    demand.cost += sign * waiter.cost
+
+
+class LimiterClient:
+    """Takes turns at the register for all the callers on one event loop. Whatever they do during
+    one round trip shares the next."""
 
     def __init__(self, client: Client, key: LimiterKey) -> None:
+        self.loop = asyncio.get_running_loop()
         self._client = client
         self._key = key
         self._id = meta.new_id()
-        self._waiters: deque[_Waiter] = deque()
+        self._numbers = count()
+        self._waiters = _Waiters()
+        self._impatient: list[_Waiter] = []
+        """Waiters that get only the next turn."""
         self._holding = 0
         self._releases: list[asyncio.Future[None]] = []
         self._listed = False
         """The register may have an entry of ours."""
+        self._written_at = monotonic()
+        self._max_stall = 0.0
         self._wake = asyncio.Event()
         self._session = client.session()
         self._task = asyncio.Task(self._run(), name="asyncqueue-limiter", context=Context())
 
     @classmethod
-    def of(cls, client: Client, key: LimiterKey) -> Party:
+    def of(cls, client: Client, key: LimiterKey) -> LimiterClient:
         parts = client.session().parts
         if key not in parts:
             parts[key] = cls(client, key)
-        party = parts[key]
-        assert isinstance(party, Party)
-        return party
+        local = parts[key]
+        assert isinstance(local, LimiterClient)
+        return local
 
     @property
     def waiting(self) -> int:
-        return sum(not each.granted.done() for each in list(self._waiters))
+        return len(self._waiters)
 
-    async def enter(self, cost: int, timeout: float | None) -> bool:
-        """Wait for a share. False if the time ran out."""
-        waiter = _Waiter(cost, asyncio.get_running_loop().create_future(), timeout != 0)
-        self._waiters.append(waiter)
+    async def enter(self, cost: int, timeout: float | None, max_stall: float) -> bool:
+        """Wait for a place. False if the time ran out.
+
+        The place is kept for up to `max_stall` seconds while the event loop is blocked.
+        """
+        granted: asyncio.Future[bool] = self.loop.create_future()
+        self._waiters.add(waiter := _Waiter(next(self._numbers), cost, granted))
+        self._max_stall = max(self._max_stall, max_stall)
         self._wake.set()
-        backend = self._client.backend
-        stop = backend.call_later(timeout, waiter.granted.cancel) if timeout else lambda: None
+        stop = None
+        if timeout == 0:
+            self._impatient.append(waiter)
+        elif timeout is not None:
+            stop = self._client.backend.call_later(timeout, lambda: self._turn_away(waiter))
         try:
             async with self._session:
-                await asyncio.wait([waiter.granted])
+                return await granted
         except asyncio.CancelledError:
-            granted = waiter.granted
-            if not granted.cancel() and not granted.cancelled() and not granted.exception():
-                self._holding -= 1
+            if not granted.cancelled() and not granted.exception() and granted.result():
+                self.leave()
+            self._turn_away(waiter)
             raise
         finally:
-            stop()
-            if waiter.granted.cancelled() or asyncio.current_task().cancelling():  # type: ignore[union-attr]
-                self._wake.set()
-        if waiter.granted.cancelled():
-            return False
-        waiter.granted.result()
-        return True
+            if stop:
+                stop()
 
-    async def leave(self) -> None:
+    def leave(self) -> None:
         self._holding -= 1
-        if self._key.limit.concurrency and not self._task.done():
-            returned = asyncio.get_running_loop().create_future()
-            self._releases.append(returned)
+        if self._key.limit.concurrency:
             self._wake.set()
+
+    async def returned(self) -> None:
+        """Wait, briefly, until the store knows of those who have left."""
+        if self._key.limit.concurrency and not self._task.done():
+            self._releases.append(returned := self.loop.create_future())
             await asyncio.wait([returned], timeout=_RELEASE_PATIENCE)
 
     async def close(self) -> None:
@@ -107,18 +170,38 @@ class Party:
         await asyncio.wait([self._task])
 
     async def _run(self) -> None:
-        unsubscribe = self._session.store.listen(register_topic(self._key.name), self._hear)
-        try:
+        key = self._key
+        with ExitStack() as stack:
+            stack.callback(self._refuse, StoreUnavailable("the connection to the store was closed"))
+            stack.callback(self._session.parts.pop, key)
+            stack.callback(self._session.store.listen(register_topic(key.name), self._hear))
+            if report := _reporters.get(self._client):
+                report(self._id, key)
+                stack.callback(report, self._id, None)
+            if key.limit.concurrency and (other := blocking.background_loop()) is not self.loop:
+                stack.callback(asyncio.run_coroutine_threadsafe(self._cover(), other).cancel)
             while self._in_use or await self._sleep(_LINGER, None):
                 self._wake.clear()
                 wait = await self._try_turn() if self._in_use else None
                 if self._in_use:
-                    renewal = PLACE_TIME if self._waiters else self._key.lease
-                    await self._sleep(min(renewal, self._key.lease) / 3000, wait)
-        finally:
-            unsubscribe()
-            del self._session.parts[self._key]
-            self._refuse(StoreUnavailable("the connection to the store was closed"))
+                    renewal = PLACE_TIME if self._waiters else key.lease
+                    await self._sleep(min(renewal, key.lease) / 3000, wait)
+
+    async def _cover(self) -> None:
+        """On another thread's loop, renew the holders' places while their own loop is blocked."""
+        lease = self._key.lease
+
+        def renew(shares: Shares, now: int) -> bool:
+            if holding := shares.holders.get(self._id):
+                holding.until = now + lease
+            return holding is not None
+
+        while not self.loop.is_closed():
+            await asyncio.sleep(lease / 8000)
+            overdue = monotonic() - self._written_at - lease / 2000
+            if self._listed and 0 < overdue <= self._max_stall:
+                with suppress(StoreError):
+                    await change_shares(self._client, self._key, renew)
 
     @property
     def _in_use(self) -> bool:
@@ -156,53 +239,55 @@ class Party:
                 returned.set_result(None)
 
     async def _take_turn(self) -> float | None:
-        key = self._key
+        key, waiters = self._key, self._waiters
         register, closed_until = await self._read()
         while True:
-            self._waiters = deque(each for each in self._waiters if not each.granted.done())
-            waiters = list(self._waiters)
             shares = Shares.load(register.data, register.written_at, register.now)
-            before = self._standing(shares)
+            before, now, seen = self._standing(shares), register.now, next(self._numbers)
             turn = take_turn(
                 shares,
                 key.limit,
                 self._id,
-                [each.cost for each in waiters],
+                (waiter.cost for waiter in waiters),
+                everyone=waiters.everyone,
+                placed=waiters.placed,
                 holding=self._holding,
                 lease=key.lease,
-                now=register.now,
+                now=now,
                 closed_until=closed_until,
             )
-            after, now = self._standing(shares), register.now
-            if not turn.served and before.same_as(after, key.lease):
+            after, served = self._standing(shares), list(islice(waiters, turn.served))
+            if not served and before.same_as(after, key.lease):
                 break
-            self._listed = True
-            others_wait = any(place.party != self._id for place in shares.line)
-            signal = others_wait and before.makes_way_for_others(after, turn)
-            register, stored = await store_shares(self._client, register, shares, key.limit, signal)
+            self._listed, self._written_at = True, monotonic()
+            others_wait = any(place.client != self._id for place in shares.line)
+            notify = others_wait and before.makes_way_for_others(after, turn)
+            register, stored = await _store_shares(self._client, register, shares, key, notify)
             if stored:
                 break
         self._listed = bool(after.holding or after.waiters)
-        self._answer(waiters, turn)
-        return (
-            None if turn.look_at is None else max(0, turn.look_at - max(now, register.now)) / 1000
-        )
+        self._answer(served, seen)
+        if turn.places_all:
+            waiters.place(before=seen)
+        if turn.look_at is None:
+            return None
+        return max(0, turn.look_at - max(now, register.now)) / 1000
 
     async def _read(self) -> tuple[Register, int]:
         """Our register, and the end of any hold on all groups."""
         key = self._key
         if not key.group or not self._waiters:
-            return await read_register(self._client, key.name, key.group), 0
+            return await _read_register(self._client, key.name, key.group), 0
         register, whole = await asyncio.gather(
-            read_register(self._client, key.name, key.group),
-            read_register(self._client, key.name, ""),
+            _read_register(self._client, key.name, key.group),
+            _read_register(self._client, key.name, ""),
         )
         return register, Shares.load(whole.data, whole.written_at, whole.now).held_until
 
     def _standing(self, shares: Shares) -> _Standing:
         holding = shares.holders.get(self._id)
         for index, place in enumerate(shares.line):
-            if place.party == self._id:
+            if place.client == self._id:
                 waiters, position, place_until = place.waiters, index, place.until
                 break
         else:
@@ -210,27 +295,39 @@ class Party:
         count, until = (holding.count, holding.until) if holding else (0, 0)
         return _Standing(count, until, waiters, position, place_until)
 
-    def _answer(self, waiters: list[_Waiter], turn: Turn) -> None:
-        for waiter in waiters[: turn.served]:
-            if waiter.granted.done():  # it gave up during the round trip, so its slot goes back
+    def _answer(self, served: list[_Waiter], seen: int) -> None:
+        """`seen` is above the number of every waiter that the turn knew of."""
+        for waiter in served:
+            self._waiters.discard(waiter)
+            if waiter.granted.done():  # it gave up during the round trip, so its place goes back
                 self._wake.set()
             else:
                 self._holding += 1
-                waiter.granted.set_result(None)
-        for waiter in waiters[turn.served :]:
-            if not waiter.patient:
-                waiter.granted.cancel()
-        self._waiters = deque(each for each in self._waiters if not each.granted.done())
+                waiter.granted.set_result(True)
+        for waiter in self._impatient:
+            if waiter.number < seen and not waiter.granted.done():
+                self._turn_away(waiter)
+        self._impatient = [waiter for waiter in self._impatient if not waiter.granted.done()]
+
+    def _turn_away(self, waiter: _Waiter) -> None:
+        self._waiters.discard(waiter)
+        self._wake.set()
+        if not waiter.granted.done():
+            waiter.granted.set_result(False)
 
     def _refuse(self, error: Exception) -> None:
-        while self._waiters:
-            if not (granted := self._waiters.popleft().granted).done():
-                granted.set_exception(error)
+        for waiter in list(self._waiters):
+            self._waiters.discard(waiter)
+            if not waiter.granted.done():
+                waiter.granted.set_exception(error)
+
+
+Party = LimiterClient
 
 
 @dataclass(frozen=True, slots=True)
 class _Standing:
-    """What a register says of one party."""
+    """What a register says of one client."""
 
     holding: int
     holding_until: int
@@ -253,19 +350,54 @@ class _Standing:
         return returned or gave_up or moved_back
 
 
-async def read_register(client: Client, name: str, group: str) -> Register:
+def count_waiters(session: Session) -> int:
+    """How many callers on a session's event loop are waiting for a limiter."""
+    parts = list(session.parts.values())
+    return sum(part.waiting for part in parts if isinstance(part, LimiterClient))
+
+
+def report_use(client: Client, report: Callable[[str, LimiterKey | None], None]) -> None:
+    """Call `report` with the id and the key of each new `LimiterClient`, before it writes anything,
+    and with its id and None once it has closed."""
+    _reporters[client] = report
+
+
+async def remove_client(client: Client, id: str, key: LimiterKey) -> None:
+    """Return the places of a `LimiterClient` whose process has died."""
+
+    def remove(shares: Shares, now: int) -> bool:
+        shares.holders.pop(id, None)
+        shares.line = [place for place in shares.line if place.client != id]
+        return True  # in any case, so that a write which is still on its way is refused
+
+    await change_shares(client, key, remove, notify=True)
+
+
+async def change_shares(
+    client: Client, key: LimiterKey, change: Callable[[Shares, int], bool], *, notify: bool = False
+) -> None:
+    """Apply `change`, which also gets the store's time, and says whether to write the result."""
+    register, stored = await _read_register(client, key.name, key.group), False
+    while not stored:
+        shares = Shares.load(register.data, register.written_at, register.now)
+        if not change(shares, register.now):
+            return
+        register, stored = await _store_shares(client, register, shares, key, notify)
+
+
+async def _read_register(client: Client, name: str, group: str) -> Register:
     return await client.ask(lambda store: store.swap(name, group, None))
 
 
-async def store_shares(
-    client: Client, register: Register, shares: Shares, limit: Limit, signal: bool
+async def _store_shares(
+    client: Client, register: Register, shares: Shares, key: LimiterKey, notify: bool
 ) -> tuple[Register, bool]:
     """Write, unless someone has since `register` was read. Returns it anew, and whether we did.
 
     If the reply is lost and another write follows ours, this answers False. The cost is then spent
     twice, which errs on the safe side.
     """
-    keep = shares.needed_until(limit, register.now) - register.now + _SPARE_TIME
-    write = RegisterWrite(register.revision, meta.new_id(), shares.dump(), keep, signal)
+    keep = shares.needed_until(key.limit, register.now) - register.now + _SPARE_TIME
+    write = RegisterWrite(register.revision, meta.new_id(), shares.dump(), keep, notify)
     latest = await client.ask(lambda store: store.swap(register.name, register.group, write))
     return latest, latest.revision == write.revision

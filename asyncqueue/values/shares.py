@@ -1,26 +1,26 @@
 """A named limiter's state, and the rules by which processes take their shares of it.
 
-Each event loop that uses a limiter is a party. The state lists no single waiter or holder, only
-each party's totals, so it stays small however many there are.
+Each event loop that uses a limiter is one of its clients. The state lists no single waiter or
+holder, only each client's totals, so it stays small however many there are.
 """
 
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import astuple, dataclass, field
 
 from asyncqueue.values.limits import Limit, window_of
 
 PLACE_TIME = 3_000
-"""How long a place in line outlasts its party's last write, and so a dead party holds it up."""
+"""How long a place in line outlasts its client's last write, and so a dead client holds it up."""
 
 
 @dataclass(slots=True)
 class Place:
-    """The waiters that a party had when it joined the line, less those served since."""
+    """The waiters that a client had when it joined the line, less those served since."""
 
-    party: str
+    client: str
     waiters: int
     cost: int
     until: int
@@ -54,8 +54,8 @@ class Shares:
             [*map(tuple, starts), *([(written_at, granted)] if granted else [])],
             0,
             {
-                party: Holding(count, until)
-                for party, (count, until) in holders.items()
+                client: Holding(count, until)
+                for client, (count, until) in holders.items()
                 if until > now
             },
             [place for place in (Place(*each) for each in line) if place.until > now],
@@ -71,68 +71,83 @@ class Shares:
         return max(self.held_until, now + _span(limit), *ends)
 
 
+@dataclass(slots=True)
+class Demand:
+    """A number of waiters, and the sum of their costs."""
+
+    waiters: int = 0
+    cost: int = 0
+
+
 @dataclass(frozen=True, slots=True)
 class Turn:
     served: int
-    """How many of the party's first waiters may go ahead, once the new state is stored."""
+    """How many of the client's first waiters may go ahead, once the new state is stored."""
     look_at: int | None
     """When the next of them might, if time alone can bring that about."""
+    places_all: bool
+    """The client's place in line now stands for all the rest of its waiters."""
 
 
 def take_turn(
     shares: Shares,
     limit: Limit,
-    party: str,
-    costs: Sequence[int],
+    client: str,
+    costs: Iterable[int],
     *,
+    everyone: Demand,
+    placed: Demand,
     holding: int,
     lease: int,
     now: int,
     closed_until: int = 0,
 ) -> Turn:
-    """Serve the party's waiters, whose `costs` are in order, and bring its entries up to date.
+    """Serve the client's waiters, and bring its entries up to date.
 
-    Room is set aside for those ahead in line, so no stream of small costs can starve a large one.
+    `costs` are those of `everyone`, in order; only as many are read as are served, and one more.
+    `placed` are the first of the waiters, for whom the client took its place in line. Room is set
+    aside for those ahead in line, so no stream of small costs can starve a large one.
     """
     _slide(shares, limit, now)
-    index = next((n for n, place in enumerate(shares.line) if place.party == party), None)
+    index = next((n for n, place in enumerate(shares.line) if place.client == client), None)
     ahead = shares.line[:index]
     behind = [] if index is None else shares.line[index + 1 :]
-    entitled = len(costs) if index is None else min(len(costs), shares.line[index].waiters)
+    entitled = everyone if index is None else placed
 
-    count = window_of(limit)[0]
+    rate = window_of(limit)[0]
     spent = sum(cost for _, cost in shares.starts)
-    tokens = count - spent - sum(place.cost for place in ahead)
-    others = sum(each.count for name, each in shares.holders.items() if name != party)
+    tokens = rate - spent - sum(place.cost for place in ahead)
+    others = sum(each.count for name, each in shares.holders.items() if name != client)
     slots = (limit.concurrency or 0) - others - holding - sum(place.waiters for place in ahead)
     closed_until = max(closed_until, shares.held_until)
 
-    served = 0
-    while closed_until <= now and served < len(costs):
-        if served == entitled:  # those who came later go behind the rest of the line
+    served = granted = lacking = 0
+    for cost in costs if closed_until <= now else ():
+        if served == entitled.waiters:  # those who came later go behind the rest of the line
             tokens -= sum(place.cost for place in behind)
             slots -= sum(place.waiters for place in behind)
-            ahead, behind, entitled = ahead + behind, [], len(costs)
-        if (count and costs[served] > tokens) or (limit.concurrency and slots < 1):
+            ahead, behind, entitled = ahead + behind, [], everyone
+        lacking = cost - tokens if rate else 0
+        if lacking > 0 or (limit.concurrency and slots < 1):
             break
-        tokens, slots, served = tokens - costs[served], slots - 1, served + 1
+        tokens, slots, served, granted = tokens - cost, slots - 1, served + 1, granted + cost
 
-    shares.granted = sum(costs[:served]) if count else 0
-    shares.holders.pop(party, None)
+    shares.granted = granted if rate else 0
+    shares.holders.pop(client, None)
     if limit.concurrency and holding + served:
-        shares.holders[party] = Holding(holding + served, now + lease)
-    if served >= entitled:
-        ahead, behind, entitled = ahead + behind, [], len(costs)
-    left = costs[served:entitled]
-    mine = [Place(party, len(left), sum(left), now + PLACE_TIME)] if left else []
+        shares.holders[client] = Holding(holding + served, now + lease)
+    if served >= entitled.waiters:
+        ahead, behind, entitled = ahead + behind, [], everyone
+    left = entitled.waiters - served
+    mine = [Place(client, left, entitled.cost - granted, now + PLACE_TIME)] if left else []
     shares.line = [*ahead, *mine, *behind]
 
-    if not left:
-        return Turn(served, None)
-    if closed_until > now:
-        return Turn(served, closed_until)
-    lacking = left[0] - tokens if count else 0
-    return Turn(served, _freed_at(shares, limit, lacking, now) if lacking > 0 else None)
+    look_at = None
+    if left and closed_until > now:
+        look_at = closed_until
+    elif lacking > 0:
+        look_at = _freed_at(shares, limit, lacking, now)
+    return Turn(served, look_at, entitled is everyone)
 
 
 def _span(limit: Limit) -> int:

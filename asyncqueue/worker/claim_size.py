@@ -10,7 +10,7 @@ _SMALLEST_HALF = 25
 """For fewer jobs, the extra round trip costs more than the overlap saves."""
 _BUSY_SHARE = 1 / 3
 _WINDOW = 0.02
-"""Seconds. A single cycle misleads: the first one after a split runs no handler."""
+"""Seconds. It spans many cycles, because the first one after a split runs no handler."""
 
 
 class ClaimSizer:
@@ -18,8 +18,7 @@ class ClaimSizer:
     take turns. With two halves, one runs while the other is at the store.
 
     That doubles the round trips, so it pays only while the worker's own work is much of the cycle.
-    As measured, halves drain a local Redis a tenth faster with no-op handlers, and half as fast
-    again with per-job logs. They would drain a distant one, or a SQL store, over a quarter slower.
+    With a distant or a slow store, whole claims are faster.
     """
 
     def __init__(self, concurrency: int) -> None:

@@ -1,8 +1,8 @@
 """Gathers the items that a queue's claims bring into batches. Nothing here does I/O.
 
-An item that a claim brings has a slot, and a place under the queue's limits: it can lead a batch.
-The rest of the batch are riders, which a `Fill` asks for and which count against no limit. Only
-when the store has no more riders are short batches merged.
+An item that a claim brings has a slot, and a place under the queue's limits. Each batch needs one
+such item. The rest are extra items, which a `Fill` asks for and which count against no limit. Only
+when the store has no more of those are short batches merged.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from asyncqueue.api.definition import TaskDefinition
 from asyncqueue.stores.contract.records import Exchange, ExchangeResult, Fill
 from asyncqueue.stores.contract.store import BATCH, BATCH_BYTES
 from asyncqueue.values import checks
-from asyncqueue.worker.batch import Item
+from asyncqueue.worker.attempt import LockedJob
 
 
 def batch_size(task: TaskDefinition, attempt: int) -> int:
@@ -44,37 +44,37 @@ class _Kind(NamedTuple):
 
 @dataclass(slots=True)
 class _Pool:
-    """Items of one kind that are not yet in a batch. It has a leader for each of its slots."""
+    """Items of one kind that are not yet in a batch. `claimed` has one for each slot, or more."""
 
     size: int
     wait: int
     slots: int = 0
-    leaders: deque[Item] = field(default_factory=deque)
-    riders: deque[Item] = field(default_factory=deque)
+    claimed: deque[LockedJob] = field(default_factory=deque)
+    extras: deque[LockedJob] = field(default_factory=deque)
     must_ask: bool = True
     """The store may have more items of this kind."""
     arrived: int = 0
-    """How many riders the latest exchange brought."""
+    """How many extra items the latest exchange brought."""
 
     @property
     def count(self) -> int:
-        return len(self.leaders) + len(self.riders)
+        return len(self.claimed) + len(self.extras)
 
     @property
     def deadline(self) -> int:
-        return min(item.claimed.ready_at for item in chain(self.leaders, self.riders)) + self.wait
+        return min(item.claimed.ready_at for item in chain(self.claimed, self.extras)) + self.wait
 
     @property
     def has_full_batch(self) -> bool:
         return self.slots > 0 and self.count - self.slots >= self.size - 1
 
-    def take_batch(self) -> list[Item]:
+    def take_batch(self) -> list[LockedJob]:
         self.slots -= 1
-        items = [self.leaders.popleft()]
-        while len(items) < self.size and self.riders:
-            items.append(self.riders.popleft())
-        while len(items) < self.size and len(self.leaders) > self.slots:
-            items.append(self.leaders.popleft())
+        items = [self.claimed.popleft()]
+        while len(items) < self.size and self.extras:
+            items.append(self.extras.popleft())
+        while len(items) < self.size and len(self.claimed) > self.slots:
+            items.append(self.claimed.popleft())
         return sorted(items, key=lambda item: item.claimed.ready_at)
 
     def merge(self) -> int:
@@ -86,7 +86,7 @@ class _Pool:
 
 @dataclass(frozen=True, slots=True)
 class Collected:
-    batches: list[list[Item]]
+    batches: list[list[LockedJob]]
     """Each has one slot."""
     freed: int
     """Slots that are no longer needed."""
@@ -118,8 +118,8 @@ class BatchCollector:
         """The store's time at which the next short batch must run."""
         return min((pool.deadline for pool in self._pools.values()), default=None)
 
-    def add(self, item: Item) -> bool:
-        """Take an item that has a slot, or a rider. False for a rider that no batch awaits."""
+    def add(self, item: LockedJob) -> bool:
+        """Take an item that has a slot, or an extra one. False if no batch has room for that."""
         job, task = item.claimed, item.task
         assert task is not None and task.batch is not None
         kind = _Kind(job.task, job.priority, job.group, job.attempt - 1)
@@ -127,13 +127,13 @@ class BatchCollector:
         if job.in_batch:
             if pool is None or pool.count >= pool.slots * pool.size:
                 return False
-            pool.riders.append(item)
+            pool.extras.append(item)
             pool.arrived += 1
             return True
         if pool is None:
             size = batch_size(task, job.attempt)
             pool = self._pools[kind] = _Pool(size, checks.millis(task.batch.wait))
-        pool.leaders.append(item)
+        pool.claimed.append(item)
         pool.slots += 1
         self.in_use = pool.must_ask = True
         return True
@@ -167,22 +167,22 @@ class BatchCollector:
                 del self._pools[kind]
         return Collected(batches, freed)
 
-    def give_up(self) -> list[Item]:
+    def give_up(self) -> list[LockedJob]:
         """Return every item that is not yet in a batch, and let later ones wait for nothing."""
         pools, self._pools, self.patient = self._pools.values(), {}, False
-        items = chain.from_iterable(chain(pool.leaders, pool.riders) for pool in pools)
+        items = chain.from_iterable(chain(pool.claimed, pool.extras) for pool in pools)
         return sorted(items, key=lambda item: item.claimed.ready_at)
 
     def _exhausted(self, fills: Sequence[Fill], result: ExchangeResult) -> set[_Kind]:
-        """The kinds of which the store has no more riders to give."""
+        """The kinds of which the store has no more items to give."""
         if sum(len(job.payload) for job in result.jobs) >= BATCH_BYTES:  # the reply was cut short
             return set()
         asked = {_Kind(f.task, f.priority, f.group, f.attempts): f.count for f in fills}
         return {kind for kind, pool in self._pools.items() if pool.arrived < asked.get(kind, 0)}
 
     def _adapt_claims(self, request: Exchange, result: ExchangeResult) -> None:
-        """A leader that ends up in another's batch has used a start of the queue's rate for
-        nothing. So claims begin with one job, and double for as long as they come back full."""
+        """A claimed item that is merged into another's batch has wasted a start of the queue's
+        rate. So claims begin with one job, and double for as long as they come back full."""
         claimed = [job for job in result.jobs if not job.in_batch]
         tasks = {kind.task for kind in self._pools}
         if any(job.task not in tasks for job in claimed):

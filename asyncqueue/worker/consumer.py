@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Sequence
+from functools import partial
 from time import monotonic
 
 from asyncqueue.api.app import state_of
 from asyncqueue.errors import IncompatibleStore, StoreAccessDenied, StoreError
 from asyncqueue.stores.contract.records import Exchange, ExchangeResult, Notification
 from asyncqueue.values.backoff import backoff
-from asyncqueue.worker.attempt import Attempt, AttemptContext
+from asyncqueue.worker.attempt import LockedJob, QueueContext
 from asyncqueue.worker.claim_size import ClaimSizer
 from asyncqueue.worker.context import WorkerContext
-from asyncqueue.worker.job_logs import LogContexts
 from asyncqueue.worker.launcher import Launcher
 from asyncqueue.worker.maintenance import Maintenance
+from asyncqueue.worker.pipeline import Pipeline
 from asyncqueue.worker.polling import BUSY_POLL, Alarm
 from asyncqueue.worker.protocol import ExchangeProtocol
 from asyncqueue.worker.settler import Settler
+from asyncqueue.worker.workflows import run_workflow
 
 _STANDBY_DELAY = 0.25
 
@@ -28,26 +30,30 @@ class QueueConsumer:
 
     def __init__(self, context: WorkerContext, queue: str) -> None:
         self.queue = queue
-        self.protocol = ExchangeProtocol[Attempt](context.worker, context.leases.lease_ms)
+        self.protocol = ExchangeProtocol[LockedJob](context.worker, context.leases.lease_ms)
         self._context = context
         self._slots = context.allocator.add_queue(queue, self.protocol)
         self.settler = Settler(context, self._slots)
-        attempts = AttemptContext(
+        pipeline = Pipeline(
+            queue,
+            context.executors,
+            partial(run_workflow, context.suspects),
+            context.suspects,
+            context.supervisor,
+            self.settler.take,
+        )
+        shared = QueueContext(
             app=state_of(context.app),
-            client=context.client,
             store=context.store,
             settings=context.settings,
             queue=queue,
             state=context.state,
             loop=asyncio.get_running_loop(),
-            executors=context.executors,
             slots=self._slots,
-            loans=context.loans,
-            log_contexts=LogContexts(queue),
-            supervisor=context.supervisor,
-            on_end=self.settler.take,
+            lending=context.loans.lending,
+            abandon=pipeline.abandon,
         )
-        self.launcher = Launcher(context, attempts, self.look)
+        self.launcher = Launcher(context, shared, pipeline, self.settler.hand_back, self.look)
         self.maintenance = Maintenance(context, queue, self.look)
         self._sizer = ClaimSizer(context.settings.concurrency)
         self._alarm = Alarm(self.look)
@@ -66,18 +72,20 @@ class QueueConsumer:
         self.protocol.prompt()
         self._slots.review()
 
-    def hear(self, signal: Notification, jobs: Sequence[str]) -> None:
-        if signal is Notification.STANDBY:
+    def hear(self, notification: Notification, jobs: Sequence[str]) -> None:
+        if notification is Notification.STANDBY:
             self._alarm.bring_forward(_STANDBY_DELAY)
-        if signal is Notification.RESET:  # the store may have restarted, and forgotten this worker
+        if (
+            notification is Notification.RESET
+        ):  # the store may have restarted, and forgotten this worker
             self.maintenance.beat_soon()
-        if signal in (Notification.ADDED, Notification.RESET):
+        if notification in (Notification.ADDED, Notification.RESET):
             self.look()
-        if signal is Notification.REVOKED and self.protocol.claiming:
+        if notification is Notification.REVOKED and self.protocol.claiming:
             self._revoked = True
         if (
-            signal in (Notification.REVOKED, Notification.RESET)
-            and self._context.leases.held[self.queue]
+            notification in (Notification.REVOKED, Notification.RESET)
+            and self._context.leases.locked[self.queue]
         ):
             self._context.leases.check_soon()
 
@@ -104,7 +112,7 @@ class QueueConsumer:
     async def leave(self) -> None:
         """Tell the store that this worker is gone."""
         if self.protocol.joined and not self.protocol.request:
-            await self.settler.tallies.flush()
+            await self.settler.stats.flush()
             await self._context.store.exchange(self.queue, self.protocol.farewell())
 
     def close(self) -> None:
@@ -114,7 +122,7 @@ class QueueConsumer:
         try:
             await self._exchange()
         except StoreError as error:
-            if not self._context.leases.held[self.queue]:
+            if not self._context.leases.locked[self.queue]:
                 raise  # nothing is known to be at stake, so an absent store isn't waited for
             await self._outlast(error)
 
@@ -162,10 +170,10 @@ class QueueConsumer:
         context, batches = self._context, self.launcher.batches
         count = min(self._slots.granted, self._sizer.next_claim(), context.allocator.allowance)
         presence = self.maintenance.heartbeat()
-        if not batches.in_use and self.queue not in context.loans.lenders:
-            return self.protocol.compose(count, presence)
-        wanted = context.loans.wanted(self.queue) if self.queue in context.loans.lenders else ()
-        count = min(count, batches.claim_limit) if batches.in_use else count
+        wanted = context.loans.wanted(self.queue) if self.queue in context.loans.waits else ()
+        if not batches.in_use:
+            return self.protocol.compose(count, presence, (), wanted)
+        count = min(count, batches.claim_limit)
         return self.protocol.compose(count, presence, batches.fills(), wanted)
 
     def _accept(self, request: Exchange, result: ExchangeResult) -> None:
@@ -187,6 +195,6 @@ class QueueConsumer:
 
     def _follow_loans(self, result: ExchangeResult) -> None:
         loans = self._context.loans
-        loans.notice(self.queue, result.held_back, self._context.leases.held[self.queue])
+        loans.notice(self.queue, result.held_back, self._context.leases.locked[self.queue])
         if result.backlog and loans.has_more_to_ask(self.queue):
             self._alarm.bring_forward(BUSY_POLL)

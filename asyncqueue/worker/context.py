@@ -20,6 +20,7 @@ from asyncqueue.worker.loans import Loans
 from asyncqueue.worker.polling import PollPolicy
 from asyncqueue.worker.settings import Settings
 from asyncqueue.worker.slots import SlotAllocator
+from asyncqueue.worker.suspects import Suspects
 
 _REMINDER = 30.0
 
@@ -58,6 +59,7 @@ class WorkerContext:
     leases: Leases
     executors: Executors
     loans: Loans
+    suspects: Suspects
     polling: PollPolicy
     batch_queues: frozenset[str]
     """The queues that the app's batch tasks name."""

@@ -1,13 +1,11 @@
 """Policy: which job is to blame when a worker dies. Nothing here does I/O.
 
-A job whose lock has expired is a suspect. Its first crash uses an attempt, since one crash is
-usually nobody's fault. Later ones are refunded, unless the job was the only suspect in its process.
-So that each suspect gets to be the only one, they run in sets that shrink with every crash.
+A job whose lock has expired is a suspect. Its first crash uses an attempt. Later ones are refunded,
+unless it was the only suspect in its process. After three crashes it waits until it can be.
 """
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
 from typing import Self
@@ -17,9 +15,9 @@ from asyncqueue.stores.contract.store import LOCK_EXPIRED
 from asyncqueue.values.model import CRASHED, AttemptError
 
 _PREFIX = "after"
-_SET_SIZES = {1: sys.maxsize, 2: 16, 3: 4}
-"""How many suspects may run together, by their crashes so far. After more, one runs alone."""
-_LONGEST_PROBATION = 3_600_000
+_CRASHES_IN_COMPANY = 2
+"""Up to this many crashes are usually kills from outside, which are no reason to slow jobs down."""
+_LONGEST_PROBATION = 3600.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,13 +30,8 @@ class CrashRecord:
     charged: int = 0
     """How many of the crashes used an attempt."""
     alone: bool = False
-    """The job was started as the only suspect in its process."""
+    """The job is running as the only suspect in its process."""
     started_at: int = 0
-    probation: int = 0
-    """Milliseconds after which a running suspect has outlived its last crash, and no longer makes
-    other suspects wait."""
-    regrouped: bool = False
-    """It has had its one run in a set that was larger than its crashes allow."""
 
     @classmethod
     def parse(cls, note: str) -> Self | None:
@@ -48,15 +41,13 @@ class CrashRecord:
         match [*map(int, words)]:
             case [attempts]:
                 return cls(attempts)
-            case [attempts, crashes, charged, alone, started_at, probation, *rest]:
-                return cls(
-                    attempts, crashes, charged, bool(alone), started_at, probation, any(rest)
-                )
+            case [attempts, crashes, charged, alone, started_at, *_]:
+                return cls(attempts, crashes, charged, bool(alone), started_at)
         return None
 
     @classmethod
     def infer(cls, job: ClaimedJob, errors: Sequence[AttemptError]) -> Self:
-        """The record of a job that has none: this is its first crash, or older code ran it."""
+        """The record of a job that has no note, from the expired locks among its errors."""
         attempts = job.attempt - 1
         for error in reversed(errors):
             if error.type != LOCK_EXPIRED.type or error.attempt != attempts:
@@ -71,33 +62,26 @@ class CrashRecord:
         return " ".join([_PREFIX, *(str(int(number)) for number in astuple(self))])
 
     @property
-    def set_size(self) -> int:
-        return _SET_SIZES.get(self.crashes, 1)
+    def must_run_alone(self) -> bool:
+        return self.crashes > _CRASHES_IN_COMPANY
 
-    def set_size_beside(self, cleared: int, uptime: float) -> int:
-        """The size in a process that has lived for `uptime` seconds, and has survived `cleared`
-        different jobs that were due to run alone.
+    def probation(self, now: int, lease: float) -> float:
+        """The seconds after which the job has outlived its last crash, and no longer makes other
+        suspects wait. That crash came at some time between the job's last start and now."""
+        outlived = 2 * (now - self.started_at) / 1000 if self.started_at else 0
+        return min(max(outlived, lease), _LONGEST_PROBATION)
 
-        A single culprit shared its last set with three others at most. Four or more such jobs
-        suggest kills from outside, which seem to be over once the process has outlived this job's.
-        """
-        is_calm = cleared >= min(_SET_SIZES.values()) and uptime * 1000 > self.probation
-        return cleared if is_calm and self.set_size == 1 and not self.regrouped else self.set_size
-
-    def at_claim(self, attempt: int, now: int, lease: int) -> Self:
+    def at_claim(self, attempt: int) -> Self:
         """The record once the crashes since it was written have been charged or refunded."""
         crashes = attempt - 1 - self.attempts
         if crashes <= 0:
             return replace(self, attempts=attempt - 1)
         charge = int(self.alone or not self.crashes)
-        # The crash came at some time between the job's start and now.
-        probation = 2 * (now - self.started_at) if self.started_at else self.probation
         return replace(
             self,
             attempts=self.attempts + charge,
             crashes=self.crashes + crashes,
             charged=self.charged + charge,
-            probation=min(max(probation, lease), _LONGEST_PROBATION),
         )
 
     def at_rest(self, attempts: int) -> Self:
@@ -123,3 +107,17 @@ def needs_review(job: ClaimedJob) -> bool:
     if job.attempt == 1:
         return job.note.startswith(_PREFIX)
     return job.note != CrashRecord(job.attempt - 1).note
+
+
+def may_need_to_run_alone(job: ClaimedJob) -> bool:
+    """Such a job is kept out of batches."""
+    if not needs_review(job):
+        return False
+    return (CrashRecord.parse(job.note) or CrashRecord(0)).at_claim(job.attempt).must_run_alone
+
+
+def note_after(job: ClaimedJob, record: CrashRecord | None, *, refund: bool) -> str:
+    """The note that tells the job's next claimant that this attempt did not end in a crash."""
+    if record is None and needs_review(job):  # the attempt ended before its review did
+        return job.note
+    return (record or CrashRecord(0)).at_rest(job.attempt - refund).note

@@ -11,7 +11,8 @@ from __future__ import annotations
 import hashlib
 
 from asyncqueue.api.app import state_of
-from asyncqueue.api.schedules import Plan, Schedules
+from asyncqueue.api.plan import Plan
+from asyncqueue.api.schedules import Schedules
 from asyncqueue.client.batching import batches
 from asyncqueue.client.presence import WorkerMetadata
 from asyncqueue.errors import ConfigurationError
@@ -20,7 +21,6 @@ from asyncqueue.stores.contract.records import ExchangeResult, ScheduleWrite, St
 from asyncqueue.stores.contract.store import BATCH
 from asyncqueue.values.cron import last_tick_before, tick_after
 from asyncqueue.values.meta import new_id
-from asyncqueue.values.model import FINISHED
 from asyncqueue.worker.context import WorkerContext
 
 _MISSED_AFTER = 60_000
@@ -86,7 +86,8 @@ class CronScheduler:
             self._review = False
         now, due = await self._schedules.read(due=True)
         if due:
-            await self._fire(await self._drop_orphans(due), now)
+            due = await self._schedules.without_standby(await self._drop_orphans(due), now)
+            await self._fire(due, now)
 
     async def _review_all(self) -> None:
         stored = [schedule async for schedule in self._schedules.all()]
@@ -119,13 +120,7 @@ class CronScheduler:
 
     async def _fire(self, due: list[StoredSchedule], now: int) -> None:
         plans = [(schedule, Plan.read(schedule)) for schedule in due]
-        last = [plan.last_job for _, plan in plans if plan and plan.last_job and not plan.overlap]
-        jobs = (
-            await self._context.client.ask(lambda s: s.find(self._queue, last, bodies=False))
-            if last
-            else []
-        )
-        unfinished = {job.id for job in jobs if job and job.state not in FINISHED}
+        unfinished = await self._schedules.unfinished([p for _, p in plans if p and not p.overlap])
         writes = []
         for schedule, plan in plans:
             try:
@@ -142,9 +137,7 @@ class CronScheduler:
             if not plan.overlap:
                 ticks = [] if plan.last_job in unfinished else ticks[:1]
             made = [plan.job(tick) for tick in ticks]
-            moved: dict[str, object] = {"cursor": cursor}
-            if made:
-                moved |= {"last_job": made[-1].id, "last_tick": ticks[-1]}
-            writes.append(plan.model_copy(update=moved).write(schedule.id, schedule.revision, made))
+            fired = plan.fired(ticks, made, cursor)
+            writes.append(fired.write(schedule.id, schedule.revision, made))
         for batch in batches(writes, lambda write: sum(len(job.payload) for job in write.jobs)):
             await self._schedules.write(batch)

@@ -5,40 +5,47 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from asyncqueue.api.call import JobSpec, Options
 from asyncqueue.api.definition import TaskDefinition
-from asyncqueue.api.job import describe
+from asyncqueue.api.options import Options
+from asyncqueue.api.reading import describe
+from asyncqueue.api.spec import JobSpec
 from asyncqueue.client.batching import batches
 from asyncqueue.errors import InvalidArguments, StoreError, StoreUnavailable
 from asyncqueue.stores.contract.records import NewJob, Outcome, StoredJob
 from asyncqueue.stores.contract.store import MAX_ERRORS
 from asyncqueue.values import checks, meta
 from asyncqueue.values.model import AttemptError, JobInfo
-from asyncqueue.worker.attempt import Attempt
+from asyncqueue.worker.attempt import LockedJob
 
 
-def hooks_for(attempt: Attempt) -> list[TaskDefinition]:
+def are_due(locked: LockedJob) -> bool:
+    """Whether the job's outcome calls any hook."""
+    failed = locked.outcome is not None and locked.outcome.verdict == "fail"
+    return failed and bool(_hooks_for(locked))
+
+
+def _hooks_for(locked: LockedJob) -> list[TaskDefinition]:
     """The hooks to call if the job fails: its task's, and then the app's."""
-    task = attempt.task
-    if attempt.meta.get("hook") or (task and task.is_hook):
+    task = locked.task
+    if locked.meta.get("hook") or (task and task.is_hook):
         return []
     own = task.failure_hooks if task else []
-    return list(dict.fromkeys([*own, *attempt.context.app.failure_hooks]))
+    return list(dict.fromkeys([*own, *locked.context.app.failure_hooks]))
 
 
-async def attach(failed: Sequence[Attempt]) -> None:
-    """Add the hooks' jobs to the outcomes of these attempts, which are all of one queue."""
-    for batch in batches(failed, lambda attempt: len(attempt.claimed.payload)):
-        for attempt, stored in zip(batch, await _read(batch), strict=True):
-            outcome = attempt.outcome
+async def attach(failed: Sequence[LockedJob]) -> None:
+    """Add the hooks' jobs to the outcomes of these jobs, which are all of one queue."""
+    for batch in batches(failed, lambda locked: len(locked.claimed.payload)):
+        for locked, stored in zip(batch, await _read(batch), strict=True):
+            outcome = locked.outcome
             assert outcome is not None
-            info = _snapshot(attempt, outcome, stored or _as_claimed(attempt))
-            outcome.followups = [_job_for(hook, info) for hook in hooks_for(attempt)]
+            info = _snapshot(locked, outcome, stored or _as_claimed(locked))
+            outcome.followups = [_job_for(hook, info) for hook in _hooks_for(locked)]
 
 
-async def _read(attempts: Sequence[Attempt]) -> Sequence[StoredJob | None]:
+async def _read(jobs: Sequence[LockedJob]) -> Sequence[StoredJob | None]:
     """Only the store has a job's earlier errors, and its progress."""
-    context, ids = attempts[0].context, [attempt.claimed.id for attempt in attempts]
+    context, ids = jobs[0].context, [locked.claimed.id for locked in jobs]
     try:
         return await context.store.find(context.queue, ids, bodies=True)
     except StoreUnavailable:
@@ -47,8 +54,8 @@ async def _read(attempts: Sequence[Attempt]) -> Sequence[StoredJob | None]:
         return [None] * len(ids)
 
 
-def _as_claimed(attempt: Attempt) -> StoredJob:
-    job = attempt.claimed
+def _as_claimed(locked: LockedJob) -> StoredJob:
+    job = locked.claimed
     return StoredJob(
         id=job.id,
         task=job.task,
@@ -59,7 +66,7 @@ def _as_claimed(attempt: Attempt) -> StoredJob:
         attempts=job.attempt,
         enqueued_at=job.enqueued_at,
         ready_at=job.ready_at,
-        started_at=attempt.now,
+        started_at=locked.claimed_at,
         finished_at=None,
         worker=None,
         progress=b"",
@@ -69,21 +76,21 @@ def _as_claimed(attempt: Attempt) -> StoredJob:
     )
 
 
-def _snapshot(attempt: Attempt, outcome: Outcome, stored: StoredJob) -> JobInfo:
+def _snapshot(locked: LockedJob, outcome: Outcome, stored: StoredJob) -> JobInfo:
     """The job as it will be once the outcome is settled."""
-    now, errors = attempt.now + checks.millis(attempt.took), stored.errors
+    now, errors = locked.claimed_at + checks.millis(locked.took or 0), stored.errors
     if failure := outcome.error:
         error = AttemptError(
-            attempt=attempt.claimed.attempt,
+            attempt=locked.claimed.attempt,
             at=checks.to_datetime(now),
             type=failure.type,
             message=failure.message,
             traceback=failure.traceback,
         )
         errors = (*errors, error)[-MAX_ERRORS:]
-    attempts = attempt.claimed.attempt - outcome.refund
+    attempts = locked.claimed.attempt - outcome.refund
     return describe(
-        attempt.queue,
+        locked.context.queue,
         replace(
             stored, state="failed", attempts=attempts, finished_at=now, worker=None, errors=errors
         ),

@@ -3,26 +3,36 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import cast
 
 from asyncqueue.stores.contract.records import Exchange, ExchangeResult
-from asyncqueue.worker.attempt import Attempt, AttemptContext
-from asyncqueue.worker.batch import Batch, Item
+from asyncqueue.values import meta
+from asyncqueue.worker import crashes
+from asyncqueue.worker.attempt import LockedJob, QueueContext
 from asyncqueue.worker.collector import BatchCollector
 from asyncqueue.worker.context import WorkerContext
+from asyncqueue.worker.pipeline import Pipeline
+
+_NO_META: meta.Meta = {}
 
 
 class Launcher:
     def __init__(
-        self, context: WorkerContext, attempts: AttemptContext, look: Callable[[], None]
+        self,
+        worker: WorkerContext,
+        context: QueueContext,
+        pipeline: Pipeline,
+        hand_back: Callable[[LockedJob], None],
+        look: Callable[[], None],
     ) -> None:
         self.batches = BatchCollector(
-            in_use=attempts.queue in context.batch_queues, patient=not context.burst
+            in_use=context.queue in worker.batch_queues, patient=not worker.burst
         )
+        self._worker = worker
         self._context = context
-        self._attempts = attempts
-        self._slots = attempts.slots
-        self._held = context.leases.held[attempts.queue]
+        self._pipeline = pipeline
+        self._slots = context.slots
+        self._locked = worker.leases.locked[context.queue]
+        self._hand_back = hand_back
         self._look = look
         self._cancel_deadline: Callable[[], None] | None = None
 
@@ -37,38 +47,47 @@ class Launcher:
         if slots := self.batches.slots:
             self._slots.release(slots)
         for item in self.batches.give_up():
-            item.hand_back()
+            self._hand_back(item)
         self._set_deadline(None)
 
     def _start(self, request: Exchange, result: ExchangeResult) -> None:
-        context, token, now = self._attempts, request.token, result.now
-        tasks, held = context.app.tasks, self._held
-        free = self._context.allocator.free
+        context, token, now = self._context, request.token, result.now
+        tasks, locked, start = context.app.tasks, self._locked, self._pipeline.start
+        free = self._worker.allocator.free
         admitted = 0
-        for job in result.jobs:
-            task = tasks.get(job.task)
-            is_item = task is not None and task.batch is not None
-            attempt = (Item if is_item else Attempt)(context, job, token, now, task)
-            held[attempt] = None
-            if not job.in_batch and not (request.wanted and context.loans.lend_to(attempt)):
+        for claimed in result.jobs:
+            task = tasks.get(claimed.task)
+            facts = meta.load(claimed.meta) if claimed.meta else _NO_META
+            job = LockedJob(context, claimed, token, now, task, facts)
+            locked[job] = None
+            if not claimed.in_batch and not (request.wanted and self._worker.loans.lend_to(job)):
                 if admitted == free:
                     # It came with a replay that found the slots taken, or after the order to stop.
-                    attempt.hand_back()
+                    self._hand_back(job)
                     continue
                 admitted += 1
-            if not is_item:
-                attempt.start()
-            elif not self.batches.add(cast(Item, attempt)):
-                attempt.hand_back()
+            if task is None or task.batch is None:
+                start([job])
+            else:
+                self._collect(job)
         if admitted:
             self._slots.admit(admitted)
+
+    def _collect(self, item: LockedJob) -> None:
+        if not crashes.may_need_to_run_alone(item.claimed):
+            if not self.batches.add(item):
+                self._hand_back(item)
+        elif item.claimed.in_batch:  # it has no slot, and a later claim gives it one
+            self._hand_back(item)
+        else:
+            self._pipeline.start([item])
 
     def _start_batches(self, request: Exchange, result: ExchangeResult) -> None:
         collected = self.batches.collect(request, result)
         if collected.freed:
             self._slots.release(collected.freed)
         for items in collected.batches:
-            Batch(items).start()
+            self._pipeline.start(items)
         if self.batches.must_ask:
             self._slots.hurry()
         deadline = self.batches.deadline
@@ -77,5 +96,5 @@ class Launcher:
     def _set_deadline(self, delay: float | None) -> None:
         if self._cancel_deadline is not None:
             self._cancel_deadline()
-        backend = self._context.client.backend
+        backend = self._worker.client.backend
         self._cancel_deadline = None if delay is None else backend.call_later(delay, self._look)

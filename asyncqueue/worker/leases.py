@@ -12,29 +12,29 @@ from asyncqueue.errors import StoreError
 from asyncqueue.stores.contract.store import Store
 from asyncqueue.values import checks
 from asyncqueue.values.backoff import backoff
-from asyncqueue.worker.attempt import Attempt
+from asyncqueue.worker.attempt import LockedJob
 
 
 class Leases:
     def __init__(self, store: Store, queues: Iterable[str], lease: float) -> None:
-        self.held: dict[str, dict[Attempt, None]] = {queue: {} for queue in queues}
-        """Each queue's attempts, in the order of their claims."""
+        self.locked: dict[str, dict[LockedJob, None]] = {queue: {} for queue in queues}
+        """Each queue's jobs, in the order of their claims, with those whose locks are revoked."""
         self.lease = lease
         self.lease_ms = checks.millis(lease)
         self.refreshed_at = monotonic()
         self._store = store
-        self._suspect = asyncio.Event()
+        self._check_now = asyncio.Event()
 
     def __bool__(self) -> bool:
-        return any(self.held.values())
+        return any(self.locked.values())
 
-    def attempts(self) -> list[Attempt]:
+    def jobs(self) -> list[LockedJob]:
         """A snapshot that any thread may take."""
-        return [attempt for held in self.held.values() for attempt in held.copy()]
+        return [job for jobs in self.locked.values() for job in jobs.copy()]
 
     def check_soon(self) -> None:
         """A lock may have been revoked."""
-        self._suspect.set()
+        self._check_now.set()
 
     async def run(self) -> None:
         """Refresh every third of the lease, and sooner after a failure."""
@@ -42,10 +42,10 @@ class Leases:
         while True:
             with suppress(TimeoutError):
                 async with asyncio.timeout(pause):
-                    await self._suspect.wait()
-            self._suspect.clear()
+                    await self._check_now.wait()
+            self._check_now.clear()
             began = monotonic()
-            busy = [queue for queue, held in self.held.items() if held]
+            busy = [queue for queue, jobs in self.locked.items() if jobs]
             if all(await asyncio.gather(*map(self.refresh, busy))):
                 self.refreshed_at = began
                 pause, retries = self.lease / 3, backoff()
@@ -58,15 +58,13 @@ class Leases:
             lost = await self.extend(self._store, queue)
         except StoreError:
             return False
-        for attempt in lost:
-            attempt.lose_lock()
+        for job in lost:
+            job.lose_lock()
         return True
 
-    async def extend(self, store: Store, queue: str) -> list[Attempt]:
-        """Extend a queue's locks through any store, and return the attempts that lost theirs."""
-        locks = {
-            (attempt.claimed.id, attempt.token): attempt for attempt in self.held[queue].copy()
-        }
+    async def extend(self, store: Store, queue: str) -> list[LockedJob]:
+        """Extend a queue's locks through any store, and return the jobs that lost theirs."""
+        locks = {(job.claimed.id, job.token): job for job in self.locked[queue].copy()}
         return [
             locks[lock]
             for batch in batches(locks, lambda _: 0)

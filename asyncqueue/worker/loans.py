@@ -1,6 +1,7 @@
 """A handler that waits for another job's result lends that job its slot, and no other job.
 
-Otherwise parents could fill every slot, and their children would never start.
+Otherwise parents could fill every slot, and their children would never start. The exchange asks for
+the awaited job by its id, and the job then runs beyond the worker's concurrency.
 """
 
 from __future__ import annotations
@@ -9,17 +10,14 @@ import asyncio
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import islice
 from time import monotonic
-from typing import TYPE_CHECKING
 
 from asyncqueue.logs import log
 from asyncqueue.stores.contract.store import BATCH
+from asyncqueue.worker.attempt import Attempt, LockedJob
 from asyncqueue.worker.slots import SlotAllocator
-
-if TYPE_CHECKING:
-    from asyncqueue.worker.attempt import Attempt
 
 _LONGEST_PATIENCE = 5.0
 """Seconds for which a limit holds an awaited job back before that is reported."""
@@ -28,37 +26,32 @@ _MOST_REPORTED = 3
 
 @dataclass(eq=False, slots=True)
 class _Wait:
+    """One call of `job.result()`."""
+
     lender: Attempt
     queue: str
     job: str
-
-
-@dataclass(slots=True)
-class _Lender:
-    """One handler's waits for jobs of one queue, in the order in which they get its slot."""
-
-    waits: OrderedDict[_Wait, None] = field(default_factory=OrderedDict)
+    borrower: LockedJob | None = None
     held_back_since: float | None = None
-    complaint: str = ""
 
-
-@dataclass(frozen=True, slots=True)
-class _Loan:
-    wait: _Wait
-    borrower: Attempt
-    slots: int
+    @property
+    def slots(self) -> int:
+        """Items merge into one batch, and the lent slots that this frees must not go to others."""
+        task = self.borrower and self.borrower.task
+        return 0 if task and task.batch else 1
 
 
 class Loans:
     def __init__(self, allocator: SlotAllocator, lease: float) -> None:
-        self.lenders: dict[str, dict[Attempt, _Lender]] = {}
-        """For each queue in which a job is awaited, the attempts that await one."""
+        self.waits: dict[str, dict[Attempt, OrderedDict[_Wait, None]]] = {}
+        """By the awaited job's queue and then by handler, in the order in which they get a slot."""
         self._allocator = allocator
         self._patience = min(lease, _LONGEST_PATIENCE)
         self._loop = asyncio.get_running_loop()
         self._asked: dict[str, dict[str, _Wait]] = {}
-        self._by_lender: dict[Attempt, _Loan] = {}
-        self._by_borrower: dict[Attempt, _Loan] = {}
+        self._loans: dict[Attempt | LockedJob, _Wait] = {}
+        """Each wait whose job is using the slot, under both its lender and its borrower."""
+        self._stuck: dict[Attempt, _Wait] = {}
 
     @contextmanager
     def lending(self, lender: Attempt, queue: str, job: str) -> Iterator[None]:
@@ -73,68 +66,68 @@ class Loans:
     def wanted(self, queue: str) -> list[str]:
         """The jobs to ask for in the next exchange: one for each slot that is there to lend."""
         asked = self._asked[queue] = {}
-        lenders = self.lenders[queue]
-        for attempt in list(islice(filter(self._can_lend, lenders), BATCH)):
-            lenders[attempt] = lender = lenders.pop(attempt)  # the others go first next time
-            wait = next(iter(lender.waits))
-            lender.waits.move_to_end(wait)
+        lenders = self.waits.get(queue, {})
+        for lender in list(islice(filter(self._can_lend, lenders), BATCH)):
+            lenders[lender] = waits = lenders.pop(lender)  # the others go first next time
+            waits.move_to_end(wait := next(iter(waits)))
             asked.setdefault(wait.job, wait)
         return list(asked)
 
     def has_more_to_ask(self, queue: str) -> bool:
         """Whether one exchange can't ask for all the jobs that might be lent a slot."""
-        lenders = [each for a, each in self.lenders.get(queue, {}).items() if self._can_lend(a)]
-        return len(lenders) > BATCH or any(len(lender.waits) > 1 for lender in lenders)
+        lenders = [each for a, each in self.waits.get(queue, {}).items() if self._can_lend(a)]
+        return len(lenders) > BATCH or any(len(waits) > 1 for waits in lenders)
 
-    def lend_to(self, borrower: Attempt) -> bool:
+    def lend_to(self, borrower: LockedJob) -> bool:
         """Lend a slot to a job that was just claimed, if a handler still waits for it."""
-        wait = self._asked.get(borrower.queue, {}).pop(borrower.claimed.id, None)
-        lender = wait and self.lenders.get(wait.queue, {}).get(wait.lender)
-        if not wait or not lender or wait not in lender.waits or not self._can_lend(wait.lender):
+        wait = self._asked.get(borrower.context.queue, {}).pop(borrower.claimed.id, None)
+        if wait is None or not self._is_open(wait) or not self._can_lend(wait.lender):
             return False
-        lender.held_back_since, lender.complaint = None, ""
-        # Items merge into one batch. The lent slots that this frees must not go to other jobs.
-        loan = _Loan(wait, borrower, 0 if borrower.task and borrower.task.batch else 1)
-        self._by_lender[wait.lender] = self._by_borrower[borrower] = loan
-        self._allocator.lent += loan.slots
+        wait.borrower, wait.held_back_since = borrower, None
+        self._loans[wait.lender] = self._loans[borrower] = wait
+        self._stuck.pop(wait.lender, None)
+        self._allocator.lent += wait.slots
         self._allocator.queues[wait.queue].admit_borrower()
         return True
 
-    def attempt_ended(self, attempt: Attempt) -> None:
-        for loans in (self._by_borrower, self._by_lender):
-            if loan := loans.get(attempt):
-                self._repay(loan)
+    def ended(self, jobs: Sequence[LockedJob], attempt: Attempt | None = None) -> None:
+        """These jobs no longer borrow a slot, and their attempt has none to lend."""
+        sides: Sequence[Attempt | LockedJob] = [*jobs, attempt] if attempt else jobs
+        for side in sides:
+            if wait := self._loans.get(side):
+                self._repay(wait)
 
-    def notice(self, queue: str, held_back: Sequence[str], running: Iterable[Attempt]) -> None:
-        """Learn which of the wanted jobs a limit held back, and complain of hopeless waits."""
-        now, blocked, lenders = monotonic(), set(held_back), self.lenders.get(queue, {})
-        for job, wait in self._asked.pop(queue, {}).items():
-            if (lender := lenders.get(wait.lender)) is None:
+    def notice(self, queue: str, held_back: Sequence[str], locked: Iterable[LockedJob]) -> None:
+        """Learn which of the wanted jobs a limit held back, and report the hopeless waits."""
+        now, blocked = monotonic(), set(held_back)
+        for wait in filter(self._is_open, self._asked.pop(queue, {}).values()):
+            if wait.job not in blocked:
+                self._unstick(wait)
+            elif wait.held_back_since is None:
+                wait.held_back_since = now
+            elif wait.lender in self._stuck or now - wait.held_back_since < self._patience:
                 continue
-            if job not in blocked:
-                if len(lender.waits) == 1:
-                    lender.held_back_since, lender.complaint = None, ""
-            elif lender.held_back_since is None:
-                lender.held_back_since = now
-            elif lender.complaint or now - lender.held_back_since < self._patience:
-                continue
-            elif self._is_hopeless(wait, running):
-                lender.complaint = _complaint(wait)
-                log.warning("job is stuck", reason=lender.complaint, **wait.lender.log_fields())
+            elif self._is_hopeless(wait, locked):
+                self._stuck[wait.lender] = wait
+                fields = wait.lender.jobs[0].log_fields()
+                log.warning("job is stuck", reason=_complaint(wait), **fields)
 
     def stuck_waits(self, queue: str) -> tuple[str, ...]:
-        complaints = (lender.complaint for lender in self.lenders.get(queue, {}).values())
-        return tuple(sorted(filter(None, complaints))[:_MOST_REPORTED])
+        complaints = (_complaint(wait) for wait in self._stuck.values() if wait.queue == queue)
+        return tuple(sorted(complaints)[:_MOST_REPORTED])
 
-    def _is_hopeless(self, wait: _Wait, running: Iterable[Attempt]) -> bool:
+    def _is_hopeless(self, wait: _Wait, locked: Iterable[LockedJob]) -> bool:
         """Whether every job here that has a place under the limit is itself only waiting."""
         group = wait.lender.claimed.group if wait.lender.queue == wait.queue else None
-        holders = [a for a in running if not a.ended and group in (None, a.claimed.group)]
-        waiting = {attempt for lenders in self.lenders.values() for attempt in lenders}
+        holders = [j.attempt for j in locked if j.attempt and group in (None, j.claimed.group)]
+        waiting = {lender for lenders in self.waits.values() for lender in lenders}
         return bool(holders) and all(a in waiting and self._can_lend(a) for a in holders)
 
     def _can_lend(self, attempt: Attempt) -> bool:
-        return not (attempt.ended or attempt.interruption or attempt in self._by_lender)
+        return bool(attempt.runner) and not attempt.interruption and attempt not in self._loans
+
+    def _is_open(self, wait: _Wait) -> bool:
+        return wait in self.waits.get(wait.queue, {}).get(wait.lender, ())
 
     def _on_loop(self, change: Callable[[_Wait], None], wait: _Wait) -> None:
         if wait.queue in self._allocator.queues:
@@ -142,32 +135,38 @@ class Loans:
                 self._loop.call_soon_threadsafe(change, wait)
 
     def _open(self, wait: _Wait) -> None:
-        lender = self.lenders.setdefault(wait.queue, {}).setdefault(wait.lender, _Lender())
-        lender.waits[wait] = None
+        self.waits.setdefault(wait.queue, {}).setdefault(wait.lender, OrderedDict())[wait] = None
+        self._allocator.awaiting += 1
         self._offer_slot(wait.lender)
 
     def _close(self, wait: _Wait) -> None:
-        lenders = self.lenders[wait.queue]
-        lender = lenders[wait.lender]
-        del lender.waits[wait]
-        lender.held_back_since, lender.complaint = None, ""
-        if not lender.waits:
+        lenders = self.waits[wait.queue]
+        del lenders[wait.lender][wait]
+        if not lenders[wait.lender]:
             del lenders[wait.lender]
         if not lenders:
-            del self.lenders[wait.queue]
-        if (loan := self._by_lender.get(wait.lender)) and loan.wait is wait:
-            self._repay(loan)
+            del self.waits[wait.queue]
+        self._allocator.awaiting -= 1
+        self._unstick(wait)
+        self._repay(wait)
 
-    def _repay(self, loan: _Loan) -> None:
+    def _unstick(self, wait: _Wait) -> None:
+        wait.held_back_since = None
+        if self._stuck.get(wait.lender) is wait:
+            del self._stuck[wait.lender]
+
+    def _repay(self, wait: _Wait) -> None:
         """A borrower that still runs now needs a slot of its own, and gets the next free one."""
-        del self._by_lender[loan.wait.lender], self._by_borrower[loan.borrower]
-        self._allocator.lent -= loan.slots
-        self._offer_slot(loan.wait.lender)
+        if wait.borrower is not None:
+            del self._loans[wait.lender], self._loans[wait.borrower]
+            self._allocator.lent -= wait.slots
+            wait.borrower = None
+            self._offer_slot(wait.lender)
 
-    def _offer_slot(self, attempt: Attempt) -> None:
-        if self._can_lend(attempt):
-            for queue, lenders in self.lenders.items():
-                if attempt in lenders:
+    def _offer_slot(self, lender: Attempt) -> None:
+        if self._can_lend(lender):
+            for queue, lenders in self.waits.items():
+                if lender in lenders:
                     self._allocator.queues[queue].hurry()
 
 

@@ -22,7 +22,7 @@ from asyncqueue.worker.workflows import deliver_outbox
 
 
 class BackgroundTask:
-    """Work that runs in a fiber of its own whenever asked, until it succeeds."""
+    """Work that runs in a task of its own whenever asked, until it succeeds."""
 
     def __init__(self, name: str, work: Callable[[], Awaitable[object]], done: Callable[[], None]):
         self._name = name
@@ -69,7 +69,7 @@ class Maintenance:
             "fire schedules", self._tick, context.allocator.allocate_soon
         )
         self._pruning = BackgroundTask(
-            "prune", Queue(context.client, queue).prune, context.allocator.allocate_soon
+            "prune", Queue(state_of(context.app), queue).prune, context.allocator.allocate_soon
         )
         self._reviewing = BackgroundTask(
             "review limits", self._declare_limits, context.allocator.allocate_soon

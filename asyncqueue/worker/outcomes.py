@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import inspect
 import traceback
+from collections.abc import Sequence
 from types import TracebackType
+from typing import Any
 
 from asyncqueue.api.definition import TaskDefinition
 from asyncqueue.errors import Fail, InvalidResult, Snooze
@@ -18,12 +20,18 @@ _MAX_TRACEBACK = 12_000
 _UNKNOWN_TASK_PATIENCE = 3_600_000
 _UNKNOWN_SINCE = "unknown since "
 CORRUPT = Failure("CorruptJob", "the job's stored record is missing or unreadable")
-_NAMES = {"complete": "completed", "fail": "failed", "release": "released", "suspend": "suspended"}
+_NAMES = {
+    "complete": "completed",
+    "cancel": "cancelled",
+    "fail": "failed",
+    "release": "released",
+    "suspend": "suspended",
+}
 
 
 def describe(error: BaseException, *, trace: bool = True) -> Failure:
     """An error as bounded, storable text, however badly it behaves."""
-    if isinstance(stored := _mark(error, "stored_failure"), Failure):
+    if isinstance(stored := _attached(error, "stored_failure"), Failure):
         return stored
     try:
         message = str(error)
@@ -47,28 +55,35 @@ def _is_ours(frames: TracebackType) -> bool:
     return str(frames.tb_frame.f_globals.get("__package__")).startswith("asyncqueue.")
 
 
-def _mark(error: BaseException, name: str) -> object:
+def _attached(error: BaseException, name: str) -> object:
     """What the library has attached to an error. A user's `__getattr__` is never consulted."""
     return inspect.getattr_static(error, name, None)
 
 
 def loggable(failure: Failure, cause: BaseException | None) -> Failure:
     """An error whose stored text shows a step's arguments has another text for the log."""
-    logged = None if cause is None else _mark(unwrapped(cause), "logged_failure")
+    logged = None if cause is None else _attached(unwrapped(cause), "logged_failure")
     return logged if isinstance(logged, Failure) else failure
 
 
 def is_final(error: BaseException) -> bool:
     """Whether the error rules out another attempt, whatever the retry policy."""
     return isinstance(error, Fail) or (
-        _mark(error, "final") is True and isinstance(_mark(error, "stored_failure"), Failure)
+        _attached(error, "final") is True
+        and isinstance(_attached(error, "stored_failure"), Failure)
     )
 
 
-def too_large(task: TaskDefinition, result: bytes, limit: int) -> InvalidResult:
-    return InvalidResult(
-        f"{task.name}(): the result takes {len(result):,} bytes, over the limit of {limit:,}; "
-        "return a reference to the data, or raise App(max_payload=...)"
+def batch_results(task: TaskDefinition, value: Any, items: int) -> Sequence[Any]:
+    """A result, or an exception, for each item of a batch whose handler gave `value`."""
+    if value is None:
+        return [None] * items
+    if isinstance(value, list | tuple) and len(value) == items:
+        return value
+    got = len(value) if isinstance(value, list | tuple) else f"a {type(value).__name__}"
+    raise InvalidResult(
+        f"{task.name}(): a batch handler returns a list with one result for each item, or None; "
+        f"it was given {items} and returned {got}"
     )
 
 
@@ -89,9 +104,9 @@ def released(job: ClaimedJob, token: str) -> Outcome:
     return Outcome(job.id, token, "release", refund=True, note=job.note)
 
 
-def deferred(job: ClaimedJob, token: str, seconds: float) -> Outcome:
-    """The job must wait until other suspects in a crash have run."""
-    return Outcome(job.id, token, "retry", delay=checks.millis(seconds), refund=True)
+def cancelled(job: ClaimedJob, token: str, task: TaskDefinition, facts: meta.Meta) -> Outcome:
+    """A workflow that was asked to cancel has finished cleaning up."""
+    return Outcome(job.id, token, "cancel", keep=meta.retention(facts, task.keep))
 
 
 def suspended(job: ClaimedJob, token: str, suspension: Suspension) -> Outcome:
@@ -135,32 +150,55 @@ def raised(
     if not retry:
         return dead(job, token, task, failure)
     keep = meta.retention(meta.load(job.meta), task.keep)  # in case a newer job supersedes this one
+    outcome = Outcome(job.id, token, "retry", keep=keep, error=failure, resumes=bool(task.workflow))
     if isinstance(policy, Requeue):
-        return Outcome(job.id, token, "requeue", keep=keep, offset=policy.offset, error=failure)
-    delay = checks.millis(retry_delay(policy, job.attempt, steer))
-    return Outcome(job.id, token, "retry", keep=keep, delay=delay, error=failure)
+        outcome.verdict, outcome.offset = "requeue", policy.offset
+    else:
+        outcome.delay = checks.millis(retry_delay(policy, job.attempt, steer))
+    return outcome
 
 
 def unknown(job: ClaimedJob, token: str, now: int) -> Outcome:
-    """This worker lacks the task. A newer one may have it, so the job waits, for up to an hour."""
+    """This worker lacks the job's task."""
+    first = f"this worker has no task named {job.task!r}; waiting for one that does"
+    last = f"for an hour, no worker that claimed this job had a task named {job.task!r}"
+    return for_other_code(
+        job, token, now, None, Failure("UnknownTask", first), Failure("UnknownTask", last)
+    )
+
+
+def for_other_code(
+    job: ClaimedJob,
+    token: str,
+    now: int,
+    task: TaskDefinition | None,
+    first: Failure,
+    last: Failure,
+) -> Outcome:
+    """This worker's code can't run the job. Another's may, so the job waits for up to an hour.
+
+    The job gets the error `first` when it begins to wait, and `last` if it fails.
+    """
     stamp = job.note.removeprefix(_UNKNOWN_SINCE)
     is_new = not stamp.isdecimal()
     since = now if is_new else int(stamp)
     if now - since >= _UNKNOWN_TASK_PATIENCE:
-        message = f"for an hour, no worker that claimed this job had a task named {job.task!r}"
-        outcome = dead(job, token, None, Failure("UnknownTask", message))
+        outcome = dead(job, token, task, last)
     else:
-        message = f"this worker has no task named {job.task!r}; waiting for one that does"
         outcome = Outcome(
             job.id,
             token,
             "retry",
             delay=min(max((now - since) // 10, 1_000), 30_000),
-            error=Failure("UnknownTask", message) if is_new else None,
+            error=first if is_new else None,
             note=f"{_UNKNOWN_SINCE}{since}",
         )
     outcome.refund = True
     return outcome
+
+
+def awaits_other_code(outcome: Outcome) -> bool:
+    return outcome.note.startswith(_UNKNOWN_SINCE)
 
 
 def name_of(outcome: Outcome) -> str:

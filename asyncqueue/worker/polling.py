@@ -1,4 +1,4 @@
-"""When a queue is next looked at, if no signal comes first."""
+"""When a queue is next looked at, if no notification comes first."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from math import inf
 from asyncqueue.stores.contract.records import ExchangeResult
 
 _SAFETY_POLL = 6.0
-"""Seconds between looks, in case a signal was lost. A look is also the worker's heartbeat."""
+"""Seconds between looks, in case a notification was lost. Each is also a heartbeat."""
 _SHORTEST_POLL = 0.5
 _BURST_POLL = 0.25
 BUSY_POLL = 0.1

@@ -32,7 +32,7 @@ class ExchangeProtocol(Generic[E]):
         self.ready = True
         """A claim might get a job."""
         self.prompted = True
-        """A signal or a timer asked for a look after the last request was composed."""
+        """A notification or a timer asked for a look after the last request was composed."""
         self.urgent = False
         """There is something to send, with or without free slots."""
         self.backlog = False
@@ -42,11 +42,9 @@ class ExchangeProtocol(Generic[E]):
         """Why the last try at an exchange failed, if it did."""
         self.request: Exchange | None = None
         """Sent, and not yet answered."""
-        self.superseded: Sequence[E] = ()
-        """Those left out of the last request, since a later claim of their job has ended too."""
         self._worker = worker
         self._lease = lease
-        self._sequence = 0
+        self._number = 0
         self._unsent: deque[E] = deque()
         self._sent: list[E] = []
 
@@ -95,21 +93,19 @@ class ExchangeProtocol(Generic[E]):
         unsent, sent, size = self._unsent, self._sent, 0
         outcomes: dict[str, Outcome] = {}
         while unsent and len(sent) < BATCH and size < BATCH_BYTES:
-            sent.append(ended := unsent.popleft())
-            outcome = ended.outcome
+            outcome = unsent[0].outcome
             assert outcome is not None
+            if outcome.id in outcomes:  # a request has one outcome for each job, so this goes next
+                break
+            sent.append(unsent.popleft())
+            outcomes[outcome.id] = outcome
             size += len(outcome.result) if outcome.verdict == "complete" else _weight(outcome)
-            if outcome.id not in outcomes or _is_later(outcome, outcomes[outcome.id]):
-                outcomes[outcome.id] = outcome
-        self.superseded = ()
-        if len(outcomes) < len(sent):
-            self.superseded = [e for e in sent if e.outcome and e.outcome != outcomes[e.outcome.id]]
         self.prompted, self.urgent = False, bool(unsent)
-        self._sequence += 1
+        self._number += 1
         if not self.joined:  # limits are declared on joining, and must precede any claim
             count, fills, wanted = 0, (), ()
         request = self.request = Exchange(
-            self._worker, self._sequence, [*outcomes.values()], count, self._lease, presence
+            self._worker, self._number, [*outcomes.values()], count, self._lease, presence
         )
         request.fills, request.wanted = fills, wanted
         return request
@@ -131,7 +127,7 @@ class ExchangeProtocol(Generic[E]):
         return settled
 
     def farewell(self) -> Exchange:
-        return Exchange(self._worker, self._sequence + 1, leaving=True)
+        return Exchange(self._worker, self._number + 1, leaving=True)
 
 
 def _weight(outcome: Outcome) -> int:
@@ -139,9 +135,3 @@ def _weight(outcome: Outcome) -> int:
     error = len(outcome.error.traceback) if outcome.error else 0
     followups = sum(len(job.payload) for job in outcome.followups)
     return error + followups + max(outcome.offset, 0) * _REQUEUE_WEIGHT
-
-
-def _is_later(outcome: Outcome, other: Outcome) -> bool:
-    """A worker that took over its own expired lock has two outcomes for one job, and only that of
-    the later claim can count. Its tokens differ only in their sequence numbers."""
-    return (len(outcome.token), outcome.token) > (len(other.token), other.token)

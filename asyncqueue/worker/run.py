@@ -19,8 +19,7 @@ from asyncqueue.errors import StoreError
 from asyncqueue.logs import log
 from asyncqueue.stores.contract.store import Store
 from asyncqueue.values import meta
-from asyncqueue.worker.attempt import Attempt
-from asyncqueue.worker.batch import Item
+from asyncqueue.worker.attempt import LockedJob
 from asyncqueue.worker.consumer import QueueConsumer
 from asyncqueue.worker.context import Outage, WorkerContext
 from asyncqueue.worker.executors import Executors
@@ -31,12 +30,13 @@ from asyncqueue.worker.polling import PollPolicy
 from asyncqueue.worker.protocol import ExchangeProtocol
 from asyncqueue.worker.settings import Settings
 from asyncqueue.worker.slots import SlotAllocator
-from asyncqueue.worker.tallies import FLUSH_PERIOD
+from asyncqueue.worker.stats import FLUSH_PERIOD
+from asyncqueue.worker.suspects import Suspects
 from asyncqueue.worker.watchdog import Watchdog
 from asyncqueue.worker.workflows import sweep_outboxes
 
 _LANDING_TIME = 0.5
-"""Seconds for a round trip in flight to end before the fibers are cancelled."""
+"""Seconds for a round trip in flight to end before the tasks are cancelled."""
 _LEAVING_TIME = 2.0
 """Seconds for the last outcomes to reach the store."""
 
@@ -56,9 +56,10 @@ class WorkerRun:
         self._settings = settings
         self._burst = burst
         self._consumers: list[QueueConsumer] = []
-        self._protocols: list[ExchangeProtocol[Attempt]] = []
+        self._protocols: list[ExchangeProtocol[LockedJob]] = []
         self._allocator = SlotAllocator(weights, settings)
         self._executors = Executors(state_of(app), settings, list(weights))
+        self._suspects = Suspects.of_this_loop()
         self._leases: Leases | None = None
         self._log_context = copy_context()
         self._deadline: float | None = None
@@ -136,6 +137,9 @@ class WorkerRun:
             concurrency=self._settings.concurrency,
         )
         async with AsyncExitStack() as stack:
+            loops, loop = state_of(self._app).worker_loops, asyncio.get_running_loop()
+            loops.append(loop)
+            stack.callback(loops.remove, loop)
             await stack.enter_async_context(
                 Watchdog(backend, leases, self._consumers, self._settings.max_stall)
             )
@@ -152,15 +156,15 @@ class WorkerRun:
 
     async def _supervise(self, context: WorkerContext) -> None:
         leases = context.leases
-        async with anyio.create_task_group() as fibers:
-            fibers.start_soon(leases.run)
-            fibers.start_soon(self._announce_start, context.store)
-            fibers.start_soon(self._flush_tallies)
-            fibers.start_soon(sweep_outboxes, context, list(self._weights))
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(leases.run)
+            tasks.start_soon(self._announce_start, context.store)
+            tasks.start_soon(self._flush_stats)
+            tasks.start_soon(sweep_outboxes, context, list(self._weights))
             for consumer in self._consumers:
-                fibers.start_soon(consumer.run)
+                tasks.start_soon(consumer.run)
                 for background in consumer.maintenance.background_tasks:
-                    fibers.start_soon(background.run)
+                    tasks.start_soon(background.run)
             self._allocator.allocate_soon()
             async with self._within_grace():
                 await self._allocator.until(lambda: self._has_finished() and not leases)
@@ -170,7 +174,7 @@ class WorkerRun:
                     await self._allocator.until(
                         lambda: not any(each.in_flight for each in self._protocols)
                     )
-            fibers.cancel_scope.cancel()
+            tasks.cancel_scope.cancel()
 
     def _has_finished(self) -> bool:
         if not self._allocator.allowance:
@@ -180,26 +184,26 @@ class WorkerRun:
         return all(consumer.drained for consumer in self._consumers)
 
     def _hand_back_unstarted(self) -> None:
-        """Jobs that wait for a batch to fill, or for a child process, can start elsewhere now."""
+        """Jobs that wait for a batch to fill, or for their turn, can start elsewhere now."""
         for consumer in self._consumers:
             consumer.launcher.hand_back_items()
-        for attempt in self._leases.attempts() if self._leases else ():
-            runner = attempt.batch if isinstance(attempt, Item) else attempt
-            if runner and runner.waits_for_child:
-                runner.interrupt("shutdown")
+        for job in self._leases.jobs() if self._leases else ():
+            if job.attempt and job.attempt.queued:
+                job.attempt.interrupt("shutdown")
 
     async def _interrupt_handlers(self, leases: Leases) -> None:
         self._allocator.close()
         self._hand_back_unstarted()
         # In the order of their claims, so that they return to the front in that order.
-        for attempt in leases.attempts():
-            attempt.interrupt("shutdown")
+        for job in leases.jobs():
+            if job.attempt:
+                job.attempt.interrupt("shutdown")
         await self._allocator.until(lambda: not self._allocator.running)
         for consumer in self._consumers:
-            consumer.settler.stop_waiting_for_threads()
+            consumer.settler.stop_waiting_for_code()
 
     async def _leave(self, leases: Leases) -> None:
-        """Runs however the fibers ended, even if by a crash or a cancellation."""
+        """Runs however the tasks ended, even if by a crash or a cancellation."""
         await self._interrupt_handlers(leases)
         with suppress(TimeoutError):
             async with asyncio.timeout(_LEAVING_TIME):
@@ -209,8 +213,10 @@ class WorkerRun:
         if leases:
             log.warning(
                 "stopping without the store; these jobs run again when their locks expire",
-                jobs=len(leases.attempts()),
+                jobs=len(leases.jobs()),
             )
+        for job in leases.jobs():
+            self._suspects.leave(job)
 
     async def _announce_start(self, store: Store) -> None:
         """Tell `start()` that the worker is up, and then warn of risks in the store's set-up."""
@@ -224,11 +230,11 @@ class WorkerRun:
                 if finding.level != "ok":
                     log.warning(finding.message, check=finding.check)
 
-    async def _flush_tallies(self) -> None:
+    async def _flush_stats(self) -> None:
         while True:
             await asyncio.sleep(FLUSH_PERIOD)
             for consumer in self._consumers:
-                await consumer.settler.tallies.flush()
+                await consumer.settler.stats.flush()
 
     @asynccontextmanager
     async def _within_grace(self) -> AsyncIterator[None]:
@@ -271,6 +277,7 @@ class WorkerRun:
             leases=leases,
             executors=self._executors,
             loans=Loans(self._allocator, leases.lease),
+            suspects=self._suspects,
             polling=PollPolicy(leases.lease, len(self._weights), burst=self._burst),
             batch_queues=frozenset(task.queue for task in tasks if task.batch),
             outage=Outage(),

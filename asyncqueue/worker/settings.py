@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from asyncqueue.errors import ConfigurationError
 from asyncqueue.values import checks
+from asyncqueue.values.meta import Meta
 
 _MAX_WEIGHT = 1000
 _LOG_FIELDS = frozenset(
@@ -26,6 +27,10 @@ class Settings:
     max_isolated: int
     log_jobs: bool
     log_headers: tuple[str, ...]
+
+    def logged_headers(self, facts: Meta) -> dict[str, str]:
+        headers = facts.get("headers", {})
+        return {name: headers[name] for name in self.log_headers if name in headers}
 
 
 def available_cores() -> int:

@@ -1,120 +1,165 @@
-"""Takes a queue's attempts from their end to the store's answer."""
+"""Takes a queue's jobs from the end of their attempts to the store's answer."""
 
 from __future__ import annotations
 
 import asyncio
 from collections.abc import Sequence
+from contextvars import Context
+from dataclasses import replace
 
 from asyncqueue.api.app import state_of
+from asyncqueue.api.context import DetachedJob
 from asyncqueue.logs import log
 from asyncqueue.stores.contract.records import ExchangeResult
 from asyncqueue.values import checks
-from asyncqueue.worker import hooks, job_logs, outcomes
-from asyncqueue.worker.attempt import Attempt
+from asyncqueue.worker import crashes, hooks, job_logs, leftovers, outcomes
+from asyncqueue.worker.attempt import Attempt, LockedJob
 from asyncqueue.worker.context import WorkerContext
 from asyncqueue.worker.slots import QueueSlots
-from asyncqueue.worker.tallies import Tallies
+from asyncqueue.worker.stats import StatsBuffer
 
 
 class Settler:
     def __init__(self, context: WorkerContext, slots: QueueSlots) -> None:
-        self.tallies = Tallies(context.store, slots.queue)
-        self.unprepared: list[Attempt] = []
-        """Attempts whose outcomes need something from the store before they can be sent."""
+        self.stats = StatsBuffer(context.store, slots.queue)
+        self.unprepared: list[LockedJob] = []
+        """Jobs whose outcomes must wait until failures have been given their hooks."""
         self._context = context
         self._slots = slots
         self._protocol = slots.protocol
-        self._held = context.leases.held[slots.queue]
+        self._locked = context.leases.locked[slots.queue]
         self._observers = state_of(context.app).observers
-        self._outlived: dict[Attempt, asyncio.TimerHandle] = {}
+        self._outlived: dict[asyncio.Task[None], list[LockedJob]] = {}
+        """The jobs whose locks are kept until the code that outlived their attempt has ended."""
 
     @property
     def has_outcomes(self) -> bool:
         return bool(self.unprepared) or self._protocol.has_outcomes
 
     def take(self, attempt: Attempt) -> None:
-        """An attempt has ended."""
-        context, outcome = self._context, attempt.outcome
-        if outcome is None:
-            self._drop(attempt)
-        elif outcome.verdict == "complete":
-            self._protocol.settle(attempt)
-        elif attempt.thread_end and outcome.verdict in ("retry", "requeue"):
-            self._wait_for_thread(attempt, attempt.thread_end)
-        elif outcome.verdict == "fail" and hooks.hooks_for(attempt):
-            self.unprepared.append(attempt)
-            self._protocol.urgent = True
+        """An attempt has ended: log its outcomes, queue them for the store, and free its slot."""
+        context = self._context
+        for job in attempt.jobs:
+            self._finish_outcome(job)
+        if attempt.leftovers and attempt.running_leftovers and attempt.interruption != "shutdown":
+            self._send_when_code_ends(attempt)
         else:
-            self._protocol.settle(attempt)
-        if context.loans.lenders:
-            context.loans.attempt_ended(attempt)
-        if context.burst:  # the job may have enqueued on any queue, and no signal is awaited
+            for job in attempt.jobs:
+                self._send(job)
+        if context.loans.waits:
+            context.loans.ended(attempt.jobs, attempt)
+        if context.burst:  # it may have enqueued on any queue, and no notification is awaited
             context.look_everywhere()
-        self._protocol.ready = True  # the job's end may let another start under a limit
-        self._slots.release(attempt.has_slot)
+        self._slots.release(1)
+
+    def hand_back(self, job: LockedJob) -> None:
+        """Return a job that was never started, and that has no slot."""
+        job.outcome = outcomes.released(job.claimed, job.token)
+        self._send(job)
+        self._context.loans.ended([job])
+        self._slots.review()
 
     async def prepare(self) -> None:
         """Add the hooks' jobs to the failures that have hooks."""
-        attempts = self.unprepared.copy()
-        await hooks.attach(attempts)
-        del self.unprepared[: len(attempts)]
-        for attempt in attempts:
-            self._protocol.settle(attempt)
+        jobs = self.unprepared.copy()
+        await hooks.attach([job for job in jobs if hooks.are_due(job)])
+        del self.unprepared[: len(jobs)]
+        for job in jobs:
+            self._protocol.settle(job)
 
-    def confirm(self, settled: Sequence[Attempt], result: ExchangeResult) -> None:
-        """The store has answered the exchange that carried these attempts' outcomes."""
-        for attempt in self._protocol.superseded:
-            attempt.outcome = None
-            if attempt.began:
-                job_logs.lost(attempt)
-                self._observe(attempt, "lost")
+    def confirm(self, settled: Sequence[LockedJob], result: ExchangeResult) -> None:
+        """The store has answered the exchange that carried these jobs' outcomes."""
         rejected = set(result.rejected) if result.rejected else ()
-        self.tallies.count(settled, rejected, result.now)
-        for attempt in settled:
-            del self._held[attempt]
-            outcome, attempt.outcome = attempt.outcome, None
-            if outcome is None or not attempt.began:
+        self.stats.count(settled, rejected, result.now)
+        for job in settled:
+            del self._locked[job]
+            if job.crashes:
+                self._context.suspects.leave(job)
+            if job.took is None or job.outcome is None:
                 continue
-            if lost := outcome.id in rejected:
-                job_logs.lost(attempt)
+            lost = job.outcome.id in rejected
+            if lost and not job.lost:
+                job.log_lost_lock()
             if self._observers:
-                self._observe(attempt, "lost" if lost else outcomes.name_of(outcome))
+                self._observe(job, "lost" if lost else outcomes.name_of(job.outcome), job.took)
 
-    def stop_waiting_for_threads(self) -> None:
-        for attempt in list(self._outlived):
-            self._thread_ended(attempt)
+    def stop_waiting_for_code(self) -> None:
+        """The worker is stopping. Outcomes go now, and revoked locks are left to expire."""
+        for waiting, jobs in self._outlived.items():
+            waiting.cancel()
+            for job in jobs:
+                if job.lost:
+                    del self._locked[job]
+                    self._context.suspects.leave(job)
+                else:
+                    self._send(job)
+        self._outlived.clear()
 
-    def _drop(self, attempt: Attempt) -> None:
-        """Forget an attempt that lost its lock. A batch has none, and was never listed."""
-        if attempt in self._held:
-            del self._held[attempt]
-            self._observe(attempt, "lost")
+    def _finish_outcome(self, job: LockedJob) -> None:
+        claimed, outcome = job.claimed, job.outcome
+        assert outcome is not None
+        if job.lost:
+            outcome = job.outcome = outcomes.released(claimed, job.token)
+        if (waited := job.claimed_at - claimed.ready_at) > 0:
+            outcome.waited = waited
+        if outcome.verdict == "complete":
+            if self._context.settings.log_jobs:
+                job_logs.ended(job)
+            return
+        if outcome.verdict not in ("fail", "cancel") and not outcomes.awaits_other_code(outcome):
+            outcome.note = crashes.note_after(claimed, job.crashes, refund=outcome.refund)
+        if not job.lost:
+            job_logs.ended(job)
+        job.cause = None
 
-    def _wait_for_thread(self, attempt: Attempt, thread_end: asyncio.Future[None]) -> None:
-        """Keep the job's lock, but not its slot, so that no worker retries it beside the thread."""
-        patience = self._context.settings.max_stall
-        self._outlived[attempt] = attempt.loop.call_later(patience, self._give_up_on, attempt)
-        thread_end.add_done_callback(lambda _: self._thread_ended(attempt))
+    def _send(self, job: LockedJob) -> None:
+        protocol = self._protocol
+        # Behind any that are unprepared, since two outcomes for one lock must stay in order.
+        if self.unprepared or hooks.are_due(job):
+            self.unprepared.append(job)
+            protocol.urgent = True
+        else:
+            protocol.settle(job)
+        protocol.ready = True  # the job's end may let another start under a limit
 
-    def _give_up_on(self, attempt: Attempt) -> None:
-        log.warning(
-            "thread still running past max_stall; retrying its job beside it",
-            advice="poll current_job().interrupted, or give the task isolate=True",
-            **attempt.log_fields(),
+    def _send_when_code_ends(self, attempt: Attempt) -> None:
+        """Keep the locks, but not the slot, so that nothing starts that must wait for this code.
+
+        A job that has ended for good is settled at once, and the store keeps its lock as a revoked
+        one. A second outcome then ends that.
+        """
+        kept = []
+        for job in attempt.jobs:
+            assert job.outcome is not None
+            if job.outcome.verdict in ("fail", "cancel"):
+                job.outcome.still_running = True
+                self._send(job)
+                release = outcomes.released(job.claimed, job.token)
+                job = replace(job, outcome=release, lost=True, took=None, crashes=None)
+                self._locked[job] = None
+            kept.append(job)
+        waiting = asyncio.Task(leftovers.wait_for(attempt), context=Context())
+        self._outlived[waiting] = kept
+        waiting.add_done_callback(self._code_ended, context=Context())
+
+    def _code_ended(self, waiting: asyncio.Task[None]) -> None:
+        for job in self._outlived.pop(waiting, ()):
+            self._send(job)
+        self._slots.review()
+
+    def _observe(self, job: LockedJob, outcome: str, took: float) -> None:
+        waited = max(0, job.claimed_at - job.claimed.ready_at) / 1000
+        ended = DetachedJob(
+            claimed=job.claimed,
+            queue=job.context.queue,
+            token=job.token,
+            meta=job.meta,
+            state=job.context.state,
+            task=job.task,
+            last_attempt=job.last_attempt,
         )
-        self._thread_ended(attempt)
-
-    def _thread_ended(self, attempt: Attempt) -> None:
-        if timer := self._outlived.pop(attempt, None):
-            timer.cancel()
-            self._protocol.settle(attempt)
-            self._protocol.ready = True
-            self._slots.review()
-
-    def _observe(self, attempt: Attempt, outcome: str) -> None:
-        waited = max(0, attempt.now - attempt.claimed.ready_at) / 1000
         for observer in self._observers:
             try:
-                observer(attempt.handle, outcome, waited, attempt.took)
+                observer(ended.handle, outcome, waited, took)
             except Exception as error:
                 log.warning("telemetry failed", error=checks.brief(error, 200))

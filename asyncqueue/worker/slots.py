@@ -28,6 +28,8 @@ class SlotAllocator:
         self.running = 0
         self.lent = 0
         """How many of the running jobs are only waiting, and let another job use their slots."""
+        self.awaiting = 0
+        """How many waits for other jobs' results are open."""
         self.allowance = settings.max_tasks or sys.maxsize
         """How many more jobs may start."""
         self.changed: dict[QueueSlots, None] = {}
@@ -90,7 +92,7 @@ class SlotAllocator:
         elif not self.granted:
             self._rotation.rewind()
         if self._prompted and not self.granted:
-            # A full worker answers a signal too, so that the store passes it on to another.
+            # A full worker answers a notification too, so that the store passes it on to another.
             for slots in self._prompted:
                 if slots.protocol.prompted:
                     slots.wake()
@@ -174,6 +176,22 @@ class QueueSlots:
         self._allocator.running -= count
         if self not in self._allocator.changed:
             self.review()
+
+    async def wait_without_slot(self, event: asyncio.Future[None]) -> None:
+        """Let any job use the caller's slot until `event` is done, and then take the next one."""
+        allocator = self._allocator
+        allocator.lent += 1
+        self.review()
+        try:
+            await event
+        finally:
+            allocator.lent -= 1
+        # A handler that awaits a result may be waiting for this very job, and so never finish.
+        await allocator.until(
+            lambda: (
+                allocator.running <= allocator.concurrency + allocator.lent or allocator.awaiting
+            )
+        )
 
     def count_queued(self, change: int) -> None:
         self.queued += change

@@ -1,199 +1,202 @@
-"""Decides which of the jobs that have been in a crash may run now, and writes that down first."""
+"""Makes the jobs that have been in a crash take turns, and stores their notes before they start.
+
+`crashes.py` has the rules of blame. A suspect that waits for its turn keeps its lock, and so its
+place in its group, but lets other jobs use its slot.
+"""
 
 from __future__ import annotations
 
 import asyncio
-import random
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections import deque
+from collections.abc import Awaitable, Callable, Sequence
 from contextvars import Context
 from dataclasses import dataclass, replace
-from functools import partial
-from time import monotonic
-from typing import TYPE_CHECKING
-from weakref import WeakKeyDictionary
+from math import inf
+from typing import TypeVar
+from weakref import WeakValueDictionary
 
-from asyncqueue.client.batching import batches
+from asyncqueue.client.session import Read
 from asyncqueue.errors import StoreError
 from asyncqueue.stores.contract.records import Amendment
-from asyncqueue.values import checks
 from asyncqueue.values.backoff import backoff
 from asyncqueue.worker import outcomes
+from asyncqueue.worker.attempt import Attempt, LockedJob
 from asyncqueue.worker.crashes import CrashRecord
 
-if TYPE_CHECKING:
-    from asyncqueue.worker.attempt import Attempt
-
-_SHORTEST_DEFERRAL = 0.1
-_LONGEST_DEFERRAL = 10.0
-_FURTHEST_RETURN = 60.0
-_MOST_RETURNING = 16
-_MOST_REMEMBERED = 1000
-
-_by_loop: WeakKeyDictionary[asyncio.AbstractEventLoop, Suspects] = WeakKeyDictionary()
+T = TypeVar("T")
 
 
-@dataclass(frozen=True, slots=True)
-class _Probation:
-    began: float
-    ends: float
-    set_size: int
-    is_due_alone: bool
+@dataclass(eq=False, slots=True)
+class _Turn:
+    """One attempt's turn. It lasts until the store has the outcome, or the probation is over."""
+
+    jobs: Sequence[LockedJob]
+    exclusive: bool
+    granted: asyncio.Future[None]
+    ends: float = inf
 
 
 class Suspects:
-    """The suspects of all the workers on one event loop, since those workers die together.
-
-    Reviews take turns. Each covers every job that arrived meanwhile, and none of those starts
-    until all their notes are stored: the first to start might kill the process at once.
-    """
+    """The suspects of all the workers on one event loop, since those workers die together."""
 
     def __init__(self) -> None:
-        self._running: WeakKeyDictionary[Attempt, _Probation] = WeakKeyDictionary()
-        self._arrived: list[Attempt] = []
-        self._changed: dict[Attempt, None] = {}
-        self._reviews: list[asyncio.Task[None]] = []
-        self._gathering = False
-        self._began = monotonic()
-        self._started_due_alone: set[str] = set()
-        self._last_returns: dict[int, float] = {}
+        self._loop = asyncio.get_running_loop()
+        self._line: deque[_Turn] = deque()
+        self._running: dict[LockedJob, _Turn] = {}
+        self._alone: LockedJob | None = None
+        """The running job whose stored note says that it is the only suspect."""
+        self._changing_alone = asyncio.Lock()
+        self._timer: asyncio.TimerHandle | None = None
+        self._forgiving: set[asyncio.Task[None]] = set()
 
     @classmethod
-    def here(cls) -> Suspects:
-        loop = asyncio.get_running_loop()
-        return _by_loop.get(loop) or _by_loop.setdefault(loop, cls())
+    def of_this_loop(cls) -> Suspects:
+        return _by_loop.setdefault(asyncio.get_running_loop(), cls())
 
-    async def review(self, attempts: Iterable[Attempt]) -> None:
-        """Give each attempt its `crash_record`, and a `ruling` if it must not run."""
-        self._arrived.extend(attempts)
-        await asyncio.shield(self._next_review())
-
-    def forgive(self, attempt: Attempt, record: CrashRecord) -> None:
-        """Forget and refund a running job's crashes."""
-        self._running.pop(attempt, None)
-        self._write(attempt, record.forgiven())
-        self._next_review()
-
-    def _next_review(self) -> asyncio.Task[None]:
-        if not self._gathering:
-            self._gathering = True
-            review = asyncio.Task(self._review(self._reviews[-1:]), context=Context())
-            review.add_done_callback(self._reviews.remove)
-            self._reviews.append(review)
-        return self._reviews[-1]
-
-    async def _review(self, earlier: Sequence[asyncio.Task[None]]) -> None:
-        if earlier:
-            await asyncio.wait(earlier)
-        arrived, self._arrived, self._gathering = self._arrived, [], False
-        records = {attempt: CrashRecord.parse(attempt.claimed.note) for attempt in arrived}
-        unknown = [attempt for attempt, record in records.items() if record is None]
-        await _for_each_queue(unknown, partial(_infer, records))
-        self._judge({a: record for a, record in records.items() if record and not a.ended})
-        changed, self._changed = list(self._changed), {}
-        await _for_each_queue(changed, _amend)
-
-    def _judge(self, records: dict[Attempt, CrashRecord]) -> None:
-        suspects = []
-        for attempt, stored in records.items():
-            job, task = attempt.claimed, attempt.task
-            assert task is not None
-            lease = checks.millis(attempt.context.settings.lease)
-            record = attempt.crash_record = stored.at_claim(job.attempt, attempt.now, lease)
+    async def review(self, attempt: Attempt, jobs: Sequence[LockedJob]) -> None:
+        """Return once the jobs may start. One whose crashes used its last attempt is failed."""
+        suspects, spent = {}, {}
+        for job, record in zip(jobs, await asyncio.gather(*map(_record_of, jobs)), strict=True):
+            assert job.task is not None
             if not record.crashes:
-                continue
-            if record.attempts < task.retry.attempts:
-                suspects.append((attempt, record))
+                job.crashes = record
+            elif record.attempts < job.task.retry.attempts:
+                suspects[job] = record
             else:
-                # This claim is no attempt, and the error belongs to the last one that was.
-                self._write(attempt, record)
-                job.attempt = record.attempts
-                attempt.ruling = outcomes.dead(job, attempt.token, task, record.blame())
+                spent[job] = record
+        if spent:
+            await _fail(spent)
         if suspects:
-            self._admit(sorted(suspects, key=lambda suspect: suspect[1].crashes))
+            await self._take_turn(attempt, suspects)
 
-    def _admit(self, suspects: list[tuple[Attempt, CrashRecord]]) -> None:
-        """Start as many suspects as fit in the running set, and put the others off."""
-        now = monotonic()
-        running = {attempt: p for attempt, p in self._running.items() if not attempt.is_over}
-        members = [probation for probation in running.values() if probation.ends > now]
-        size = min((member.set_size for member in members), default=len(suspects))
-        cleared = len(self._started_due_alone) - sum(p.is_due_alone for p in running.values())
-        admitted = []
-        for attempt, record in suspects:
-            its_size = record.set_size_beside(cleared, now - self._began)
-            if len(members) < min(size, its_size):
-                size, is_due_alone = min(size, its_size), record.set_size == 1
-                ends = now + record.probation / 1000
-                members.append(_Probation(now, ends, its_size, is_due_alone))
-                self._running[attempt] = members[-1]
-                if is_due_alone and len(self._started_due_alone) < _MOST_REMEMBERED:
-                    self._started_due_alone.add(attempt.claimed.id)
-                regrouped = record.regrouped or its_size > record.set_size
-                admitted.append((attempt, replace(record, regrouped=regrouped)))
-            else:
-                self._write(attempt, record.at_rest(record.attempts))
-                delay = self._deferral(now, now - members[0].began, min(its_size, _MOST_RETURNING))
-                attempt.ruling = outcomes.deferred(attempt.claimed, attempt.token, delay)
-        for attempt, record in admitted:
-            self._write(attempt, replace(record, alone=len(members) == 1, started_at=attempt.now))
-        for attempt in running if admitted else ():
-            if attempt.crash_record and attempt.crash_record.alone:
-                self._write(attempt, replace(attempt.crash_record, alone=False))
+    def forgive(self, job: LockedJob) -> None:
+        """Forget and refund a running job's crashes."""
+        if job.crashes and job.crashes.crashes:
+            self.leave(job)
+            _apply(job, job.crashes.forgiven())
+            storing = asyncio.Task(self._store([job]), context=Context())
+            self._forgiving.add(storing)
+            storing.add_done_callback(self._forgiving.discard)
 
-    def _deferral(self, now: float, set_age: float, set_size: int) -> float:
-        """The longer the set has run, the less often those that wait for it ask again. And they
-        come back a set at a time, or a crowd of them would take every claim from new jobs."""
-        returns = max(self._last_returns.get(set_size, now), now) + _SHORTEST_DEFERRAL / set_size
-        if returns > now + _FURTHEST_RETURN:
-            return random.uniform(_LONGEST_DEFERRAL, _FURTHEST_RETURN)
-        self._last_returns[set_size] = returns
-        return max(min(max(set_age / 2, _SHORTEST_DEFERRAL), _LONGEST_DEFERRAL), returns - now)
+    def leave(self, job: LockedJob) -> None:
+        """A crash can no longer cost this job its attempt."""
+        if self._alone is job:
+            self._alone = None
+        if self._running.pop(job, None):
+            self._advance()
 
-    def _write(self, attempt: Attempt, record: CrashRecord) -> None:
-        attempt.crash_record = record
-        attempt.claimed.attempt = record.attempts + 1
-        self._changed[attempt] = None
+    async def _take_turn(self, attempt: Attempt, suspects: dict[LockedJob, CrashRecord]) -> None:
+        jobs, lease = list(suspects), attempt.context.settings.lease
+        exclusive = any(record.must_run_alone for record in suspects.values())
+        turn = _Turn(jobs, exclusive, self._loop.create_future())
+        self._line.append(turn)
+        self._advance()
+        try:
+            if not turn.granted.done():
+                with attempt.waiting_for_turn():
+                    await attempt.context.slots.wait_without_slot(turn.granted)
+            await self._note_start(suspects)
+        except BaseException:
+            turn.granted.cancel()
+            for job in jobs:
+                self.leave(job)
+            self._advance()
+            raise
+        probation = max(record.probation(jobs[0].claimed_at, lease) for record in suspects.values())
+        turn.ends = self._loop.time() + probation
+        self._advance()
+
+    def _advance(self) -> None:
+        """Give turns to the front of the line, for as long as they fit beside those running."""
+        if self._timer is not None:
+            self._timer.cancel()
+        while self._line:
+            turn = self._line[0]
+            if not turn.granted.cancelled():
+                if in_the_way := [t for t in self._on_probation() if t.exclusive or turn.exclusive]:
+                    if (ends := max(other.ends for other in in_the_way)) < inf:
+                        self._timer = self._loop.call_at(ends, self._advance, context=Context())
+                    return
+                self._running.update(dict.fromkeys(turn.jobs, turn))
+                turn.granted.set_result(None)
+            self._line.popleft()
+
+    def _on_probation(self) -> list[_Turn]:
+        now = self._loop.time()
+        return [turn for turn in self._running.values() if turn.ends > now]
+
+    async def _note_start(self, suspects: dict[LockedJob, CrashRecord]) -> None:
+        """Store who is alone before anything starts, since the start may kill the process."""
+        async with self._changing_alone:
+            if (former := self._alone) and former.crashes:
+                former.crashes = replace(former.crashes, alone=False)
+                await self._store([former])
+            self._alone, alone = None, len(self._on_probation()) == 1
+            for job, record in suspects.items():
+                _apply(job, replace(record, alone=alone, started_at=job.claimed_at))
+            if alone:
+                [self._alone] = suspects
+                await self._store(list(suspects))
+                return
+        # A first crash is charged, so the stored count of attempts already tells of it.
+        if refunded := [job for job, record in suspects.items() if record.crashes > 1]:
+            await self._store(refunded)
+
+    async def _store(self, jobs: Sequence[LockedJob]) -> None:
+        await _amend(
+            jobs, until=lambda: not any(job.attempt or job in self._running for job in jobs)
+        )
 
 
-async def _for_each_queue(
-    attempts: Iterable[Attempt], request: Callable[[list[Attempt]], Awaitable[None]]
-) -> None:
-    """Make a request about each queue's attempts, trying again for as long as any is at stake."""
-    queues: dict[int, list[Attempt]] = {}
-    for attempt in attempts:
-        queues.setdefault(id(attempt.context), []).append(attempt)
-    for members in queues.values():
-        for batch in batches(members, lambda _: 0):
-            pauses = backoff()
-            while live := [attempt for attempt in batch if _is_at_stake(attempt)]:
-                try:
-                    await request(live)
-                    break
-                except StoreError:
-                    await asyncio.sleep(next(pauses))
+_by_loop: WeakValueDictionary[asyncio.AbstractEventLoop, Suspects] = WeakValueDictionary()
 
 
-def _is_at_stake(attempt: Attempt) -> bool:
-    """It runs, or its worker has yet to store its outcome."""
-    return not attempt.ended or not (attempt.is_over or attempt.context.supervisor.done())
+async def _record_of(job: LockedJob) -> CrashRecord:
+    claimed, context = job.claimed, job.context
+    record = CrashRecord.parse(claimed.note)
+    if record is None:
+        # Without its bodies a job has only its last error, which is enough after one attempt.
+        how, session = Read(bodies=claimed.attempt > 2), context.app.client.session()
+        stored = await _persist(lambda: session.read(context.queue, claimed.id, how))
+        record = CrashRecord.infer(claimed, stored.errors if stored else ())
+    return record.at_claim(claimed.attempt)
 
 
-async def _infer(records: dict[Attempt, CrashRecord | None], attempts: list[Attempt]) -> None:
-    context, jobs = attempts[0].context, [attempt.claimed for attempt in attempts]
-    # Without its bodies a job has only its last error, which is enough after one attempt.
-    bodies = any(job.attempt > 2 for job in jobs)
-    found = await context.store.find(context.queue, [job.id for job in jobs], bodies=bodies)
-    for attempt, stored in zip(attempts, found, strict=True):
-        records[attempt] = CrashRecord.infer(attempt.claimed, stored.errors if stored else ())
+async def _fail(spent: dict[LockedJob, CrashRecord]) -> None:
+    """This claim is no attempt, and the error belongs to the last one that was."""
+    for job, record in spent.items():
+        job.crashes, job.claimed.attempt = record, record.attempts
+    await _amend(list(spent))
+    for job, record in spent.items():
+        job.outcome = outcomes.dead(job.claimed, job.token, job.task, record.blame())
 
 
-async def _amend(attempts: list[Attempt]) -> None:
-    context = attempts[0].context
+def _apply(job: LockedJob, record: CrashRecord) -> None:
+    job.crashes, job.claimed.attempt = record, record.attempts + 1
+
+
+async def _amend(jobs: Sequence[LockedJob], until: Callable[[], bool] = lambda: False) -> None:
+    """Store the notes and the attempt numbers of jobs that are all of one queue."""
+    context = jobs[0].context
     amendments = [
-        Amendment(a.claimed.id, a.token, (a.crash_record or CrashRecord(0)).note, a.claimed.attempt)
-        for a in attempts
+        Amendment(job.claimed.id, job.token, job.crashes.note, job.claimed.attempt)
+        for job in jobs
+        if job.crashes
     ]
-    applied = await context.store.amend(context.queue, amendments)
-    for attempt, is_applied in zip(attempts, applied, strict=True):
+    applied = await _persist(lambda: context.store.amend(context.queue, amendments), until)
+    for job, is_applied in zip(jobs, applied or (), strict=False):
         if not is_applied:
-            attempt.lose_lock()
+            job.lose_lock()
+
+
+async def _persist(
+    request: Callable[[], Awaitable[T]], until: Callable[[], bool] = lambda: False
+) -> T | None:
+    """Repeat a request while the store is away. None if `until` became true first."""
+    pauses = backoff()
+    while not until():
+        try:
+            return await request()
+        except StoreError:
+            await asyncio.sleep(next(pauses))
+    return None

@@ -69,19 +69,18 @@ class Watchdog:
     def _name_culprit(self, stalled: float) -> None:
         frame = sys._current_frames().get(self._loop_thread)
         task = asyncio.current_task(self._loop)
-        job = next(
-            (a.log_fields() for a in self._leases.attempts() if task and a.runner is task), {}
-        )
+        running = (job for job in self._leases.jobs() if (a := job.attempt) and a.runner is task)
+        culprit = next(running, None) if task else None
         log.warning(
             "event loop blocked",
             seconds=round(stalled, 2),
             advice="await instead of blocking, or make the handler a plain def",
             stack="".join(traceback.format_stack(frame, _STACK_DEPTH)).rstrip(),
-            **job,
+            **(culprit.log_fields() if culprit else {}),
         )
 
     def _cover(self) -> None:
-        """Step in whenever the refresh fiber is late, whatever the reason."""
+        """Step in whenever the worker's own refresh is late, whatever the reason."""
         now = monotonic()
         late = now - max(self._leases.refreshed_at, self._covered_at) > self._leases.lease / 2
         if late and (
@@ -99,7 +98,7 @@ class Watchdog:
             for consumer in self._consumers
             if (request := consumer.protocol.claiming)
         ]
-        extends = [self._leases.extend(store, queue) for queue in self._leases.held]
+        extends = [self._leases.extend(store, queue) for queue in self._leases.locked]
         try:
             async with asyncio.timeout(max(self._leases.lease / 3, 1)):
                 results = await asyncio.gather(*extends, *calls, return_exceptions=True)

@@ -10,6 +10,7 @@ from typing import Self
 import anyio
 
 from asyncqueue.api.app import App, state_of
+from asyncqueue.api.context import DEFAULT_MAX_STALL
 from asyncqueue.errors import AsyncQueueError, ConfigurationError
 from asyncqueue.logs import log
 from asyncqueue.values import checks
@@ -28,7 +29,7 @@ class Worker:
     concurrency   how many jobs run at once
     lease         how long a lock outlives a crashed worker; not a limit on a job's length
     grace         how long a stop lets running jobs finish before it hands them back
-    max_stall     how long locks are kept alive while the event loop is blocked
+    max_stall     how long locks are kept for a blocked event loop, or for cancelled code
     max_tasks     stop after this many jobs
     max_isolated  how many child processes run isolated jobs at once; by default, one for each core
     log_jobs      whether to log jobs that go well; failures are always logged
@@ -43,7 +44,7 @@ class Worker:
         concurrency: int = 50,
         lease: Duration = 15,
         grace: Duration = 25,
-        max_stall: Duration = 300,
+        max_stall: Duration = DEFAULT_MAX_STALL,
         max_tasks: int | None = None,
         max_isolated: int | None = None,
         log_jobs: bool = True,

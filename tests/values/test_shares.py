@@ -1,11 +1,11 @@
-"""A limiter's rules, played out by parties that act in a random order on a virtual clock."""
+"""A limiter's rules, played out by clients that act in a random order on a virtual clock."""
 
 import random
 
 import pytest
 
 from asyncqueue import Limit
-from asyncqueue.values.shares import Shares, take_turn
+from asyncqueue.values.shares import Demand, Shares, take_turn
 
 COUNT, PERIOD, CONCURRENCY = 20, 1000, 4
 
@@ -14,30 +14,42 @@ COUNT, PERIOD, CONCURRENCY = 20, 1000, 4
 def test_limits_hold_and_every_waiter_is_served(seed):
     rng = random.Random(seed)
     limit = Limit(rate=f"{COUNT}/s", concurrency=CONCURRENCY)
-    waiting = {party: [] for party in "abc"}
+    waiting = {client: [] for client in "abc"}
     holding = dict.fromkeys(waiting, 0)
+    placed = dict.fromkeys(waiting, 0)
     data, written_at, now, grants, longest = b"", 0, 1, [], 0
 
     for _ in range(1500):
         now += rng.randrange(20)
-        party = rng.choice("abc")
-        mine = waiting[party]
-        holding[party] -= rng.randint(0, holding[party])
-        if len(mine) < 3:  # one party asks for nearly the whole rate, and the others for little
-            mine.append((rng.randint(15, COUNT) if party == "a" else 1, now))
+        client = rng.choice("abc")
+        mine = waiting[client]
+        holding[client] -= rng.randint(0, holding[client])
+        if len(mine) < 3:  # one client asks for nearly the whole rate, and the others for little
+            mine.append((rng.randint(15, COUNT) if client == "a" else 1, now))
         shares = Shares.load(data, written_at, now)
         costs = [cost for cost, _ in mine]
-        turn = take_turn(shares, limit, party, costs, holding=holding[party], lease=9000, now=now)
+        turn = take_turn(
+            shares,
+            limit,
+            client,
+            costs,
+            everyone=Demand(len(costs), sum(costs)),
+            placed=Demand(placed[client], sum(costs[: placed[client]])),
+            holding=holding[client],
+            lease=9000,
+            now=now,
+        )
+        placed[client] = (len(costs) if turn.places_all else placed[client]) - turn.served
         now = written_at = now + rng.randrange(5)  # the write takes time
         data = shares.dump()
 
         grants += [(now, cost) for cost in costs[: turn.served]]
-        holding[party] += turn.served
+        holding[client] += turn.served
         del mine[: turn.served]
         assert sum(holding.values()) <= CONCURRENCY
         assert sum(cost for at, cost in grants if at > now - PERIOD) <= COUNT
         longest = max(longest, *(now - since for _, since in mine), 0)
 
-    # At worst a waiter is behind two whole runs of the large party's three.
+    # At worst a waiter is behind two whole runs of the large client's three.
     assert longest < 9 * PERIOD
     assert sum(cost for _, cost in grants) > 0.6 * COUNT * now / PERIOD

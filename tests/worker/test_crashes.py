@@ -1,17 +1,14 @@
-"""Who pays for a crash. Here a worker only seems to die; tests/faults kills real ones."""
+"""Who pays for a crash. Here a worker only seems to die; faults/ kills real ones."""
 
 import asyncio
-import time
-from collections import Counter
 
 import pytest
 
-from asyncqueue import Retry, StoreUnavailable, Worker, current_job
+from asyncqueue import Limit, Retry, StoreUnavailable, Worker, current_job
 from asyncqueue.api.app import state_of
-from asyncqueue.api.context import running_job
 from asyncqueue.stores.contract.records import ExchangeResult
-from asyncqueue.worker import suspects
-from tests.stores.contract.driver import let_pass
+from asyncqueue.workflows import step
+from tests.stores.contract.driver import Claimer, let_pass
 from tests.support import eventually
 from tests.support.jobs import HOUR, WAIT, Gate, counts, crash_with, drain, reaches, recorder
 
@@ -23,8 +20,6 @@ class Host:
 
     def __init__(self, app, monkeypatch):
         self.app, self.crashes = app, 0
-        self.forgets = True
-        """Each worker is as in a new process, and knows nothing of earlier suspects."""
         self._store = store = state_of(app).client.session().store
         self._dead, self._locks, self._task = asyncio.Event(), [], None
         exchange, amend = store.exchange, store.amend
@@ -65,8 +60,6 @@ class Host:
                 await self._store.extend("default", locks, 1)
             await let_pass(self._store, 1)
             self.crashes += 1
-            if self.forgets:
-                suspects._by_loop.clear()
             self._dead.clear()
 
 
@@ -98,7 +91,7 @@ async def test_only_the_jobs_that_kill_their_workers_fail(app, host):
         healthy = await settled(app, completed=12 - culprits, failed=culprits)
 
     assert max(info.attempts for info in healthy) == 2
-    assert host.crashes <= 8 * culprits
+    assert host.crashes <= 7 * culprits
     for job in jobs[:culprits]:
         info = await job.info()
         assert (info.attempts, info.error.type, info.error.attempt) == (5, "WorkerCrashed", 5)
@@ -176,18 +169,35 @@ async def test_after_one_crash_all_jobs_run_again_together_as_attempt_two(app, h
 @one_store
 async def test_new_jobs_flow_while_suspects_take_turns(app, host):
     gate, (record, _) = Gate(app), recorder(app)
-    await app.enqueue_many(gate.task.call(number) for number in range(20))
+    await app.enqueue_many(gate.task.call(number) for number in range(50))
     async with host:
-        for runs in (20, 40):
+        for runs in (50, 100, 150):
             await eventually(lambda: len(gate.started), runs)
             host.crash()
-        await eventually(lambda: len(gate.started), 40 + 16)
+        await eventually(lambda: len(gate.started), 150 + 1)
 
         assert await (await record.enqueue("new")).result(timeout=WAIT) == "new"
 
-        assert len(gate.running) == 16
+        assert len(gate.running) == 1
         gate.open()
-        await settled(app, completed=21)
+        assert {info.attempts for info in await settled(app, completed=51)} == {1, 2}
+
+
+@pytest.mark.parametrize("crashes", [2, 4])
+async def test_a_group_keeps_its_order_through_any_number_of_crashes(app, crashes):
+    app.queue(group_limit=Limit(concurrency=1))
+    record, ran = recorder(app)
+    await app.enqueue_many(record.options(group=f"g{n}").call(n) for n in range(20))
+    async with app:
+        store = state_of(app).client.session().store
+        for crash in range(crashes):
+            assert len(await Claimer(store, f"dead{crash}", "default").take(20, lease=1)) == 20
+            await let_pass(store, 1)
+    await app.enqueue_many(record.options(group=f"g{n}").call(100 + n) for n in range(20))
+
+    await drain(app, concurrency=50)
+
+    assert [n for n in range(20) if ran.index(100 + n) < ran.index(n)] == []
 
 
 @one_store
@@ -210,56 +220,31 @@ async def after_four_crashes(app, task, values):
 
 
 @one_store
-async def test_a_crowd_of_suspects_does_not_come_back_all_at_once(app):
+async def test_a_stopping_worker_hands_back_the_suspects_that_wait_for_their_turn(app):
     gate = Gate(app)
-    await after_four_crashes(app, gate.task, range(40))
-
-    async def due_times():
-        return [info.run_at async for info in app.queue().jobs("scheduled")]
-
-    async def spread():
-        due = await due_times()
-        return len(due) > 20 and (max(due) - min(due)).total_seconds() > 2
-
-    async with Worker(app, grace=0):
-        await eventually(spread)
-        assert len(gate.running) == 1
-
-
-@pytest.fixture
-def outlive_the_crashes(monkeypatch):
-    """Call it, and the process has been up for longer than any of the crashes took to come."""
-    return lambda: monkeypatch.setattr(suspects, "monotonic", lambda: time.monotonic() + 60)
+    await after_four_crashes(app, gate.task, range(5))
+    async with Worker(app) as worker:
+        await gate.holds(1)
+        worker.request_stop()
+        await eventually(app.queue().counts, counts(active=1, waiting=4))
+        gate.open()
+    await drain(app)
+    assert gate.started == list(range(5))
+    assert {info.attempts for info in await settled(app, completed=5)} == {2}
 
 
 @one_store
-async def test_sets_grow_again_after_a_storm_of_kills(app, outlive_the_crashes):
-    gate = Gate(app)
-    record, _ = recorder(app)
-    await after_four_crashes(app, record, "abcd")
-    async with Worker(app, grace=0):
-        await settled(app, completed=4)
-    outlive_the_crashes()
-    await after_four_crashes(app, gate.task, range(6))
-    async with Worker(app, grace=0):
-        await gate.holds(4)
-        await eventually(app.queue().counts, counts(completed=4, active=4, scheduled=2))
-
-
-@one_store
-async def test_a_culprit_gets_into_a_grown_set_only_once(app, host, outlive_the_crashes):
-    work, host.forgets = poison_and_healthy(app, host), False
-    async with app:
-        await after_four_crashes(app, work, [False] * 4)
-        async with Worker(app, grace=0):
-            await settled(app, completed=4)
-        outlive_the_crashes()
-        [culprit, *_] = await after_four_crashes(app, work, [True, False, False, False])
-        async with host:
-            healthy = await settled(app, completed=7, failed=1)
-    assert host.crashes == 1 + 4, "one in the grown set, and its four attempts alone"
-    assert {info.attempts for info in healthy} == {2}
-    assert (await culprit.info()).error.type == "WorkerCrashed"
+async def test_a_suspect_whose_turn_comes_waits_for_a_slot(app):
+    suspect, other = Gate(app), Gate(app, name="other")
+    await after_four_crashes(app, suspect.task, range(2))
+    await other.task.enqueue()
+    async with Worker(app, concurrency=2, lease=0.2):
+        await other.holds(1)
+        await asyncio.sleep(0.4)  # the first suspect's probation ends meanwhile
+        assert suspect.started == [0]
+        other.open()
+        await suspect.holds(2)
+        suspect.open()
 
 
 @one_store
@@ -281,20 +266,28 @@ async def test_failed_attempts_are_not_taken_for_crashes(app, host):
 
 @one_store
 async def test_crashes_with_progress_between_them_do_not_add_up(app, host):
-    runs = Counter()
     store = state_of(app).client.session().store
+    crashed = set()
 
-    @app.task(retry=Retry(attempts=2))
-    async def long() -> None:
-        running_job(current_job()).progressed()
+    async def attempts():
+        return (await store.find("default", [job.id], bodies=False))[0].attempts
 
-        async def attempts():
-            return (await store.find("default", [job.id], bodies=False))[0].attempts
+    @step
+    async def advance() -> None: ...
 
-        await eventually(attempts, 1)
-        runs["all"] += 1
-        if runs["all"] < 5:
+    @step
+    async def crash_once(number: int) -> None:
+        if number not in crashed:
+            await eventually(attempts, 1)
+            crashed.add(number)
             host.crash()
+            await asyncio.sleep(HOUR)
+
+    @app.workflow(retry=Retry(attempts=2))
+    async def long() -> None:
+        for number in range(4):
+            await advance()
+            await crash_once(number)
 
     job = await long.enqueue()
     async with host:

@@ -57,7 +57,7 @@ def test_a_replay_keeps_its_token_and_outcomes_but_asks_for_no_slots():
     assert [outcome.id for outcome in protocol.compose(5).outcomes] == ["b"]
 
 
-def test_a_signal_that_comes_during_a_round_trip_is_not_lost():
+def test_a_notification_that_comes_during_a_round_trip_is_not_lost():
     protocol = joined()
     protocol.compose(1)
     protocol.prompt()
@@ -74,12 +74,14 @@ def test_nothing_is_claimed_before_the_worker_has_joined():
     assert protocol.claiming is None
 
 
-def test_of_two_outcomes_for_one_job_only_the_later_claims_is_sent():
-    protocol = joined()
-    for token in ["w:10", "w:9"]:
+def test_two_outcomes_for_one_job_go_in_order_in_two_requests():
+    protocol, sent = joined(), []
+    for token in ["w:9", "w:10"]:
         protocol.settle(ended("a", token))
-    assert [outcome.token for outcome in protocol.compose(0).outcomes] == ["w:10"]
-    assert len(protocol.accept(ExchangeResult(0))) == 2
+    while protocol.urgent:
+        sent.append([outcome.token for outcome in protocol.compose(0).outcomes])
+        protocol.accept(ExchangeResult(0))
+    assert sent == [["w:9"], ["w:10"]]
 
 
 @seeded
@@ -91,13 +93,3 @@ def test_each_retry_goes_in_a_smaller_batch_and_the_last_goes_alone(size, attemp
     sizes = [batch_size(task, attempt) for attempt in range(1, attempts + 1)]
     assert (sizes[0], sizes[-1]) == (size, 1)
     assert all(later < each or later == 1 for each, later in pairwise(sizes))
-
-
-def test_an_outcome_that_a_later_claim_replaces_is_named_as_never_sent():
-    protocol = ExchangeProtocol("w", 1000)
-    first = SimpleNamespace(outcome=Outcome("job", "w:9", "complete"))
-    second = SimpleNamespace(outcome=Outcome("job", "w:10", "release"))
-    protocol.settle(first)
-    protocol.settle(second)
-    assert protocol.compose(0).outcomes == [second.outcome]
-    assert protocol.superseded == [first]

@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any, Protocol, Self
 from asyncqueue.api.definition import TaskDefinition
 from asyncqueue.api.handlers import prepare, under_django_tests
 from asyncqueue.api.state import AppState
+from asyncqueue.durable.runtime.steps import steps_of
+from asyncqueue.worker.attempt import Attempt
 from asyncqueue.worker.executors.loop import LoopExecutor
 from asyncqueue.worker.executors.thread import ThreadExecutor
 from asyncqueue.worker.settings import Settings
 
 if TYPE_CHECKING:
-    from asyncqueue.worker.attempt import Attempt
     from asyncqueue.worker.executors.process.executor import ProcessExecutor
 
 __all__ = ["Executor", "Executors"]
@@ -42,6 +43,9 @@ class Executors:
     async def __aenter__(self) -> Self:
         for task in self._app.tasks.values():
             prepare(task.function, self._app.overrides)  # a bad dependency is reported now
+            for step in steps_of(task) if task.workflow else ():
+                step.codec.check()
+                prepare(step.function, self._app.overrides)
         isolated = (task for task in self._app.tasks.values() if task.isolate and self._isolates)
         if any(task.queue in self._queues for task in isolated):
             try:

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Awaitable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from asyncqueue.api.definition import TaskDefinition
 from asyncqueue.api.handlers import prepare
 from asyncqueue.api.state import AppState
-
-if TYPE_CHECKING:
-    from asyncqueue.worker.attempt import Attempt
+from asyncqueue.worker.attempt import Attempt
 
 
 class LoopExecutor:
@@ -26,7 +24,7 @@ class LoopExecutor:
         handler = task.function
         if task not in self._bare or "django.db" in sys.modules:
             handler = prepare(handler, self._app.overrides)
-            if handler is task.function:
+            if handler is task.function and attempt.step is None:  # steps may be made at run time
                 self._bare.add(task)
         running: Awaitable[Any] = handler(*args, **kwargs)
         return running

@@ -12,14 +12,12 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from asyncqueue.api.definition import TaskDefinition
 from asyncqueue.api.handlers import prepare
 from asyncqueue.api.state import AppState
-
-if TYPE_CHECKING:
-    from asyncqueue.worker.attempt import Attempt
+from asyncqueue.worker.attempt import Attempt
 
 
 class ThreadExecutor:
@@ -30,18 +28,18 @@ class ThreadExecutor:
         self, attempt: Attempt, task: TaskDefinition, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Awaitable[Any]:
         handler = prepare(task.function, self._app.overrides)
-        return in_thread(partial(handler, *args, **kwargs), attempt.outlived_by)
+        return _in_thread(partial(handler, *args, **kwargs), attempt.outlived_by)
 
 
-async def in_thread(
-    function: Callable[[], Any], outlived: Callable[[asyncio.Future[Any]], None] | None = None
+async def _in_thread(
+    function: Callable[[], Any], outlived: Callable[[asyncio.Future[Any]], None]
 ) -> Any:
     """Call `function` in a thread. If this is cancelled, `outlived` gets the thread's end."""
     call = _ThreadCall(function)
     try:
         await call.ended
     except asyncio.CancelledError:
-        if outlived is not None and not call.finished:
+        if not call.finished:
             call.ended = call.ended.get_loop().create_future()
             outlived(call.ended)
         raise

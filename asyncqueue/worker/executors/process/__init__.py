@@ -1,7 +1,7 @@
 """Runs an `isolate=True` handler in a child process.
 
-    worker                      keeper.py                   child
-    executor.py, pool.py,  -->  ends the child's tree  -->  main.py, calls.py
+    worker                      monitor.py                  child
+    executor.py, pool.py,  -->  ends the child's tree  -->  main.py, link.py
     child.py                    when either side goes
 
 The worker sends `messages` that start attempts on one socket. On another, the child asks the

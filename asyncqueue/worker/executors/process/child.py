@@ -16,13 +16,13 @@ import psutil
 
 from asyncqueue.errors import ProcessDied
 from asyncqueue.worker.executors.process import errors
+from asyncqueue.worker.executors.process.loading import AppLoader
 from asyncqueue.worker.executors.process.messages import Channel, Raised
-from asyncqueue.worker.executors.process.recipe import Recipe
 from asyncqueue.worker.executors.process.services import Services
 
-_KEEPER = str(Path(__file__).with_name("keeper.py"))
+_MONITOR = str(Path(__file__).with_name("monitor.py"))
 _KILL_TIME = 1.0
-"""Seconds that the keeper gets to end the child's tree, before the worker does that."""
+"""Seconds that the monitor gets to end the child's tree, before the worker does that."""
 
 
 class Child:
@@ -42,8 +42,8 @@ class Child:
             self._control, jobs, calls = (ours.enter_context(near) for near, _ in pairs)
             passed = [theirs.enter_context(far).fileno() for _, far in pairs]
             # In a session of its own, a terminal's Ctrl-C reaches only the worker.
-            self._keeper = subprocess.Popen(
-                [sys.executable, "-P", _KEEPER, *map(str, [*passed, *sys.path])],
+            self._monitor = subprocess.Popen(
+                [sys.executable, "-P", _MONITOR, *map(str, [*passed, *sys.path])],
                 stdin=subprocess.DEVNULL,
                 pass_fds=passed,
                 start_new_session=True,
@@ -56,10 +56,10 @@ class Child:
     def alive(self) -> bool:
         return self._killing is None and not self.ended.done()
 
-    async def load(self, recipe: Recipe) -> None:
+    async def load(self, loader: AppLoader) -> None:
         """Wait until it can run attempts, or raise why it can't."""
         await asyncio.shield(self._jobs)
-        answer = await self.ask(recipe)
+        answer = await self.ask(loader)
         if isinstance(answer, Raised):
             raise errors.unpack(answer)
         self._process = psutil.Process(answer)
@@ -72,7 +72,7 @@ class Child:
             return await jobs.receive()
         except EOFError:
             pass
-        # The keeper is about to say why, unless the child has only closed its end of the socket.
+        # The monitor is about to say why, unless the child has only closed its end of the socket.
         await asyncio.wait([self.ended], timeout=_KILL_TIME)
         await self.end()
         raise ProcessDied(f"the child process {_explain(self.ended.result())}")
@@ -105,7 +105,7 @@ class Child:
         await asyncio.wait([self.ended])
 
     async def _attend(self, jobs: socket.socket, calls: socket.socket) -> int | None:
-        """Serve the child until it ends. Returns its exit code, unless the keeper was killed."""
+        """Serve the child until it ends. Returns its exit code, unless the monitor was killed."""
         report = b""
         with ExitStack() as cleanup:
             cleanup.enter_context(self._control)
@@ -123,16 +123,16 @@ class Child:
         return int(report) if report else None
 
     def _kill_all(self) -> None:
-        """Do the keeper's work, since it is stuck or dead, or the event loop is closing."""
+        """Do the monitor's work, since it is stuck or dead, or the event loop is closing."""
         for process in self._family():
             with suppress(psutil.Error):
                 process.kill()
         with suppress(OSError):
-            os.killpg(self._keeper.pid, signal.SIGKILL)
+            os.killpg(self._monitor.pid, signal.SIGKILL)
 
     def _family(self) -> list[psutil.Process]:
         try:
-            return psutil.Process(self._keeper.pid).children(recursive=True)
+            return psutil.Process(self._monitor.pid).children(recursive=True)
         except psutil.Error:
             return []
 
@@ -141,7 +141,7 @@ class Child:
             self._killing.cancel()
         if not reported:
             self._kill_all()
-        self._keeper.wait()
+        self._monitor.wait()
 
 
 def _resident(process: psutil.Process) -> int:

@@ -6,21 +6,19 @@ import asyncio
 import itertools
 import os
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from asyncqueue.api.definition import TaskDefinition
 from asyncqueue.api.state import AppState
 from asyncqueue.errors import AsyncQueueError, ConfigurationError, MemoryLimitExceeded, ProcessDied
 from asyncqueue.logs import log
 from asyncqueue.worker import outcomes
+from asyncqueue.worker.attempt import Attempt
 from asyncqueue.worker.executors.process import errors
 from asyncqueue.worker.executors.process.child import Child
+from asyncqueue.worker.executors.process.loading import IN_CHILD
 from asyncqueue.worker.executors.process.messages import Raised, Reply, Request
 from asyncqueue.worker.executors.process.pool import Pool
-from asyncqueue.worker.executors.process.recipe import IN_CHILD
-
-if TYPE_CHECKING:
-    from asyncqueue.worker.attempt import Attempt
 
 _MEMORY_POLL = 0.02
 _POLLS_PER_SCAN = 10
@@ -59,9 +57,7 @@ class ProcessExecutor:
         self, attempt: Attempt, task: TaskDefinition, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         child = await self._acquire(attempt, task)
-        request = Request(
-            attempt.claimed, attempt.queue, attempt.token, attempt.last_attempt, attempt.payloads
-        )
+        request = Request(attempt.queue, attempt.locks, attempt.meta, attempt.last_attempt)
         child.used = True
         child.services.begin(attempt)
         try:
@@ -71,6 +67,7 @@ class ProcessExecutor:
                 reply = await _ask_within(child, request, task.max_memory)
         except BaseException:
             await child.end()  # so that no retry runs beside what is left of this attempt
+            await child.services.return_limiter_places()
             raise
         finally:
             child.services.end()
@@ -84,11 +81,19 @@ class ProcessExecutor:
     async def _acquire(self, attempt: Attempt, task: TaskDefinition) -> Child:
         while True:
             if (child := self._pool.take()) is None:
-                with attempt.queued():
-                    child = await self._pool.wait(attempt.queue, attempt.claimed)
+                child = await self._wait_for_child(attempt)
             if task.max_memory is None or not _is_bloated(child, task.max_memory):
                 return child
             self._pool.replace(child)
+
+    async def _wait_for_child(self, attempt: Attempt) -> Child:
+        """Other queues may use the slot meanwhile."""
+        attempt.context.slots.count_queued(1)
+        try:
+            with attempt.waiting_for_turn():
+                return await self._pool.wait(attempt.queue, attempt.claimed)
+        finally:
+            attempt.context.slots.count_queued(-1)
 
 
 def _decode(task: TaskDefinition, item: bytes | Raised) -> Any:

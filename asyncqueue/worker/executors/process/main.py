@@ -14,21 +14,22 @@ import os
 import sys
 import threading
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from contextvars import Context
 from functools import partial
 from typing import Any, TypeVar
 
 from asyncqueue.api.app import App, state_of
-from asyncqueue.api.context import CURRENT, DetachedJob
+from asyncqueue.api.context import CURRENT, DetachedJob, flush_writers
 from asyncqueue.api.definition import TaskDefinition
 from asyncqueue.api.handlers import prepare
+from asyncqueue.client import limiting
 from asyncqueue.errors import ConfigurationError, InvalidResult
-from asyncqueue.values import meta
+from asyncqueue.worker.completion import JobCompletion
 from asyncqueue.worker.executors.process import errors
-from asyncqueue.worker.executors.process.calls import WorkerLink, WorkersBackend, forward_logs
+from asyncqueue.worker.executors.process.link import WorkerLink, WorkersBackend, forward_logs
+from asyncqueue.worker.executors.process.loading import AppLoader
 from asyncqueue.worker.executors.process.messages import BlockingChannel, Raised, Reply, Request
-from asyncqueue.worker.executors.process.recipe import Recipe
 from asyncqueue.worker.lifespan import lifespan_of
 
 T = TypeVar("T")
@@ -40,9 +41,9 @@ def serve(jobs_descriptor: int, calls_descriptor: int) -> None:
     jobs, link = BlockingChannel(jobs_descriptor), WorkerLink(BlockingChannel(calls_descriptor))
     pid = os.getpid()
     with suppress(EOFError, ConnectionError):
-        recipe: Recipe = jobs.receive()
+        loader: AppLoader = jobs.receive()
         try:
-            runner = _Runner(_load(recipe, link), link)
+            runner = _Runner(_load(loader, link), link)
         except BaseException as error:
             jobs.send(errors.pack(error))
             return
@@ -59,11 +60,12 @@ def serve(jobs_descriptor: int, calls_descriptor: int) -> None:
             runner.close()
 
 
-def _load(recipe: Recipe, link: WorkerLink) -> App:
-    app = recipe.follow()
-    target = WorkersBackend(link) if recipe.private_store else recipe.url
-    state_of(app).client.retarget(target, prefix=recipe.prefix)
-    forward_logs(link, recipe.log_levels)
+def _load(loader: AppLoader, link: WorkerLink) -> App:
+    app = loader.load()
+    target = WorkersBackend(link) if loader.private_store else loader.url
+    state_of(app).client.retarget(target, prefix=loader.prefix)
+    limiting.report_use(state_of(app).client, partial(link.tell, "note_limiter"))
+    forward_logs(link, loader.log_levels)
     return app
 
 
@@ -71,13 +73,6 @@ def _flush() -> None:
     """What a job printed must not be lost when a later one gets the process killed."""
     with suppress(Exception):
         sys.stdout.flush()
-
-
-class _IsolatedJob(DetachedJob):
-    link: WorkerLink
-
-    def lending(self, queue: str, id: str) -> AbstractContextManager[None]:
-        return self.link.lending(queue, id)
 
 
 class _Runner:
@@ -92,30 +87,35 @@ class _Runner:
         self._life = self._wait(partial(self._start, app))
 
     def run(self, request: Request) -> Reply:
-        claimed = request.claimed
+        (claimed, token), link = request.locks[0], self._link
         if (task := self._app.tasks.get(claimed.task)) is None:
             problem = f"{claimed.task}() was registered too late for a child process to have it"
             return errors.pack(ConfigurationError(problem))
-        job = _IsolatedJob(
+        completes = partial(link.tell, "note_completion", token, claimed.id)
+        job = DetachedJob(
             claimed=claimed,
             queue=request.queue,
-            token=request.token,
-            meta=meta.load(claimed.meta),
+            token=token,
+            meta=request.meta,
             state=self._state,
             loop=self._loop,
             task=task,
             last_attempt=request.last_attempt,
-            on_progress=partial(self._link.report, request.token, claimed.id),
+            completion=JobCompletion(self._app, request.queue, task, request.locks, completes),
+            on_progress=partial(link.report, token, claimed.id),
+            lending=link.lending,
         )
-        job.link = self._link
         CURRENT.set(job)
         try:
-            value = self._call(task, request.payloads)
+            try:
+                value = self._call(task, [each.payload for each, _ in request.locks])
+            finally:
+                if job.writers:
+                    self._wait(partial(flush_writers, job))
         except BaseException as error:
             return errors.pack(error)
-        if task.batch is None:
-            return _encode(task, value)
-        return _encode_items(task, value)
+        encode = _encode if task.batch is None else _encode_items
+        return encode(task, value, self._app.producer.max_payload)
 
     def close(self) -> None:
         self._loop.call_soon_threadsafe(self._closing.set)
@@ -167,20 +167,20 @@ class _Runner:
         return values[0]
 
 
-def _encode(task: TaskDefinition, value: Any) -> bytes | Raised:
+def _encode(task: TaskDefinition, value: Any, limit: int) -> bytes | Raised:
     try:
-        return task.codec.encode_result(value)
+        return task.codec.encode_result(value, limit)
     except BaseException as error:
         return errors.pack(error, final=True)
 
 
-def _encode_items(task: TaskDefinition, values: Any) -> Reply:
+def _encode_items(task: TaskDefinition, values: Any, limit: int) -> Reply:
     if values is None:
         return None
     if not isinstance(values, list | tuple):
         problem = f"{task.name}(): a batch returns a list or None, not {type(values).__name__}"
         return errors.pack(InvalidResult(problem), final=True)
     return [
-        errors.pack(value) if isinstance(value, BaseException) else _encode(task, value)
+        errors.pack(value) if isinstance(value, BaseException) else _encode(task, value, limit)
         for value in values
     ]

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from asyncqueue.stores.contract.records import ClaimedJob
+from asyncqueue.values.meta import Meta
 
 _LENGTH = struct.Struct("!Q")
 
@@ -17,11 +18,11 @@ _LENGTH = struct.Struct("!Q")
 class Request(NamedTuple):
     """Run one attempt. The answer is a `Reply`."""
 
-    claimed: ClaimedJob
     queue: str
-    token: str
+    locks: list[tuple[ClaimedJob, str]]
+    """The job, or a batch's jobs, each with its token."""
+    meta: Meta
     last_attempt: bool
-    payloads: list[bytes]
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +40,7 @@ Reply = bytes | Raised | list[bytes | Raised] | None
 """The encoded result. A batch's is one for each item, or None."""
 
 
-class Call(NamedTuple):
+class WorkerCall(NamedTuple):
     """The child calls a method of the worker's `Services`. The answer is its value, or `Raised`."""
 
     method: str

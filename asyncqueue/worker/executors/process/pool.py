@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from contextvars import Context
 from dataclasses import dataclass
+from itertools import chain, islice
 
 from asyncqueue.api.state import AppState
 from asyncqueue.errors import ProcessDied
@@ -16,7 +17,7 @@ from asyncqueue.stores.contract.records import ClaimedJob
 from asyncqueue.values.backoff import backoff
 from asyncqueue.worker import outcomes
 from asyncqueue.worker.executors.process.child import Child
-from asyncqueue.worker.executors.process.recipe import Recipe
+from asyncqueue.worker.executors.process.loading import AppLoader
 from asyncqueue.worker.executors.process.services import Services
 
 _LEAVING_TIME = 2.0
@@ -35,7 +36,7 @@ class Pool:
 
     def __init__(self, app: AppState, size: int) -> None:
         self._app = app
-        self._recipe = Recipe.of(app)
+        self._loader = AppLoader.of(app)
         self._size = size
         self._children: set[Child] = set()
         self._idle: list[Child] = []
@@ -43,9 +44,10 @@ class Pool:
         self._starting: set[asyncio.Task[None]] = set()
         self._waiters: dict[str, deque[_Waiter]] = {}
         """By queue. The queues take turns, so one's backlog doesn't hold up another."""
-        self._awaited: Counter[tuple[str, str]] = Counter()
-        self._loans: list[ClaimedJob] = []
-        """The job that waits, for each wait that `_awaited` counts."""
+        self._extra: _Waiter | None = None
+        """The waiter that may have a child beyond `size`, because every child only waits."""
+        self._extra_timer: asyncio.TimerHandle | None = None
+        self._extra_pauses = _extra_pauses()
         self._pauses = backoff(0.5, 30)
         self._closed = False
 
@@ -87,6 +89,8 @@ class Pool:
             raise
 
     def give_back(self, child: Child) -> None:
+        if child in self._busy:  # an attempt has ended, so the children are not stuck
+            self._extra_pauses = _extra_pauses()
         self._busy.discard(child)
         self._idle.append(child)
         self._balance()
@@ -95,23 +99,10 @@ class Pool:
         child.retire(_LEAVING_TIME)
         self.give_back(child)
 
-    @contextmanager
-    def lending(self, lender: ClaimedJob, queue: str, job: str) -> Iterator[None]:
-        """An isolated handler waits for this job, which may then have a child beyond `size`."""
-        self._awaited[queue, job] += 1
-        self._loans.append(lender)
-        self._balance()
-        try:
-            yield
-        finally:
-            self._awaited -= Counter([(queue, job)])
-            self._loans.remove(lender)
-            self._balance()
-
     def _next_waiter(self) -> _Waiter | None:
         while self._waiters:
-            if awaited := self._awaited_waiters():
-                waiter = awaited[0]
+            if urgent := self._beyond_size():
+                waiter = urgent[0]
             elif len(self._busy) < self._size:
                 waiter = next(iter(self._waiters.values()))[0]
             else:
@@ -129,19 +120,34 @@ class Pool:
         if line:
             self._waiters[waiter.queue] = line
 
-    def _awaited_waiters(self) -> list[_Waiter]:
-        """The waiters that may have a child beyond `size`."""
-        if not self._loans:
+    def _beyond_size(self) -> list[_Waiter]:
+        """The waiters that may have a child beyond `size`: above all, those that a child awaits."""
+        awaited = {job for child in self._busy for job in child.services.awaited}
+        if not awaited:
             return []
-        waiters = [waiter for line in self._waiters.values() for waiter in line]
-        awaited = [waiter for waiter in waiters if (waiter.queue, waiter.job.id) in self._awaited]
-        if awaited or len(set(map(id, self._loans))) < max(self._size, len(self._busy)):
-            return awaited
-        # Every child only waits, perhaps for a job that in turn needs one of these waiters, or
-        # that another worker in the same state has claimed. More jobs of the tasks that wait
-        # would only wait too.
-        tasks = {lender.task for lender in self._loans}
-        return [waiter for waiter in waiters if waiter.job.task not in tasks][:1]
+        return [
+            waiter
+            for waiter in chain.from_iterable(self._waiters.values())
+            if (waiter.queue, waiter.job.id) in awaited or waiter is self._extra
+        ]
+
+    def _watch_for_deadlock(self) -> None:
+        """Children that all wait may need a job that is queued here, through other jobs or other
+        workers. It is most likely the newest, since handlers enqueue the jobs that they await."""
+        all_wait = len(self._busy) >= self._size and all(c.services.awaited for c in self._busy)
+        if not all_wait or not self._waiters or self._beyond_size():
+            if self._extra_timer is not None:
+                self._extra_timer.cancel()
+            self._extra_timer = None
+        elif self._extra_timer is None:
+            loop, pause = asyncio.get_running_loop(), next(self._extra_pauses)
+            self._extra_timer = loop.call_later(pause, self._allow_extra, context=Context())
+
+    def _allow_extra(self) -> None:
+        waiters = chain.from_iterable(self._waiters.values())
+        self._extra = max(waiters, key=lambda waiter: waiter.job.enqueued_at, default=None)
+        self._extra_timer = None
+        self._balance()
 
     def _balance(self) -> None:
         """Hand idle children to waiters, and then retire or start some to suit the demand."""
@@ -149,15 +155,17 @@ class Pool:
         while self._idle and (waiter := self._next_waiter()):
             self._busy.add(child := self._idle.pop())
             waiter.child.set_result(child)
-        while self._idle and len(self._busy) + len(self._idle) > self._size + len(self._loans):
+        most = self._size + sum(bool(child.services.awaited) for child in self._busy)
+        while self._idle and len(self._busy) + len(self._idle) > most:
             self._idle.pop().retire(_LEAVING_TIME)
-        self._grow()
+        self._grow(most)
+        self._watch_for_deadlock()
 
-    def _grow(self) -> None:
+    def _grow(self, most: int) -> None:
         busy, waiting = len(self._busy), sum(map(len, self._waiters.values()))
         wanted = max(1, min(busy + waiting, self._size))
-        if awaited := len(self._awaited_waiters()):
-            wanted = max(wanted, min(busy + awaited, self._size + len(self._loans)))
+        if urgent := len(self._beyond_size()):
+            wanted = max(wanted, min(busy + urgent, most))
         while not self._closed and busy + len(self._idle) + len(self._starting) < wanted:
             # Not create_task: an eager task factory could end the task before it is listed.
             self._starting.add(asyncio.Task(self._add(), context=Context()))
@@ -178,11 +186,11 @@ class Pool:
             self._balance()
 
     async def _start(self) -> Child:
-        child = Child(Services(self._app, self.lending))
+        child = Child(Services(self._app, self._balance))
         self._children.add(child)
         child.ended.add_done_callback(lambda _: self._children.discard(child))
         try:
-            await child.load(self._recipe)
+            await child.load(self._loader)
         except BaseException:
             child.kill()
             raise
@@ -195,3 +203,8 @@ class Pool:
         log.error("cannot start a child process", error=problem, exception=failure.traceback)
         if not self._busy and (waiter := self._next_waiter()):
             waiter.child.set_exception(ProcessDied(f"cannot start a child process: {problem}"))
+
+
+def _extra_pauses() -> Iterator[float]:
+    """While every child only waits, one more starts after each of these pauses."""
+    return islice(backoff(0.25, 30), 1, None)

@@ -1,7 +1,7 @@
 """The small process between a worker and its child, which sees that nothing outlives either.
 
 A child that is stuck in native code can't notice that its worker has died, and a worker that was
-killed can't end its children. The keeper waits for either to go, and then kills all that is below
+killed can't end its children. The monitor waits for either to go, and then kills all that is below
 it. It is run by its path, and forks the child before anything large has been imported.
 
 Its arguments are three file descriptors (control, jobs, calls) and then the worker's `sys.path`.
@@ -20,7 +20,7 @@ from contextlib import suppress
 
 _PR_SET_CHILD_SUBREAPER = 36
 _BROADCAST_TIME = 0.2
-"""Seconds within which a signal that is sent to a whole service has reached the keeper too."""
+"""Seconds within which a signal that is sent to a whole service has reached the monitor too."""
 _STOPS = (signal.SIGTERM, signal.SIGHUP)
 
 

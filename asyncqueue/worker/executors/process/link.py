@@ -1,4 +1,4 @@
-"""The child's side of what it asks of its worker: progress, logging, and a store in memory."""
+"""The child's side of what it asks of its worker: progress, loans, logging, a store in memory."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ from structlog.typing import EventDict
 
 from asyncqueue.errors import StoreUnavailable
 from asyncqueue.stores.contract.records import Notification
-from asyncqueue.stores.contract.store import Backend, Listener, Store
+from asyncqueue.stores.contract.store import Backend, BlockingWrites, Listener, Store
 from asyncqueue.worker.executors.process import errors
-from asyncqueue.worker.executors.process.messages import BlockingChannel, Call, Raised
+from asyncqueue.worker.executors.process.messages import BlockingChannel, Raised, WorkerCall
 
 _POLL = 0.05
 
@@ -40,7 +40,7 @@ class WorkerLink:
                 raise StoreUnavailable("a finaliser or a signal handler can't reach the worker")
             self._in_use = True
             try:
-                self._channel.send(Call(method, args))
+                self._channel.send(WorkerCall(method, args))
                 answer = self._channel.receive()
             except (EOFError, OSError):
                 raise StoreUnavailable("the worker has gone") from None
@@ -56,15 +56,17 @@ class WorkerLink:
         except StoreUnavailable:
             return False
 
+    def tell(self, method: str, *args: Any) -> None:
+        with suppress(StoreUnavailable):
+            self.call(method, *args)
+
     @contextmanager
     def lending(self, queue: str, job: str) -> Iterator[None]:
-        with suppress(StoreUnavailable):
-            self.call("lend", queue, job)
+        self.tell("lend", queue, job)
         try:
             yield
         finally:
-            with suppress(StoreUnavailable):
-                self.call("end_loan", queue, job)
+            self.tell("end_loan", queue, job)
 
 
 def forward_logs(link: WorkerLink, levels: dict[str, int]) -> None:
@@ -138,8 +140,18 @@ class _WorkersStore:
     async def add_in(self, tx: object, queue: str, jobs: Sequence[Any]) -> Any:
         return await self.add(queue, jobs)
 
-    async def prepare_sync(self, tx: object) -> Callable[..., Any]:
-        return lambda *args: self._link.call("ask", "add", args, {})
+    async def append_in(self, tx: object, queue: str, appends: Sequence[Any]) -> Any:
+        return await self.append(queue, appends)
+
+    async def complete_in(self, tx: object, queue: str, outcomes: Sequence[Any]) -> list[bool]:
+        return [True] * len(outcomes)
+
+    async def prepare_sync(self, tx: object) -> BlockingWrites:
+        return BlockingWrites(
+            add=lambda *args: self._link.call("ask", "add", args, {}),
+            append=lambda *args: self._link.call("ask", "append", args, {}),
+            complete=lambda queue, outcomes: [True] * len(outcomes),
+        )
 
     def listen(self, queue: str, listener: Listener, **_: Any) -> Callable[[], object]:
         async def poll() -> None:

@@ -9,12 +9,12 @@ from asyncqueue.client.batching import batches
 from asyncqueue.errors import StoreError
 from asyncqueue.stores.contract.records import TaskStats
 from asyncqueue.stores.contract.store import Store
-from asyncqueue.worker.attempt import Attempt
+from asyncqueue.worker.attempt import LockedJob
 
 FLUSH_PERIOD = 10.0
 
 
-class Tallies:
+class StatsBuffer:
     """One queue's counts since the last flush."""
 
     def __init__(self, store: Store, queue: str) -> None:
@@ -22,28 +22,28 @@ class Tallies:
         self._queue = queue
         self._counts: dict[tuple[str, int], TaskStats] = {}
 
-    def count(self, settled: Iterable[Attempt], rejected: Container[str], now: int) -> None:
-        """Count the outcomes that the store accepted, as the queue's own history does."""
-        minute, tally = now // 60_000, None
-        for attempt in settled:
-            outcome, task = attempt.outcome, attempt.task
-            # Anyone can enqueue under any name, so only the app's own tasks get a history.
+    def count(self, settled: Iterable[LockedJob], rejected: Container[str], now: int) -> None:
+        """Count the outcomes that the store accepted, as the queue's own stats do."""
+        minute, stats = now // 60_000, None
+        for job in settled:
+            outcome, task = job.outcome, job.task
+            # Anyone can enqueue under any name, so only the app's own tasks get stats.
             if outcome is None or task is None or outcome.id in rejected:
                 continue
-            if outcome.refund and outcome.verdict != "fail":
+            if outcome.verdict == "cancel" or (outcome.refund and outcome.verdict != "fail"):
                 continue
-            if tally is None or tally.task != task.name:
+            if stats is None or stats.task != task.name:
                 key = task.name, minute
-                tally = self._counts.get(key) or self._counts.setdefault(key, TaskStats(*key))
+                stats = self._counts.get(key) or self._counts.setdefault(key, TaskStats(*key))
             if outcome.verdict == "complete":
-                tally.completed += 1
+                stats.completed += 1
             elif outcome.verdict == "fail":
-                tally.failed += 1
+                stats.failed += 1
             else:
-                tally.retried += 1
-            tally.ran += (ran := int(attempt.took * 1e6))
-            if ran > tally.longest:
-                tally.longest = ran
+                stats.retried += 1
+            stats.ran += (ran := int((job.took or 0) * 1e6))
+            if ran > stats.longest:
+                stats.longest = ran
 
     async def flush(self) -> None:
         """Counts that can't be stored are dropped, because sending them again might double them."""

@@ -1,4 +1,4 @@
-"""How a new process comes by the worker's app: written in the worker, and followed in the child."""
+"""How a child process loads the worker's app. The worker works that out, and sends it there."""
 
 from __future__ import annotations
 
@@ -26,12 +26,12 @@ _MAIN = ("__main__", _RERUN)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Recipe:
+class AppLoader:
     tasks: dict[str, str]
     """The isolated tasks, each with the module of its function."""
     holders: list[tuple[str, str]]
     """The modules that hold the app, each with its name there. The one that made it is first."""
-    loader: Callable[[], App] | None
+    factory: Callable[[], App] | None
     main: Callable[..., dict[str, object]] | None
     """Runs the main script again."""
     argv: list[str]
@@ -45,14 +45,14 @@ class Recipe:
     log_levels: dict[str, int]
 
     @classmethod
-    def of(cls, app: AppState) -> Recipe:
+    def of(cls, app: AppState) -> AppLoader:
         sys.modules.setdefault(_RERUN, sys.modules["__main__"])  # for a child's exceptions
         target = app.client.target
         loggers = [logging.root, *logging.root.manager.loggerDict.values()]
         return cls(
             tasks={name: t.function.__module__ for name, t in app.tasks.items() if t.isolate},
             holders=_holders(app),
-            loader=app.loader,
+            factory=app.loader,
             main=_main(),
             argv=sys.argv,
             django_settings=_django_settings(),
@@ -63,7 +63,7 @@ class Recipe:
             log_levels={x.name: x.level for x in loggers if isinstance(x, logging.Logger)},
         )
 
-    def follow(self) -> App:
+    def load(self) -> App:
         """Import as little as gives the app with all its isolated tasks."""
         sys.argv[:] = self.argv
         os.environ[IN_CHILD] = "1"
@@ -71,7 +71,7 @@ class Recipe:
             if self.django_settings:
                 os.environ["DJANGO_SETTINGS_MODULE"] = self.django_settings
                 import_module("django").setup()
-            app = self.loader() if self.loader else self._import_holder()
+            app = self.factory() if self.factory else self._import_holder()
             tasks = state_of(app).tasks
             for module in [*self.tasks.values(), *(module for module, _ in self.holders)]:
                 if not self.tasks.keys() <= tasks.keys():

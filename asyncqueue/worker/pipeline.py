@@ -1,0 +1,183 @@
+"""The steps of an attempt. A job, a batch and a workflow's step all go through `Pipeline._run`."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from contextvars import Context, copy_context
+from functools import partial
+from time import monotonic
+from typing import Any
+
+from asyncqueue.api.context import CURRENT, flush_writers
+from asyncqueue.api.handlers import prepare_middleware
+from asyncqueue.errors import StoreError
+from asyncqueue.logs import log
+from asyncqueue.worker import completion, crashes, judging, variables
+from asyncqueue.worker.attempt import Attempt, LockedJob, StepCall
+from asyncqueue.worker.executors import Executors
+from asyncqueue.worker.suspects import Suspects
+
+_NAME = "asyncqueue-job"
+"""One name for every attempt's task, which spares asyncio making one up."""
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+RunWorkflow = Callable[["Pipeline", Attempt], Awaitable[Any]]
+
+
+class Pipeline:
+    """Runs one queue's attempts, each in a plain asyncio task. That costs a third of what an anyio
+    task does, and lets a cancelled handler's `finally` await."""
+
+    def __init__(
+        self,
+        queue: str,
+        executors: Executors,
+        run_workflow: RunWorkflow,
+        suspects: Suspects,
+        supervisor: asyncio.Task[Any],
+        settle: Callable[[Attempt], None],
+    ) -> None:
+        self._executors = executors
+        self._run_workflow = run_workflow
+        self._suspects = suspects
+        self._supervisor = supervisor
+        self._settle = settle
+        self._variables = variables.StartingContexts(queue)
+
+    def start(self, jobs: list[LockedJob]) -> None:
+        """Run one job, or the items of a batch, in a slot that they have been given."""
+        attempt = Attempt(jobs)
+        for job in jobs:
+            job.attempt = attempt
+        self._spawn(attempt, self._variables.copy_for(attempt.task))
+
+    def start_step(self, job: LockedJob, step: StepCall) -> Attempt:
+        """Run a step. `job` is its workflow's job, with the step's task and attempt number."""
+        attempt = Attempt([job], step)
+        self._spawn(attempt, variables.separate(copy_context()))
+        return attempt
+
+    def abandon(self, attempt: Attempt) -> None:
+        """End an attempt whose handler ignores its cancellation."""
+        if attempt.runner is not None:
+            fields = attempt.jobs[0].log_fields()
+            log.warning("handler ignored cancellation; going on without it", **fields)
+            attempt.outlived_by(attempt.runner)
+            _abandoned.add(attempt.runner)
+            attempt.runner.add_done_callback(_abandoned.discard)
+            judging.raised(attempt, asyncio.CancelledError())
+            self._end(attempt)
+
+    def _spawn(self, attempt: Attempt, context: Context) -> None:
+        # Not create_task: an eager task factory would run the handler before its lock is listed.
+        loop = attempt.context.loop
+        attempt.runner = asyncio.Task(self._run(attempt), loop=loop, name=_NAME, context=context)
+
+    async def _run(self, attempt: Attempt) -> None:
+        attempt.began = monotonic()
+        first = attempt.jobs[0].claimed
+        try:
+            if first.attempt > 1 or first.note or len(attempt.jobs) > 1:
+                await self._review_crashes(attempt)
+            if arguments := self._decode(attempt):
+                CURRENT.set(attempt)
+                variables.name_job(attempt)
+                try:
+                    value = await self._call(attempt, arguments)
+                finally:
+                    if attempt.writers:
+                        await flush_writers(attempt)
+                judging.returned(attempt, value)
+        except BaseException as error:  # even SystemExit is only this attempt's failure
+            self._notice_end_of_program(attempt, error)
+            judging.raised(attempt, error)
+        if attempt.completing:
+            await self._look_for_commit(attempt)
+        self._end(attempt)
+
+    async def _review_crashes(self, attempt: Attempt) -> None:
+        """Charge or refund the crashes that its jobs have been in, and wait for their turn."""
+        jobs = [job for job in attempt.jobs if crashes.needs_review(job.claimed)]
+        if jobs and attempt.task and not attempt.step and not attempt.interruption:
+            await self._suspects.review(attempt, jobs)
+
+    def _decode(self, attempt: Attempt) -> Arguments | None:
+        """The handler's arguments; None if no job can run. Each that can't gets its outcome."""
+        task, decoded = attempt.task, []
+        for job in attempt.jobs:
+            if refusal := judging.refusal(attempt, job):
+                job.outcome, job.refused = refusal, True
+                continue
+            assert task is not None
+            try:
+                if attempt.step:
+                    return attempt.step.arguments
+                if task.batch is None:
+                    return task.codec.decode(job.claimed.payload)
+                decoded.append(task.codec.decode_item(job.claimed.payload))
+            except BaseException as error:
+                judging.reject(job, error)
+                job.refused = True
+        if not decoded:
+            return None
+        # Refused items are settled with the rest: one of them may hold the batch's place under the
+        # queue's limits.
+        attempt.jobs.sort(key=lambda job: job.refused)
+        attempt.meta = variables.shared_meta(attempt.items)
+        return (decoded,), {}
+
+    def _call(self, attempt: Attempt, arguments: Arguments) -> Awaitable[Any]:
+        """Start the timeout, and call the handler inside the middleware."""
+        task, app = attempt.task, attempt.context.app
+        assert task is not None
+        if timeout := attempt.meta.get("timeout") or task.timeout:
+            attempt.set_timer(timeout, attempt.interrupt, "timeout")
+        call: Callable[[], Awaitable[Any]]
+        if task.workflow:
+            call = partial(self._run_workflow, self, attempt)
+        else:
+            call = partial(self._executors.of(task).run, attempt, task, *arguments)
+        if attempt.step is not None:
+            if app.workflows.step_middleware:
+                call = partial(app.workflows.step_middleware, task.name, call)
+        elif app.middleware:
+            for middleware in reversed(app.middleware):
+                call = partial(prepare_middleware(middleware), attempt.handle, call)
+        return call()
+
+    def _notice_end_of_program(self, attempt: Attempt, error: BaseException) -> None:
+        """When a program ends without stopping its worker, asyncio cancels every task at once."""
+        if isinstance(error, asyncio.CancelledError) and self._supervisor.cancelling():
+            attempt.interruption = attempt.interruption or "shutdown"
+
+    async def _look_for_commit(self, attempt: Attempt) -> None:
+        """What `complete(tx=)` has committed stands, whatever the handler did afterwards."""
+        unsure = [job for job in attempt.items if job.outcome and job.outcome.verdict != "complete"]
+        if not unsure or attempt.interruption in ("lost", "shutdown"):
+            return
+        ids, client = [job.claimed.id for job in unsure], attempt.context.app.client
+        # The store applies the commit in any case. This is for the logs, the stats and the hooks.
+        with suppress(StoreError, asyncio.CancelledError):
+            results = await completion.committed_results(client, attempt.queue, ids)
+            if attempt.runner is not None:
+                judging.committed(attempt, results)
+
+    def _end(self, attempt: Attempt) -> None:
+        if attempt.runner is None:  # it was abandoned earlier
+            return
+        # These refer back to the attempt, whose payloads must not wait for a garbage collection.
+        attempt.runner = attempt.on_interrupt = None
+        if attempt.timer is not None:
+            attempt.cancel_timer()
+        took = monotonic() - attempt.began
+        for job in attempt.jobs:
+            job.attempt, job.took = None, took
+        if attempt.step is None:
+            self._settle(attempt)
+        else:
+            attempt.step.on_end()
+
+
+_abandoned: set[asyncio.Task[None]] = set()  # the event loop holds tasks only weakly
