@@ -1,8 +1,9 @@
-"""The commands that change jobs: `retry`, `cancel`, `delete`, `purge`, `move` and `signal`."""
+"""The commands that change jobs: `retry`, `cancel`, `skip`, `delete`, `purge` and `move`."""
 
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import click
@@ -10,9 +11,10 @@ import click
 from asyncqueue.api.app import App
 from asyncqueue.api.job import Job
 from asyncqueue.api.queue import Filters
-from asyncqueue.api.selection import UNFINISHED, Selector
+from asyncqueue.api.selection import UNFINISHED
+from asyncqueue.api.selector import Selector
 from asyncqueue.cli import output
-from asyncqueue.cli.options import queues_option, warn_if_new, with_app
+from asyncqueue.cli.options import queues_option, with_app
 from asyncqueue.cli.prompts import yes_option
 from asyncqueue.cli.selecting import (
     count_and_run,
@@ -22,15 +24,12 @@ from asyncqueue.cli.selecting import (
     read_filters,
     states_option,
 )
-from asyncqueue.errors import InvalidArguments
-from asyncqueue.operations import parsing
+from asyncqueue.errors import JobNotFound
 from asyncqueue.operations.bulk import FITTING_STATES, PAST_TENSE, BulkAction, Verb, states_in_words
 from asyncqueue.operations.formats import plural
-from asyncqueue.operations.lookup import choose_queues
-from asyncqueue.operations.refusals import why_not_retried
-from asyncqueue.values import checks
+from asyncqueue.operations.lookup import choose_queues, why_unserved
+from asyncqueue.operations.refusals import NEEDS_A_STEP, why_refused
 from asyncqueue.values.model import State
-from asyncqueue.workflows import Signal
 
 _ids_argument = click.argument("ids", nargs=-1, metavar="[ID]...")
 
@@ -83,6 +82,7 @@ async def retry(
 @queues_option
 @states_option(UNFINISHED, "Only jobs in this state; repeatable.")
 @filter_options
+@click.option("--force", is_flag=True, help="End workflows at once, without their clean-up.")
 @yes_option
 @with_app()
 async def cancel(
@@ -91,17 +91,30 @@ async def cancel(
     every: bool,
     names: Sequence[str],
     states: Sequence[State],
+    force: bool,
     yes: bool,
     **options: Any,
 ) -> int:
     """Cancel jobs, running ones included. `retry` brings them back.
 
-    Without ids, it counts the jobs that match and asks first.
+    A workflow first runs its `except` and `finally` blocks. Without ids, the command counts the
+    jobs that match and asks first.
     """
     filters = read_filters(options)
     if _by_id(ids, every or bool(states or filters), "unfinished"):
-        return await _change_each(app, ids, names, Job.cancel, "cancel")
-    return await _change_matching(app, "cancel", names, states or UNFINISHED, filters, ask=not yes)
+        return await _change_each(app, ids, names, lambda job: job.cancel(force=force), "cancel")
+    return await _change_matching(
+        app, "cancel", names, states or UNFINISHED, filters, ask=not yes, force=force
+    )
+
+
+@click.command()
+@click.argument("ids", nargs=-1, required=True, metavar="ID...")
+@queues_option
+@with_app()
+async def skip(app: App, ids: Sequence[str], names: Sequence[str]) -> int:
+    """Let a sequence go on past a failed job, which stays failed. `status` names such jobs."""
+    return await _change_each(app, ids, names, Job.skip, "skip")
 
 
 @click.command()
@@ -132,7 +145,7 @@ async def purge(app: App, name: str, state: State, yes: bool, **options: Any) ->
     deleted = await count_and_run(app, [action], ask=not yes)
     output.say(f"Deleted {plural(sum(deleted.values()), f'{state} job')} from {queue.name}.")
     if not deleted:
-        await explain_no_match(app, [queue], filters)
+        await explain_no_match(app, [queue], [state], filters)
 
 
 @click.command()
@@ -147,48 +160,19 @@ async def move(
 ) -> None:
     """Move jobs to another queue, with their attempts, errors and order. Asks first.
 
-    Active and keyed jobs, workflows and their children stay, and so do jobs whose ids the other
-    queue has. If it is interrupted, run it again.
+    Active jobs stay, as do those with a key or a sequence, workflows and their children, and jobs
+    whose ids the other queue has. If it is interrupted, run it again.
     """
     (queue,), filters = await choose_queues(app, [name]), read_filters(options)
-    target = await warn_if_new(app, to)
+    target = app.queue(to)
+    if warning := await why_unserved(app, target.name):
+        output.say(f"warning: {warning}", err=True)
     selector = _selector(states or FITTING_STATES["move"], filters)
     action = BulkAction(verb="move", queue=queue.name, selector=selector, to=target.name)
     moved = await count_and_run(app, [action], ask=not yes)
     if not moved:
-        await action.finish_earlier_moves(app)
-        await explain_no_match(app, [queue], filters)
+        await explain_no_match(app, [queue], selector.states, filters)
     output.say(f"Moved {plural(sum(moved.values()), 'job')} from {queue.name} to {target.name}.")
-
-
-@click.command()
-@click.argument("id")
-@click.argument("name")
-@click.argument("value", default="null", metavar="[JSON]")
-@queues_option
-@click.option("--id", "signal_id", metavar="ID", help="A signal with the same id is ignored.")
-@with_app()
-async def signal(
-    app: App, id: str, name: str, value: str, names: Sequence[str], signal_id: str | None
-) -> None:
-    """Send a signal to a workflow.
-
-    \b
-      asyncqueue signal order-7 approved '{"ok": true}'
-    """
-    try:
-        data = parsing.json_value(value)
-    except ValueError as error:
-        raise InvalidArguments(
-            f"a signal's value must be JSON, with quotes around text ({error}): "
-            f"{checks.brief(value)}"
-        ) from None
-    job = await locate(await choose_queues(app, names), id)
-    if not await Signal[Any](name).send(app.queue(job.queue).job(job.id), data, id=signal_id):
-        raise click.ClickException(f"job {job.id!r} has finished, so it takes no signal")
-    output.say(f"Sent {name} to {job.id} in {job.queue}.")
-    if job.waiting_for and job.waiting_for.kind == "signal" and job.waiting_for.name != name:
-        output.say(f"warning: it is waiting for the signal {job.waiting_for.name!r}", err=True)
 
 
 def _by_id(ids: Sequence[str], selects: bool, kind: str) -> bool:
@@ -216,13 +200,24 @@ async def _change_each(
     for info in [await locate(queues, id) for id in dict.fromkeys(ids)]:
         job = app.queue(info.queue).job(info.id)
         if await change(job):
-            output.say(f"{done.capitalize()} {info.id} in {info.queue}.")
+            output.say(await _report(job, verb))
             continue
-        why = await why_not_retried(job, info) if verb == "retry" else None
+        why = await why_refused(app, verb, info)
         advice = f": {why}" if why else ""
+        if why == NEEDS_A_STEP:
+            advice += " (--from-step)"
         output.say(f"error: job {info.id!r} is {info.state} and can't be {done}{advice}", err=True)
         code = 1
     return code
+
+
+async def _report(job: Job[Any], verb: Verb) -> str:
+    where = f"{job.id} in {job.queue}"
+    if verb == "cancel":
+        with suppress(JobNotFound):
+            if not (await job.info()).finished:
+                return f"Cancelling {where}, which first runs its clean-up; --force ends it now."
+    return f"{PAST_TENSE[verb].capitalize()} {where}."
 
 
 async def _change_matching(
@@ -233,13 +228,16 @@ async def _change_matching(
     filters: Filters,
     *,
     ask: bool,
+    force: bool = False,
 ) -> int:
     queues, selector = await choose_queues(app, names), _selector(states, filters)
-    actions = [BulkAction(verb=verb, queue=queue.name, selector=selector) for queue in queues]
+    actions = [
+        BulkAction(verb=verb, queue=queue.name, selector=selector, force=force) for queue in queues
+    ]
     changed = await count_and_run(app, actions, ask=ask)
     for name, count in changed.items():
         output.say(f"{PAST_TENSE[verb].capitalize()} {plural(count, 'job')} in {name}.")
     if not changed:
         output.say(f"No {states_in_words(selector.states)} jobs match.")
-        await explain_no_match(app, queues, filters)
+        await explain_no_match(app, queues, states, filters)
     return 0

@@ -48,7 +48,7 @@ def _expiry(what: str, value: object) -> float | datetime:
 
 
 _READERS: dict[str, Callable[[str, Any], object]] = {
-    **dict.fromkeys(["id", "queue", "group", "key"], _name),
+    **dict.fromkeys(["id", "queue", "group", "key", "sequence"], _name),
     **dict.fromkeys(["delay", "timeout", "debounce", "max_wait", "throttle"], parsing.seconds),
     "at": parsing.moment,
     "priority": _whole_number,
@@ -71,6 +71,7 @@ _RIVALS = [{"delay", "at", "debounce"}, {"debounce", "throttle"}]
 @click.option("--at", metavar="TIME", help="Run at this time, such as 2030-01-31T09:00Z.")
 @click.option("--priority", metavar="N", help="From -100 to 100; higher runs first.")
 @click.option("--group", metavar="NAME", help="The group, for fairness and limits.")
+@click.option("--sequence", metavar="NAME", help="Run after the earlier jobs of this sequence.")
 @click.option("--timeout", metavar="SECONDS", help="The limit on each attempt.")
 @click.option("--key", metavar="KEY", help="Join the task's pending job with this key, if any.")
 @click.option("--debounce", metavar="SECONDS", help="With --key: run this long after the last.")

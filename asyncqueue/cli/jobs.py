@@ -11,11 +11,18 @@ from rich.cells import cell_len, set_cell_size
 
 from asyncqueue.api.app import App, state_of
 from asyncqueue.api.queue import Filters, Queue
-from asyncqueue.api.selection import Selection, Selector
+from asyncqueue.api.selection import Selection
+from asyncqueue.api.selector import Selector
 from asyncqueue.cli import output, text
 from asyncqueue.cli.options import json_option, queues_option, with_app
 from asyncqueue.cli.output import STATE_STYLES
-from asyncqueue.cli.selecting import explain_no_match, filter_options, read_filters, states_option
+from asyncqueue.cli.selecting import (
+    explain_no_match,
+    filter_options,
+    read_filters,
+    states_option,
+    task_name,
+)
 from asyncqueue.operations import formats
 from asyncqueue.operations.lookup import choose_queues
 from asyncqueue.stores.contract.store import BATCH
@@ -61,7 +68,7 @@ async def jobs(
     as_json: bool,
     **options: Any,
 ) -> None:
-    """List jobs by queue, state, task, group, argument or error.
+    """List jobs by queue, state, task, group, sequence, argument or error.
 
     Running and failed jobs come first. Finished ones are listed latest first.
     """
@@ -69,9 +76,11 @@ async def jobs(
         options["error"] = None
     queues, filters = await choose_queues(app, names), read_filters(options)
     states = tuple(dict.fromkeys(states or _TELLING_FIRST))
+    if task := filters.get("task"):
+        filters["task"] = await task_name(app, queues, states, task)
     if count:
-        client, selector = state_of(app).client, Selector(states=states, **filters)
-        counts = [await Selection(client, queue.name, selector).count() for queue in queues]
+        selector = Selector(states=states, **filters)
+        counts = [await Selection(state_of(app), queue.name, selector).count() for queue in queues]
         click.echo(sum(each.jobs for each in counts))
         return
     found: list[JobInfo] = []
@@ -88,7 +97,7 @@ async def jobs(
         _print_rows(found, with_queue=len(queues) > 1)
     else:
         output.say("No jobs match.")
-        await explain_no_match(app, queues, filters)
+        await explain_no_match(app, queues, states, filters)
     if more:
         output.say(f"These are the first {limit:,}; --limit 0 lists all.", err=True)
 
@@ -112,7 +121,11 @@ async def _matching(
 def _print_rows(found: Sequence[JobInfo], *, with_queue: bool) -> None:
     """Laid out by hand: rich takes a millisecond a row, and can't put a long error below one."""
     rows = [_row(job) for job in found]
-    wanted = {"queue": with_queue, "group": any(job.group for job in found)}
+    wanted = {
+        "queue": with_queue,
+        "group": any(job.group for job in found),
+        "sequence": any(job.sequence for job in found),
+    }
     heading = _Row({name: name for name in rows[0].cells if wanted.get(name, True)}, "")
     rows.insert(0, heading)
     widths = {name: max(cell_len(row.cells[name]) for row in rows) for name in heading.cells}
@@ -147,6 +160,7 @@ def _row(job: JobInfo) -> _Row:
         "queue": job.queue,
         "task": job.task,
         "group": job.group or "",
+        "sequence": job.sequence or "",
         "state": job.state,
         "attempts": str(job.attempts),
         "when": "-" if undated else output.relative(when),

@@ -56,7 +56,7 @@ async def schedules(app: App, as_json: bool) -> None:
         output.print_json(found)
         return
     output.print_table(
-        ["id", "when", "task", "queue", "next", "last", "from"],
+        ["id", "when", "task", "queue", "next", "last", "from", ""],
         [_schedule_row(schedule) for schedule in found],
         empty="No schedules. Those declared in code are stored when a worker starts.",
     )
@@ -74,6 +74,7 @@ def _schedule_row(schedule: ScheduleInfo) -> list[str | Text]:
         cell(f"due {due}", "yellow") if due.endswith("ago") else due,
         cell(", ".join(filter(None, [last, state])) or "-", STATE_STYLES.get(state, "")),
         "code" if schedule.declared else "run time",
+        cell(f"failing: {formats.first_line(schedule.error)}" if schedule.error else "", "red"),
     ]
 
 

@@ -4,24 +4,26 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any
 
 import click
 
 from asyncqueue.api.app import App, state_of
 from asyncqueue.api.queue import Filters, Queue
-from asyncqueue.api.transfer import Transferred
 from asyncqueue.cli import output, prompts
 from asyncqueue.errors import StoreError
 from asyncqueue.operations import parsing
 from asyncqueue.operations.bulk import PAST_TENSE, BulkAction
 from asyncqueue.operations.formats import plural
-from asyncqueue.operations.lookup import find_job
+from asyncqueue.operations.lookup import find_job, read_each
+from asyncqueue.operations.search import whole_task_name
 from asyncqueue.values.model import CRASHED, JobInfo, State
 
 _FILTER_OPTIONS = (
     click.option("--task", metavar="NAME", help="Only this task's jobs."),
     click.option("--group", metavar="NAME", help="Only this group's jobs."),
+    click.option("--sequence", metavar="NAME", help="Only this sequence's jobs."),
     click.option(
         "--where",
         multiple=True,
@@ -46,7 +48,7 @@ def states_option(states: Sequence[State], help: str) -> Callable[..., Any]:
 def read_filters(options: dict[str, Any]) -> Filters:
     """An empty value is passed on to be refused: an unset shell variable must not select all."""
     filters = Filters()
-    for name in ("task", "group", "error"):
+    for name in ("task", "group", "sequence", "error"):
         if options[name] is not None:
             filters[name] = options[name]
     if options["where"]:
@@ -63,15 +65,19 @@ async def locate(queues: Sequence[Queue], id: str) -> JobInfo:
     return found[0]
 
 
-async def explain_no_match(app: App, queues: Sequence[Queue], filters: Filters) -> None:
+async def task_name(app: App, queues: Sequence[Queue], states: Sequence[State], typed: str) -> str:
+    known = {*app.tasks, *chain.from_iterable(await read_each(queues, Queue.tasks))}
+    return await whole_task_name(typed, known, queues, states)
+
+
+async def explain_no_match(
+    app: App, queues: Sequence[Queue], states: Sequence[State], filters: Filters
+) -> None:
     """Point out the two slips that silently match nothing."""
-    if task := filters.get("task"):
-        known = set(app.tasks)
-        for queue in queues:
-            known.update(await queue.tasks())
-            known.update(job.task for job in (await queue.page("waiting")).jobs)
-        if task not in known and (names := parsing.full_names(task, known)):
-            output.say(f"--task takes the whole name, such as {names[0]}", err=True)
+    if (task := filters.get("task")) and (
+        name := await task_name(app, queues, states, task)
+    ) != task:
+        output.say(f"--task takes the whole name here, such as {name}", err=True)
     for name, value in (filters.get("where") or {}).items():
         if type(value) is int:
             output.say(
@@ -92,12 +98,7 @@ async def count_and_run(app: App, actions: Sequence[BulkAction], *, ask: bool) -
     counted = [action for action in counted if action.count]
     if ask and counted:
         _ask(counted, state_of(app).client.backend.description)
-    return {action.queue: await _run(app, action) for action in counted}
-
-
-def report_skipped(result: Transferred) -> None:
-    for reason, count in result.skipped.items():
-        output.say(f"Skipped {plural(count, 'job')}: {reason}.", err=True)
+    return {each.queue: await _run(app, each, confirmed=ask) for each in counted}
 
 
 def _ask(actions: Sequence[BulkAction], store: str) -> None:
@@ -110,7 +111,7 @@ def _ask(actions: Sequence[BulkAction], store: str) -> None:
     prompts.confirm(f"{question} at {store}?", f"nothing was {PAST_TENSE[verb]}")
 
 
-async def _run(app: App, action: BulkAction) -> int:
+async def _run(app: App, action: BulkAction, *, confirmed: bool) -> int:
     done = 0
     try:
         with prompts.progress(action.queue, action.count) as show:
@@ -119,7 +120,7 @@ async def _run(app: App, action: BulkAction) -> int:
                 nonlocal done
                 show(done := count)
 
-            result = await action.run(app, note)
+            outcome = await (action if confirmed else action.unconfirmed()).run(app, note)
     except (StoreError, asyncio.CancelledError):
         output.say(
             f"Stopped after at least {done:,} of {plural(action.count or 0, 'job')} in "
@@ -127,7 +128,6 @@ async def _run(app: App, action: BulkAction) -> int:
             err=True,
         )
         raise
-    report_skipped(result)
-    if action.verb == "retry" and (left := (action.count or 0) - result) > 0:
-        output.say(f"{plural(left, 'job')} stayed; a retry by id says why.", err=True)
-    return result
+    for sentence in outcome.exceptions(action.verb):
+        output.say(sentence, err=True)
+    return outcome.changed

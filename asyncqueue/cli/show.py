@@ -55,6 +55,7 @@ def _facts(job: JobInfo) -> RenderableType:
         "priority": job.priority,
         "group": job.group,
         "key": job.key,
+        "sequence": job.sequence and job.sequence + (", which it holds up" * job.blocks_sequence),
         "enqueued": output.timestamp(job.enqueued_at),
         "due": job.state == "scheduled" and due and output.timestamp(due),
         "expires": job.expires_at and output.timestamp(job.expires_at),

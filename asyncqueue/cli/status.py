@@ -29,7 +29,6 @@ from asyncqueue.operations.notices import store_notices
 from asyncqueue.values.model import Finding
 
 _REFRESH = 2.0
-_SAMPLE = 500
 _CAUSES = 3
 _GROUPS = 3
 _JSON_ITEMS = 10
@@ -81,8 +80,7 @@ async def status(app: App, names: Sequence[str], watch: bool, as_json: bool) -> 
 
 
 async def _read(app: App, names: Sequence[str]) -> _Status:
-    diagnose = partial(diagnose_queue, sample=_SAMPLE)
-    queues = await read_each(await choose_queues(app, names), diagnose)
+    queues = await read_each(await choose_queues(app, names), partial(diagnose_queue, app))
     now = queues[-1].info.at if queues else datetime.now(UTC)
     return _Status(queues, await store_notices(app, now))
 
@@ -100,6 +98,7 @@ def _as_data(diagnosis: Diagnosis) -> dict[str, object]:
         "problems": [each.message for each in diagnosis.problems if each.causes is None],
         "failed_errors": causes(diagnosis.failed_causes),
         "retrying_errors": causes(diagnosis.retry_causes),
+        "sequences": diagnosis.sequences,
         "groups": diagnosis.backlogs[:_JSON_ITEMS],
     }
 
@@ -144,10 +143,9 @@ def _row(diagnosis: Diagnosis) -> dict[str, Text]:
 
 
 def _notes(diagnosis: Diagnosis) -> Iterator[RenderableType]:
-    sampled = diagnosis.info.counts["failed"] > _SAMPLE
     for problem in diagnosis.problems:
         if problem.causes:
-            among = f"; of the latest {_SAMPLE}" if sampled and problem.state == "failed" else ""
+            among = f"; of the latest {problem.sampled:,}" if problem.sampled else ""
             yield cell(f"{problem.message}{among}:", _STYLES[problem.level])
             yield _causes(problem.causes)
         else:
@@ -175,8 +173,11 @@ def _commands(diagnosis: Diagnosis) -> Iterator[RenderableType]:
     if causes := crashes or diagnosis.failed_causes or diagnosis.retry_causes:
         example = shlex.quote(causes[0].example.id)
         yield cell(f"inspect: asyncqueue show {example} -q {queue}", "dim")
+    for sequence in diagnosis.sequences:
+        job = f"{shlex.quote(sequence.job)} -q {queue}"
+        yield cell(f"unblock: asyncqueue retry {job}    # or: asyncqueue skip {job}", "dim")
     if diagnosis.replayable:
         but = "    # leaves out the jobs that crashed a worker" if crashes else ""
-        yield cell(f"replay:  asyncqueue retry --all -q {queue}{but}", "dim")
+        yield cell(f"retry:   asyncqueue retry --all -q {queue}{but}", "dim")
     if diagnosis.info.paused:
         yield cell(f"resume:  asyncqueue resume {queue}", "dim")

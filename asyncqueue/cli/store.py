@@ -11,7 +11,6 @@ from asyncqueue.api.app import App, state_of
 from asyncqueue.api.queue import Queue
 from asyncqueue.cli import output, prompts
 from asyncqueue.cli.options import with_app
-from asyncqueue.cli.selecting import report_skipped
 from asyncqueue.errors import ConfigurationError
 from asyncqueue.operations.formats import plural
 from asyncqueue.operations.lookup import read_each
@@ -69,6 +68,7 @@ async def copy(app: App, target_url: str, to_prefix: str | None, yes: bool) -> i
     async with other:
         with prompts.progress("Copying", total) as show:
             copied = await transfer.copy_store(source, target, progress=show)
-    report_skipped(copied)
+    for reason, count in copied.skipped.items():
+        output.say(f"Skipped {plural(count, 'job')}: {reason}.", err=True)
     output.say(f"Copied {plural(copied, 'job')} to {there}.")
     return 1 if copied.skipped else 0

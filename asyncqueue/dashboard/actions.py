@@ -1,86 +1,60 @@
 """The changes that the dashboard can make. Each is a POST that leads back to a page.
 
-A page may be old, so its forms say what it showed: the jobs' state, and for a bulk action how many
-there were and when. An action touches nothing beyond that.
+A page may be old, so its forms say what it showed: the jobs' state, when it read them, and for a
+bulk action how many there were. An action touches nothing beyond that.
 """
 
 from __future__ import annotations
 
-import re
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from urllib.parse import urlencode
 
 from starlette.datastructures import QueryParams
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
-from starlette.responses import RedirectResponse, Response
+from starlette.responses import Response
 
-from asyncqueue.api.app import App, state_of
+from asyncqueue.api.app import App
 from asyncqueue.api.queue import Queue
-from asyncqueue.api.selection import Selector, change_listed
-from asyncqueue.dashboard import forms
-from asyncqueue.errors import ConfigurationError, JobNotFound
+from asyncqueue.api.selector import Selector
+from asyncqueue.dashboard import forms, listing, reports
+from asyncqueue.dashboard.rendering import Page
+from asyncqueue.errors import ConfigurationError
 from asyncqueue.logs import log
 from asyncqueue.operations import parsing
-from asyncqueue.operations.bulk import BulkAction, Verb
-from asyncqueue.operations.formats import plural
-from asyncqueue.operations.refusals import why_not_removed, why_not_retried
+from asyncqueue.operations.bulk import BulkAction, Outcome, Verb, change_shown
+from asyncqueue.operations.lookup import why_unserved
+from asyncqueue.operations.refusals import why_not_removed
 from asyncqueue.stores.contract.store import Action
 
-REPORT_FIELDS = ("did", "n", "left")
-BULK_VERBS: dict[str, Verb] = {
-    "retry-failed": "retry",
-    "cancel-all": "cancel",
-    "purge": "delete",
-    "move": "move",
-}
-
 _MAX_FORM = 1 << 20
-_OWN_PAGE = re.compile(r"\./[a-z]*(\?[!-~]*)?")
 
 
 @dataclass(frozen=True, slots=True)
-class Done:
-    changed: int = 1
-    left: int = 0
-    """Jobs that were asked for and stayed as they were."""
+class Form:
+    app: App
+    queue: Queue
+    fields: QueryParams
+    back: str
 
 
-@dataclass(frozen=True, slots=True)
-class Handler:
-    run: Callable[[App, Queue, QueryParams], Awaitable[Done]]
-    report: str
-    why_left: str = "had changed in the meantime"
+Answer = tuple[str, Outcome] | Page
+"""The name of a report and its counts; or the form again, with something to mend or confirm."""
 
 
-async def act(name: str, app: App, request: Request) -> Response:
+async def act(name: str, app: App, request: Request) -> Page | Response:
+    back = forms.back(request.query_params)
+    if request.method != "POST":  # as after a login page, which sends people on with a GET
+        return reports.redirect(back, reports.NOT_SENT, Outcome(0))
     fields = await _fields(request)
-    queue = app.queue(fields.get("queue", ""))
-    done = await ACTIONS[name].run(app, queue, fields)
-    log.info("dashboard action", action=name, queue=queue.name, changed=done.changed)
-    back = fields.get("back", "")
-    back = back if _OWN_PAGE.fullmatch(back) else forms.link("")
-    outcome = {"did": name, "n": done.changed} | ({"left": done.left} if done.left else {})
-    return RedirectResponse(f"{back}{'&' if '?' in back else '?'}{urlencode(outcome)}", 303)
-
-
-def report(request: Request) -> str | None:
-    """What the action that led to this page did. The words are ours, whatever the link says."""
-    query = request.query_params
-    try:
-        changed, left = forms.whole_number(query, "n"), forms.whole_number(query, "left")
-    except ConfigurationError:
-        return None
-    handler = ACTIONS.get(query.get("did", ""))
-    if handler is None or changed is None:
-        return None
-    rest = f"{plural(left, 'job')} {handler.why_left}." if left else ""
-    if not changed:
-        return f"Nothing changed: {rest or 'there was no such job left.'}"
-    return f"{handler.report.format(plural(changed, 'job'))} {rest}".strip()
+    form = Form(app, app.queue(fields.get("queue", "")), fields, back)
+    answer = await ACTIONS[name](form)
+    if isinstance(answer, Page):
+        return answer
+    did, outcome = answer
+    log.info("dashboard action", action=name, queue=form.queue.name, changed=outcome.changed)
+    return reports.redirect(back, did, outcome)
 
 
 async def _fields(request: Request) -> QueryParams:
@@ -92,75 +66,59 @@ async def _fields(request: Request) -> QueryParams:
     return QueryParams(body.decode(errors="replace"))
 
 
-async def _change_ticked(action: Action, app: App, queue: Queue, fields: QueryParams) -> Done:
-    ids = [queue.job(id).id for id in dict.fromkeys(fields.getlist("id")) if id]
-    if "state" in fields or action == "delete":
-        state, client = forms.known_state(fields.get("state", "")), state_of(app).client
-        changed = await change_listed(client, queue.name, action, ids, only=state)
-        return Done(changed, len(ids) - changed)
-    changed = 0
-    for job in map(queue.job, ids):  # the previous release's pages send no state
-        with suppress(JobNotFound):
-            changed += await (job.retry() if action == "retry" else job.cancel())
-    return Done(changed)
+async def _change_ticked(action: Action, form: Form) -> Answer:
+    ids = [form.queue.job(id).id for id in dict.fromkeys(form.fields.getlist("id")) if id]
+    state, at = forms.known_state(form.fields.get("state", "")), forms.shown_at(form.fields)
+    return action, await change_shown(form.app, form.queue.name, action, ids, state=state, at=at)
 
 
-async def _retry_workflow(app: App, queue: Queue, fields: QueryParams) -> Done:
-    job = queue.job(fields.get("id", ""))
-    info = await job.info()
-    if info.state != fields.get("state"):
-        return Done(0, 1)
-    if not await job.retry(from_step=forms.whole_number(fields, "step")):
-        why = await why_not_retried(job, info)
-        raise ConfigurationError(f"job {job.id!r} was not retried: {why or 'it has changed'}")
-    return Done()
-
-
-async def _change_matching(verb: Verb, app: App, queue: Queue, fields: QueryParams) -> Done:
-    before = fields.get("before")
+async def _change_matching(verb: Verb, form: Form) -> Answer:
+    fields, texts = form.fields, forms.filter_texts(form.fields)
     selector = Selector(
-        states=forms.read_states(fields) if "state" in fields or verb != "retry" else ("failed",),
-        before=parsing.moment("before", before) if before else None,
-        **forms.read_filters(forms.filter_texts(fields)),
+        states=forms.read_states(fields), before=forms.shown_at(fields), **forms.read_filters(texts)
     )
-    to = parsing.trim(fields.get("to", "")) if verb == "move" else None
-    count = forms.whole_number(fields, "count")
-    action = BulkAction(verb=verb, queue=queue.name, selector=selector, to=to, count=count)
-    changed = await action.run(app)
-    return Done(changed, max((count or 0) - changed, sum(changed.skipped.values())))
+    to = form.app.queue(parsing.trim(fields.get("to", ""))).name if verb == "move" else None
+    count = forms.whole_number(fields, "count") or 0
+    action = BulkAction(verb=verb, queue=form.queue.name, selector=selector, to=to, count=count)
+    if to and fields.get("unserved") != to and (warning := await why_unserved(form.app, to)):
+        return await listing.question(form.app, action, texts, form.back, warning)
+    return verb, await action.run(form.app)
 
 
-async def _pause(app: App, queue: Queue, fields: QueryParams) -> Done:
-    duration = fields.get("duration")
-    await queue.pause(duration=parsing.seconds("the pause", duration) if duration else None)
-    return Done()
+async def _pause(form: Form) -> Answer:
+    duration = form.fields.get("duration")
+    await form.queue.pause(duration=parsing.seconds("the pause", duration) if duration else None)
+    return "pause", Outcome(1)
 
 
-async def _resume(app: App, queue: Queue, fields: QueryParams) -> Done:
-    await queue.resume()
-    return Done()
+async def _resume(form: Form) -> Answer:
+    await form.queue.resume()
+    return "resume", Outcome(1)
 
 
-async def _remove(app: App, queue: Queue, fields: QueryParams) -> Done:
-    if not await queue.remove():
-        raise ConfigurationError(await why_not_removed(app, queue))
-    return Done()
+async def _remove(form: Form) -> Answer:
+    if not await form.queue.remove():
+        raise ConfigurationError(await why_not_removed(form.app, form.queue))
+    return "remove", Outcome(1)
 
 
-ACTIONS = {
-    "retry": Handler(partial(_change_ticked, "retry"), "{} will run again."),
-    "cancel": Handler(partial(_change_ticked, "cancel"), "Cancelled {}."),
-    "delete": Handler(partial(_change_ticked, "delete"), "Deleted {}."),
-    "retry-workflow": Handler(_retry_workflow, "The workflow will resume."),
-    "retry-failed": Handler(partial(_change_matching, "retry"), "{} will run again."),
-    "cancel-all": Handler(partial(_change_matching, "cancel"), "Cancelled {}."),
-    "purge": Handler(partial(_change_matching, "delete"), "Deleted {}."),
-    "move": Handler(
-        partial(_change_matching, "move"),
-        "Moved {}.",
-        "stayed, for being active, keyed or part of a workflow, or for an id that is taken there",
-    ),
-    "pause": Handler(_pause, "Paused. Running jobs will finish."),
-    "resume": Handler(_resume, "Resumed."),
-    "remove": Handler(_remove, "Removed the queue."),
+async def _retry_workflow(form: Form) -> Answer:
+    job = form.queue.job(form.fields.get("id", ""))
+    if (await job.info()).state != form.fields.get("state"):
+        return "resume-workflow", Outcome(0)
+    return "resume-workflow", Outcome(
+        int(await job.retry(from_step=forms.whole_number(form.fields, "step")))
+    )
+
+
+ACTIONS: dict[str, Callable[[Form], Awaitable[Answer]]] = {
+    "retry": partial(_change_ticked, "retry"),
+    "cancel": partial(_change_ticked, "cancel"),
+    "skip": partial(_change_ticked, "skip"),
+    "delete": partial(_change_ticked, "delete"),
+    **{route: partial(_change_matching, verb) for verb, route in listing.BULK_ROUTES.items()},
+    "retry-workflow": _retry_workflow,
+    "pause": _pause,
+    "resume": _resume,
+    "remove": _remove,
 }

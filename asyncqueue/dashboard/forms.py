@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from datetime import datetime
 from urllib.parse import urlencode
 
 from starlette.datastructures import QueryParams
@@ -11,12 +13,24 @@ from asyncqueue.errors import ConfigurationError
 from asyncqueue.operations import parsing
 from asyncqueue.values.model import STATES, State
 
-FILTERS = ("task", "group", "where", "error")
+FILTERS = ("task", "group", "sequence", "where", "error")
+_OWN_PAGE = re.compile(r"\./[a-z]*(\?[!-~]*)?")
 
 
 def link(page: str, **query: object) -> str:
     given = {key: value for key, value in query.items() if value is not None}
     return f"./{page}?{urlencode(given)}" if given else f"./{page}"
+
+
+def back(query: QueryParams) -> str:
+    """The page that an action's address says it came from, if that is one of the dashboard's."""
+    page = query.get("back", "")
+    return page if _OWN_PAGE.fullmatch(page) else link("")
+
+
+def shown_at(fields: QueryParams) -> datetime:
+    """When the page that had this form read its jobs."""
+    return parsing.moment("before", fields.get("before", ""))
 
 
 def known_state(text: str) -> State:
@@ -40,6 +54,7 @@ def read_filters(texts: dict[str, str]) -> Filters:
     return Filters(
         task=texts.get("task"),
         group=texts.get("group"),
+        sequence=texts.get("sequence"),
         where=parsing.arguments([where]) if where else None,
         error=texts.get("error"),
     )

@@ -9,25 +9,25 @@ from starlette.datastructures import QueryParams
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 
-from asyncqueue.api.app import App, state_of
-from asyncqueue.api.queue import Filters, Queue, QueueInfo
-from asyncqueue.api.selection import Selection, Selector
+from asyncqueue.api.app import App
+from asyncqueue.api.queue import Queue, QueueInfo
+from asyncqueue.api.selector import Selector
 from asyncqueue.dashboard import forms
-from asyncqueue.dashboard.actions import BULK_VERBS
 from asyncqueue.dashboard.rendering import ROWS, Page
 from asyncqueue.errors import ConfigurationError
-from asyncqueue.operations import bulk, parsing
+from asyncqueue.operations import bulk, parsing, search
 from asyncqueue.operations.diagnosis import Diagnosis, diagnose_queue
-from asyncqueue.operations.lookup import UnknownName, read_each
+from asyncqueue.operations.lookup import UnknownName, entered, read_each
 from asyncqueue.operations.notices import store_notices
-from asyncqueue.stores.contract.store import BATCH
-from asyncqueue.values.model import FINISHED, JobInfo, JobPage, State
+from asyncqueue.values.model import FINISHED, State
 
+BULK_ROUTES: dict[bulk.Verb, str] = {
+    "retry": "retry-failed",
+    "cancel": "cancel-all",
+    "delete": "purge",
+    "move": "move",
+}
 _SAMPLE = 200
-_SEARCH_STEPS = 20
-"""How many reads a filtered page makes before it offers to go on."""
-_COUNTED_PAGES = 10
-"""A page that refreshes itself counts the matches among this many batches, and no more."""
 _MOST_TELLING: tuple[State, ...] = ("failed", "waiting", "active", "scheduled", "completed")
 
 
@@ -44,19 +44,21 @@ async def jobs(app: App, request: Request) -> Page | Response:
         return _choose_list(app, queues, query)
     state, names = forms.known_state(query["state"]), [info.name for info in queues]
     queue = app.queue(_as_known(query["queue"], names))
-    diagnosis = await diagnose_queue(queue, sample=_SAMPLE)
+    diagnosis = await diagnose_queue(app, queue)
     suggestions = await _suggestions(app, queue, state, diagnosis)
-    texts = _resolve(forms.filter_texts(query), suggestions)
+    texts = await _resolve(forms.filter_texts(query), suggestions, queue, state)
     filters, cursor = forms.read_filters(texts), query.get("cursor") or None
-    page = await _page(queue, state, filters, cursor)
+    page = await search.find_page(queue, state, filters, cursor, ROWS)
     # An empty store still has a page for the queue that its first job will go to.
     if queue.name not in (names or [app.queue().name]):
         raise UnknownName("queue", queue.name, names)
     if "confirm" in query:
-        return await _confirmation(app, queue, query, texts, names)
+        return await _confirmation(app, queue, query, texts)
     selector = Selector(states=(state,), **filters)
-    selection = Selection(state_of(app).client, queue.name, selector)
-    count = await selection.count(most_pages=_COUNTED_PAGES)
+    count, complete = len(page.jobs), not (cursor or page.cursor)
+    if not complete:
+        count, complete = await search.count_matches(app, queue, selector)
+    matches = bulk.describe(selector, count)
     # What slows the whole store matters here only while this queue has jobs running.
     info = diagnosis.info
     notices = await store_notices(app, info.at) if info.counts["active"] else []
@@ -68,7 +70,8 @@ async def jobs(app: App, request: Request) -> Page | Response:
         "now": info.at,
         "state": state,
         "filter": texts,
-        "matches": ("" if count.complete else "at least ") + bulk.describe(selector, count.jobs),
+        "matches": matches if complete else f"{matches} so far, in a search that stopped early",
+        "shown_at": max([info.at, *(entered(job) for job in page.jobs)]),
         "suggestions": suggestions,
         "cursor": cursor,
         "page": page,
@@ -76,21 +79,28 @@ async def jobs(app: App, request: Request) -> Page | Response:
     return Page("jobs", values)
 
 
-async def _confirmation(
-    app: App, queue: Queue, query: QueryParams, texts: dict[str, str], queues: Sequence[str]
-) -> Page:
-    route = query["confirm"]
-    if route not in BULK_VERBS:
-        raise ConfigurationError(f"unknown action; there are {', '.join(BULK_VERBS)}")
+async def _confirmation(app: App, queue: Queue, query: QueryParams, texts: dict[str, str]) -> Page:
+    verb = next((verb for verb, route in BULK_ROUTES.items() if route == query["confirm"]), None)
+    if verb is None:
+        raise ConfigurationError(f"unknown action; there are {', '.join(BULK_ROUTES.values())}")
     selector = Selector(states=forms.read_states(query), **forms.read_filters(texts))
-    action = bulk.BulkAction(verb=BULK_VERBS[route], queue=queue.name, selector=selector)
+    action = await bulk.BulkAction(verb=verb, queue=queue.name, selector=selector).counted(app)
     listing = forms.link("jobs", queue=queue.name, state=query["state"], **texts)
+    back = forms.link("") if query.get("from") == "overview" else listing
+    return await question(app, action, texts, back)
+
+
+async def question(
+    app: App, action: bulk.BulkAction, texts: dict[str, str], back: str, warning: str | None = None
+) -> Page:
+    """The form that agrees to a counted action. `warning` is about the queue that a move names."""
     values = {
-        "route": route,
-        "action": await action.counted(app),
+        "route": BULK_ROUTES[action.verb],
+        "action": action,
         "filter": texts,
-        "others": [name for name in queues if name != queue.name],
-        "back": forms.link("") if query.get("from") == "overview" else listing,
+        "others": [queue.name for queue in await app.queues() if queue.name != action.queue],
+        "back": back,
+        "warning": warning,
     }
     return Page("confirm", values, live=False)
 
@@ -117,36 +127,19 @@ async def _suggestions(app: App, queue: Queue, state: State, diagnosis: Diagnosi
     return Suggestions(sorted(tasks - {""}), sorted(groups - {""}))
 
 
-def _resolve(typed: dict[str, str], known: Suggestions) -> dict[str, str]:
+async def _resolve(
+    typed: dict[str, str], known: Suggestions, queue: Queue, state: State
+) -> dict[str, str]:
     """The filter with whole names, so that the list and an action on it mean the same jobs."""
     texts = {name: parsing.trim(text) for name, text in typed.items()}
     if "group" in typed:
         texts["group"] = _as_known(typed["group"], known.groups)
-    if "task" in typed:
+    if texts.get("task"):
         task = _as_known(typed["task"], known.tasks)
-        names = parsing.full_names(task, known.tasks) or [task]
-        if len(names) > 1:
-            raise ConfigurationError(f"{task!r} may be {' or '.join(names)}; give the whole name")
-        texts["task"] = names[0]
+        texts["task"] = await search.whole_task_name(task, known.tasks, [queue], [state])
     return {name: text for name, text in texts.items() if text}
 
 
 def _as_known(text: str, names: Iterable[str]) -> str:
     """A name may end in a space, but a pasted one more often does so by accident."""
     return text if text in names else parsing.trim(text)
-
-
-async def _page(queue: Queue, state: State, filters: Filters, cursor: str | None) -> JobPage:
-    found: list[JobInfo] = []
-    limit = ROWS
-    for _ in range(_SEARCH_STEPS):
-        page = await queue.page(
-            state, cursor=cursor, limit=limit, reverse=state in FINISHED, **filters
-        )
-        found += page.jobs
-        if (cursor := page.cursor) is None or len(found) >= ROWS:
-            break
-        # A store applies the limit before these two filters, so a rare match needs long reads.
-        sparse = not page.jobs and (filters.get("where") or filters.get("error"))
-        limit = BATCH if sparse else ROWS - len(found)
-    return JobPage(jobs=tuple(found), cursor=cursor)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import chain
@@ -13,13 +15,14 @@ from asyncqueue.api.app import App
 from asyncqueue.api.queue import Queue
 from asyncqueue.dashboard import charts, forms
 from asyncqueue.dashboard.rendering import ROWS, Page
+from asyncqueue.errors import JobNotFound
 from asyncqueue.operations.diagnosis import Diagnosis, Problem, diagnose_queue
 from asyncqueue.operations.lookup import UnknownName, choose_queues, find_job, read_each
 from asyncqueue.operations.notices import store_notices
 from asyncqueue.operations.tasks import all_task_figures, task_figures
-from asyncqueue.values.model import STATES, Sample
+from asyncqueue.values.model import STATES, JobInfo, Sample
 
-_SAMPLE = 50
+_ALERTS = 10
 _STEPS = 100
 
 
@@ -42,7 +45,7 @@ async def overview(app: App, request: Request) -> Page:
     span = _span(request)
 
     async def read(queue: Queue) -> Row:
-        diagnosis = await diagnose_queue(queue, sample=_SAMPLE)
+        diagnosis = await diagnose_queue(app, queue, thorough=False)
         samples = await queue.history(minutes=span.minutes)
         columns = charts.columns(samples, span, diagnosis.info.at)
         return Row(diagnosis, samples, charts.sparkline(columns))
@@ -52,15 +55,15 @@ async def overview(app: App, request: Request) -> Page:
     now = max((queue.at for queue in queues), default=datetime.now(UTC))
     chosen = await _chosen_queue(app, request)
     charted = (row.samples for row in rows if chosen in (None, row.diagnosis.info.name))
-    alerts = [
-        Alert(row.diagnosis, problem)
-        for row in rows
-        for problem in row.diagnosis.problems
-        if problem.level != "note"
-    ]
+    alerts = _alerts(row.diagnosis for row in rows)
+    # Only the alerts that are shown name an error, and only those are worth the longer read.
+    blaming = {alert.diagnosis.info.name for alert in alerts[:_ALERTS] if alert.problem.causes}
+    thorough = {name: await diagnose_queue(app, app.queue(name)) for name in blaming}
+    alerts = _alerts(thorough.get(row.diagnosis.info.name, row.diagnosis) for row in rows)
     values = {
         "rows": rows,
-        "alerts": sorted(alerts, key=_urgency),
+        "alerts": alerts[:_ALERTS],
+        "more_alerts": len(alerts) > _ALERTS,
         "notices": await store_notices(app, now),
         "now": now,
         "totals": {state: sum(queue.counts[state] for queue in queues) for state in STATES},
@@ -75,22 +78,35 @@ async def overview(app: App, request: Request) -> Page:
 
 async def job(app: App, request: Request) -> Page | Response:
     id, name = request.query_params.get("id", ""), request.query_params.get("queue")
-    found = await find_job([app.queue(name)] if name else await app.queues() or [app.queue()], id)
+    found = await _find(app, name, id)
     if len(found) > 1:
         return Page("found", {"jobs": found, "now": await _now(app)})
     (info,) = found
     if (info.queue, info.id) != (name, id):
-        return RedirectResponse(forms.link("job", queue=info.queue, id=info.id), 303)
+        was = name if name and name != info.queue else None
+        return RedirectResponse(forms.link("job", queue=info.queue, id=info.id, was=was), 303)
     steps = await app.queue(info.queue).job(info.id).steps()
     end = min(forms.whole_number(request.query_params, "until") or len(steps), len(steps))
     now = await _now(app)
     values = {
         "job": info,
+        "shown_at": now,
+        "sequence": info.blocks_sequence
+        and await app.queue(info.queue).sequence(info.sequence or ""),
+        "elsewhere": "was" in request.query_params,
         "now": now,
         "steps": charts.timeline(steps[max(0, end - _STEPS) : end], info.finished_at or now),
         "step_count": len(steps),
     }
     return Page("job", values)
+
+
+async def _find(app: App, queue: str | None, id: str) -> list[JobInfo]:
+    """A link names the queue that its job was in, and the job may have been moved since."""
+    if queue:
+        with suppress(JobNotFound):
+            return await find_job([app.queue(queue)], id)
+    return await find_job(await app.queues() or [app.queue(queue or "default")], id)
 
 
 async def tasks(app: App, request: Request) -> Page:
@@ -132,12 +148,23 @@ async def schedules(app: App, request: Request) -> Page:
     values = {
         "schedules": rest[:ROWS],
         "total": len(matching),
+        "failing": sum(schedule.error is not None for schedule in matching),
         "match": text,
         "after": after,
         "more": len(rest) > ROWS,
         "now": await _now(app),
     }
     return Page("schedules", values)
+
+
+def _alerts(diagnoses: Iterable[Diagnosis]) -> list[Alert]:
+    alerts = (
+        Alert(diagnosis, problem)
+        for diagnosis in diagnoses
+        for problem in diagnosis.problems
+        if problem.level != "note"
+    )
+    return sorted(alerts, key=_urgency)
 
 
 def _urgency(alert: Alert) -> tuple[bool, bool, int]:

@@ -15,14 +15,14 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
-from asyncqueue.dashboard import actions, forms
+from asyncqueue.dashboard import forms, reports
 from asyncqueue.operations import formats
 from asyncqueue.values.model import CRASHED
 
 STATIC = Path(__file__).with_name("static")
 ROWS = 50
 
-_TONES = {"error": "bad", "warning": "warn", "note": "quiet"}
+_TONES = {"error": "bad", "warning": "warn", "note": "quiet", "ok": "good"}
 _TOKEN = re.compile(
     r'(?P<key>"(?:[^"\\]|\\.)*+"(?=:))|(?P<text>"(?:[^"\\]|\\.)*+"?)|(?P<value>[\w.+-]+)|[^"\w.+-]+'
 )
@@ -54,7 +54,7 @@ def sentence(message: str) -> str:
 _FILTERS: list[Callable[..., object]] = [
     *(formats.awaited, formats.clip, formats.compact, formats.cron, formats.data),
     *(formats.duration, formats.limit, formats.number, formats.percent, formats.plural),
-    *(formats.relative, formats.timestamp, clock, sentence, tokens),
+    *(formats.first_line, formats.relative, formats.timestamp, clock, sentence, tokens),
 ]
 
 
@@ -79,13 +79,13 @@ class Renderer:
 
     def render(self, request: Request, page: Page) -> Response:
         given = request.query_params.multi_items()
-        query = [(name, value) for name, value in given if name not in actions.REPORT_FIELDS]
+        query = [(name, value) for name, value in given if name not in reports.FIELDS]
         here = forms.link(request.scope["path"].rpartition("/")[2])
         html = self._templates.get_template(f"{page.template}.html").render(
             page.values,
             section=page.template,
             here=f"{here}?{urlencode(query)}" if query else here,
             live=page.live and request.method == "GET" and page.status in (200, 503),
-            report=actions.report(request),
+            report=reports.read(request.query_params),
         )
         return HTMLResponse(html.encode(errors="replace"), page.status)

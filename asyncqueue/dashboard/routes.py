@@ -20,7 +20,7 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from asyncqueue import App, AsyncQueueError, ConfigurationError, JobNotFound, StoreError
-from asyncqueue.dashboard import actions, listing, pages
+from asyncqueue.dashboard import actions, forms, listing, pages
 from asyncqueue.dashboard.guard import Auth, Guard
 from asyncqueue.dashboard.rendering import STATIC, Page, Renderer
 from asyncqueue.operations.lookup import UnknownName
@@ -45,15 +45,15 @@ def create_dashboard(app: App, *, auth: Auth, read_only: bool = False) -> ASGIAp
         )
     renderer = Renderer(read_only=read_only)
 
-    def route(path: str, view: View, method: str = "GET") -> Route:
+    def route(path: str, view: View, *methods: str) -> Route:
         async def endpoint(request: Request) -> Response:
             answer = await view(app, request)
             return renderer.render(request, answer) if isinstance(answer, Page) else answer
 
-        return Route(path, endpoint, methods=[method])
+        return Route(path, endpoint, methods=["GET", *methods])
 
     async def explain(request: Request, error: Exception) -> Response:
-        return renderer.render(request, _problem(error))
+        return renderer.render(request, _problem(error, forms.back(request.query_params)))
 
     dashboard = Starlette(
         routes=[
@@ -85,7 +85,7 @@ async def _add_slash(scope: Scope, receive: Receive, send: Send) -> None:
     await RedirectResponse(f"./{quote(last)}/")(scope, receive, send)
 
 
-def _problem(error: Exception) -> Page:
+def _problem(error: Exception, back: str) -> Page:
     status, title = 400, "That can't be done"
     if isinstance(error, JobNotFound):
         status, title = 404, "No such job"
@@ -93,4 +93,4 @@ def _problem(error: Exception) -> Page:
         status, title = 404, f"No such {error.kind}"
     elif isinstance(error, StoreError):
         status, title = 503, "The store can't be used"
-    return Page("problem", {"title": title, "message": str(error)}, status)
+    return Page("problem", {"title": title, "message": str(error), "back": back}, status)

@@ -3,35 +3,73 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import datetime
 from typing import Literal
 
 from asyncqueue.api import transfer
 from asyncqueue.api.app import App, state_of
-from asyncqueue.api.selection import BULK_BATCH, UNFINISHED, OnProgress, Selection, Selector
-from asyncqueue.api.transfer import Transferred
-from asyncqueue.durable.control import outbox
+from asyncqueue.api.selection import (
+    BULK_BATCH,
+    UNFINISHED,
+    OnProgress,
+    Selection,
+    change_listed,
+)
+from asyncqueue.api.selector import Selector
 from asyncqueue.errors import ConfigurationError
 from asyncqueue.operations.formats import plural
+from asyncqueue.operations.lookup import entered, look_up
+from asyncqueue.stores.contract.store import Action
 from asyncqueue.values import checks
 from asyncqueue.values.model import CRASHED, STATES, State
 
-Verb = Literal["retry", "cancel", "delete", "move"]
+Verb = Literal["retry", "cancel", "delete", "skip", "move"]
 
 _INACTIVE = tuple(state for state in STATES if state != "active")
 FITTING_STATES: dict[Verb, tuple[State, ...]] = {
     "retry": ("failed", "cancelled", "scheduled"),
     "cancel": UNFINISHED,
     "delete": _INACTIVE,
+    "skip": ("failed",),
     "move": STATES,
 }
 PAST_TENSE: dict[Verb, str] = {
     "retry": "retried",
     "cancel": "cancelled",
     "delete": "deleted",
+    "skip": "skipped",
     "move": "moved",
 }
+_WHY_REFUSED: dict[Verb, str] = {
+    "retry": "a workflow may need a step to go back to, and a job of a key or a sequence its turn",
+    "skip": "only a failed job that holds up a sequence can be skipped",
+    "move": "a job that is active, has a key or a sequence, or is part of a workflow can't move, "
+    "nor can one whose id the other queue has",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """What became of the jobs that an action was asked for."""
+
+    changed: int
+    refused: int = 0
+    """They are still as they were shown, but the action doesn't apply to them."""
+    stale: int = 0
+    """They had left the state in which they were shown."""
+    reasons: Mapping[str, int] = field(default_factory=dict)
+    """The refused ones by reason, where the store gave reasons."""
+
+    def exceptions(self, verb: Verb) -> list[str]:
+        """A sentence for each kind of job that was left alone."""
+        why = _WHY_REFUSED.get(verb, "the store refused")
+        reasons = self.reasons or ({why: self.refused} if self.refused else {})
+        said = [f"{plural(count, 'job')} stayed: {reason}." for reason, count in reasons.items()]
+        if self.stale:
+            said.append(f"{plural(self.stale, 'job')} had changed in the meantime.")
+        return said
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -45,6 +83,8 @@ class BulkAction:
     """How many jobs were counted, at the selector's `before`."""
     crashes: int = 0
     """How many jobs a retry leaves out, because they crashed their workers."""
+    force: bool = False
+    """Whether a cancel ends workflows at once, without their clean-up."""
 
     def __post_init__(self) -> None:
         fitting = FITTING_STATES[self.verb]
@@ -62,42 +102,79 @@ class BulkAction:
         return self.verb == "retry" and not named
 
     async def counted(self, app: App) -> BulkAction:
-        """This action, confined to the jobs that match now."""
-        info = await app.queue(self.queue).info()
-        selector = replace(self.selector, before=info.at)
-        if self.selector == Selector(states=selector.states) and not self.spares_crashes:
-            count = sum(info.counts[state] for state in selector.states)
-            return replace(self, selector=selector, count=count)
+        """This action, confined to the jobs that match now, while they keep their state."""
+        selection = Selection(state_of(app), self.queue, self.selector)
+        if not self.spares_crashes:
+            found = await selection.count()
+            return replace(self, selector=replace(self.selector, before=found.at), count=found.jobs)
+        selector = replace(self.selector, before=(await app.queue(self.queue).info()).at)
         count = crashes = 0
-        selection = Selection(state_of(app).client, self.queue, selector)
-        async for page in selection.pages(size=BULK_BATCH):
+        async for page in Selection(state_of(app), self.queue, selector).pages(size=BULK_BATCH):
             count += len(page)
-            if self.spares_crashes:
-                crashes += sum(job.errors[-1].type == CRASHED for job in page if job.errors)
+            crashes += sum(job.errors[-1].type == CRASHED for job in page if job.errors)
         return replace(self, selector=selector, count=count - crashes, crashes=crashes)
 
-    async def run(self, app: App, progress: OnProgress | None = None) -> Transferred:
-        client = state_of(app).client
+    def unconfirmed(self) -> BulkAction:
+        """Nobody saw the count, so a cancel may follow its jobs from one state to the next."""
+        if self.verb != "cancel":
+            return self
+        return replace(self, selector=replace(self.selector, before=None), count=None)
+
+    async def run(self, app: App, progress: OnProgress | None = None) -> Outcome:
+        state, most = state_of(app), self.count
         selector = replace(self.selector, skip_crashes=self.spares_crashes)
-        # A job that changes state during a count over several states may be missed by it.
-        most = self.count if len(selector.states) == 1 else None
         if self.verb == "move":
             to = checks.name("the queue to move to", self.to)
-            return await transfer.move(
-                client, self.queue, to, selector, most=most, progress=progress
+            moved = await transfer.move(
+                state, self.queue, to, selector, most=most, progress=progress
             )
-        selection = Selection(client, self.queue, selector)
-        return Transferred(await selection.apply(self.verb, most=most, progress=progress))
+            reasons = {why: n for why, n in moved.skipped.items() if why != transfer.CHANGED}
+            return _outcome(most, moved, sum(reasons.values()), reasons)
+        selection = Selection(state, self.queue, selector)
+        changed = await selection.apply(self.verb, most=most, progress=progress, force=self.force)
+        refused = 0
+        if self.verb in _WHY_REFUSED and changed < (most or 0):
+            refused = (await selection.count()).jobs
+        return _outcome(most, changed, refused)
 
-    async def finish_earlier_moves(self, app: App) -> None:
-        """A move that was killed in its last batch left jobs in transit, and none to count."""
-        await outbox.deliver(state_of(app).client, self.queue)
+    @property
+    def jobs(self) -> str:
+        return describe(self.selector, self.count or 0)
 
     def __str__(self) -> str:
         """Such as `Cancel 3 waiting jobs of group 'eu' in mail`."""
         place = f"{'from' if self.verb in ('delete', 'move') else 'in'} {self.queue}"
         to = f" to {self.to}" if self.to else ""
-        return f"{self.verb.capitalize()} {describe(self.selector, self.count or 0)} {place}{to}"
+        return f"{self.verb.capitalize()} {self.jobs} {place}{to}"
+
+
+async def change_shown(
+    app: App,
+    queue: str,
+    action: Action,
+    ids: Sequence[str],
+    *,
+    state: State,
+    at: datetime,
+    force: bool = False,
+) -> Outcome:
+    """Act on those of these jobs that have been in `state` ever since they were shown, `at`."""
+    changed = await change_listed(
+        state_of(app), queue, action, ids, only=state, before=at, force=force
+    )
+    refused = 0
+    if action in _WHY_REFUSED and changed < len(ids):
+        jobs = await look_up(app, queue, ids)
+        refused = sum(job.state == state and entered(job) <= at for job in jobs.values())
+    return _outcome(len(ids), changed, refused)
+
+
+def _outcome(
+    asked: int | None, changed: int, refused: int, reasons: Mapping[str, int] | None = None
+) -> Outcome:
+    left = refused if asked is None else max(asked - changed, 0)
+    refused = min(refused, left)
+    return Outcome(int(changed), refused, left - refused, reasons or {})
 
 
 def states_in_words(states: Sequence[State]) -> str:
@@ -108,7 +185,11 @@ def states_in_words(states: Sequence[State]) -> str:
 
 def describe(selector: Selector, count: int) -> str:
     """Such as `3 failed jobs of tasks.send with order=7`."""
-    owners = [selector.task, selector.group and f"group {selector.group!r}"]
+    owners = [
+        selector.task,
+        selector.group and f"group {selector.group!r}",
+        selector.sequence and f"sequence {selector.sequence!r}",
+    ]
     traits = [
         *(
             f"{name}={json.dumps(value, ensure_ascii=False)}"

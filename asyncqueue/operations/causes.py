@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
@@ -32,7 +33,11 @@ class Cause:
 
 
 def group_by_cause(jobs: Iterable[JobInfo]) -> list[Cause]:
-    """The commonest first. Jobs without an error are left out."""
+    """The commonest error of the task with the most jobs, and then the others by their counts.
+
+    A task whose every message differs would otherwise rank below one that fails far less often.
+    Jobs without an error are left out.
+    """
     alike: dict[tuple[str, str, str], list[Cause]] = {}
     for job in jobs:
         if error := job.error:
@@ -41,4 +46,9 @@ def group_by_cause(jobs: Iterable[JobInfo]) -> list[Cause]:
             cause = Cause(count=1, example=job, type=error.type, message=message)
             alike.setdefault(key, []).append(cause)
     causes = [replace(each[0], count=len(each)) for each in alike.values()]
-    return sorted(causes, key=lambda cause: -cause.count)
+    jobs_of: Counter[str] = Counter()
+    for cause in causes:
+        jobs_of[cause.example.task] += cause.count
+    causes.sort(key=lambda cause: -cause.count)
+    first = max(causes, key=lambda cause: jobs_of[cause.example.task], default=None)
+    return sorted(causes, key=lambda cause: cause is not first)

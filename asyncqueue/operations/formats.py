@@ -8,7 +8,7 @@ from datetime import datetime
 from asyncqueue.values import checks
 from asyncqueue.values.cron import Cron
 from asyncqueue.values.limits import Limit
-from asyncqueue.values.model import Progress, WaitingFor
+from asyncqueue.values.model import AttemptError, Progress, WaitingFor
 
 _UNITS = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))
 _AWAITED = {
@@ -17,6 +17,7 @@ _AWAITED = {
     "children": "child jobs of {}",
     "retry": "the next attempt of the step {}",
     "key": "the running job with the key {!r}",
+    "sequence": "its turn in the sequence {!r}",
 }
 
 
@@ -92,6 +93,10 @@ def awaited(waiting_for: WaitingFor) -> str:
 
 def clip(text: str, most: int) -> str:
     return text if len(text) <= most else f"{text[:most]}…"
+
+
+def first_line(error: AttemptError, most: int = 120) -> str:
+    return clip(str(error).strip().partition("\n")[0], most)
 
 
 def data(value: object, most: int = 20_000, indent: int | None = 2) -> str:

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
+from datetime import datetime
 from functools import partial
+from operator import methodcaller
 from typing import TypeVar
 
-from asyncqueue.api.app import App
+from asyncqueue.api.app import App, state_of
 from asyncqueue.api.queue import Queue
+from asyncqueue.api.reading import describe
+from asyncqueue.client.batching import batches
 from asyncqueue.errors import ConfigurationError, JobNotFound
 from asyncqueue.operations import parsing
 from asyncqueue.values import checks
@@ -56,6 +60,28 @@ async def find_job(queues: Sequence[Queue], id: str) -> list[JobInfo]:
             return found
     where = f"queue {queues[0].name!r}" if len(queues) == 1 else "any queue"
     raise JobNotFound(f"no job {trimmed!r} in {where}; it may have been deleted or pruned")
+
+
+async def look_up(app: App, queue: str, ids: Sequence[str]) -> dict[str, JobInfo]:
+    """Those of these jobs that exist, as a listing shows them."""
+    found = {}
+    for some in batches(ids, lambda _: 0):
+        jobs = await state_of(app).client.ask(methodcaller("find", queue, some, bodies=False))
+        found |= {id: describe(queue, job) for id, job in zip(some, jobs, strict=True) if job}
+    return found
+
+
+def entered(job: JobInfo) -> datetime:
+    """When the job entered its present state."""
+    return job.since or job.enqueued_at
+
+
+async def why_unserved(app: App, name: str) -> str | None:
+    """A warning about a queue that jobs are about to be sent to; None if a worker serves it."""
+    known = [queue.name for queue in await app.queues()]
+    if name not in known:
+        return f"queue {name!r} is new, and no worker serves it{parsing.suggest(name, known)}"
+    return None if (await app.queue(name).info()).workers else f"no worker serves queue {name!r}"
 
 
 async def _look(id: str, queue: Queue) -> JobInfo | None:

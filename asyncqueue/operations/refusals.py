@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from asyncqueue.api.app import App
-from asyncqueue.api.job import Job
 from asyncqueue.api.queue import Queue
-from asyncqueue.operations.formats import plural
+from asyncqueue.operations.formats import awaited, plural
 from asyncqueue.values.model import JobInfo
 
+NEEDS_A_STEP = "steps ran after it stopped, so choose the step to go back to"
 
-async def why_not_retried(job: Job[Any], info: JobInfo) -> str | None:
+
+async def why_refused(app: App, verb: str, job: JobInfo) -> str | None:
     """None if the job's state is reason enough."""
-    if info.state not in ("failed", "cancelled", "scheduled"):
+    if verb == "skip":
+        return "it holds up no sequence"
+    if verb != "retry" or job.state not in ("failed", "cancelled", "scheduled"):
         return None
-    if info.state != "scheduled" and await job.steps():
-        return "steps ran after its failure, so choose the step to resume from (--from-step)"
-    if info.key is not None:
-        return f"another job has its key {info.key!r}"
-    return None
+    if job.waiting_for:
+        return f"it is waiting for {awaited(job.waiting_for)}"
+    if await app.queue(job.queue).job(job.id).steps():
+        return NEEDS_A_STEP
+    return None if job.key is None else f"another job has its key {job.key!r}"
 
 
 async def why_not_removed(app: App, queue: Queue) -> str:

@@ -110,7 +110,7 @@ async def test_move_asks_first_and_reports_what_stayed(app, cli):
     assert "Move 3 jobs of a from default to slow" in cli(*words, check=False).err
     moved = cli(*words, "--yes")
     assert moved.out == "Moved 2 jobs from default to slow.\n"
-    assert moved.err == "Skipped 1 job: the id is taken.\n"
+    assert moved.err == "warning: no worker serves queue 'slow'\n1 job stayed: the id is taken.\n"
     assert await ids_in(app.queue("slow")) == ["x", "w", "y"]
 
 

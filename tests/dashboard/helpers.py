@@ -31,17 +31,37 @@ def links(response, pattern=""):
     return [link for link in found if pattern in link]
 
 
+def form(page, action):
+    """The address and the hidden fields of the page's first form that posts to `action`."""
+    pattern = rf'<form[^>]* action="(\./{action}\?[^"]*)".*?</form>'
+    found = re.search(pattern, page.text, re.DOTALL)
+    assert found, f"no form for {action} in: {text(page)}"
+    fields = {}
+    for name, value in re.findall(r'type="hidden" name="(\w+)" value="([^"]*)"', found[0]):
+        fields.setdefault(name, []).append(html.unescape(value))
+    return html.unescape(found[1]), fields
+
+
+async def press(web, page, action, **more):
+    """Send one of a page's forms, however old the page is by now."""
+    address, fields = form(page, action)
+    return await web.post(address, data={**fields, **more})
+
+
 async def confirm(web, action, **fields):
     """Ask for a bulk action. Returns the question, and a function that agrees to it."""
     page = await web.get("jobs", params={"queue": "default", "confirm": action, **fields})
-    form = {}
-    for name, value in re.findall(r'type="hidden" name="(\w+)" value="([^"]*)"', page.text):
-        form.setdefault(name, []).append(html.unescape(value))
 
     async def agree(**more):
-        return text(await web.post(action, data={**form, **more}))
+        return text(await press(web, page, action, **more))
 
     return text(page), agree
+
+
+async def shown(app, state, **fields):
+    """The fields of a form on a page that has just listed jobs in `state`."""
+    now = (await app.queue().info()).at
+    return {"queue": "default", "state": state, "before": now.isoformat(), **fields}
 
 
 @contextlib.asynccontextmanager

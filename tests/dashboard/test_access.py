@@ -100,8 +100,18 @@ async def test_changes_come_only_from_the_dashboards_own_pages(app, headers, acc
 @pytest.mark.parametrize("back", ["//other.test", "http://other.test/", "./../x", "./\r\nx: y"])
 async def test_a_change_leads_back_only_into_the_dashboard(app, back):
     web = client(create_dashboard(app, auth=anyone))
-    answer = await web.post("pause", data={"queue": "q", "back": back}, follow_redirects=False)
+    answer = await web.post(
+        "pause", params={"back": back}, data={"queue": "q"}, follow_redirects=False
+    )
     assert answer.headers["location"] == "./?did=pause&n=1"
+
+
+async def test_a_change_that_comes_back_from_a_login_as_a_get_leads_to_its_page(app):
+    web = client(create_dashboard(app, auth=anyone))
+    answer = await web.get("pause?back=./workers&queue=q")
+    assert answer.url.path == "/workers"
+    assert 'id="refusal" role="alert"' in answer.text and "Nothing changed" in text(answer)
+    assert not (await app.queue("q").info()).paused
 
 
 def mounted(site):
@@ -131,13 +141,13 @@ async def test_every_link_works_under_a_path(app, place):
     pending, seen = [start], set()
     while pending:
         page = pending.pop()
-        assert page.status_code in (200, 405), page.url
+        assert page.status_code == 200, page.url
         assert str(page.url).startswith(f"{root}/")
         for link in set(links(page)) - seen - {"./job"}:
             seen.add(link)
             pending.append(await web.get(page.url.join(link)))
     assert {"./job?queue=default&id=x", "./static/dashboard.js"} <= seen
-    answer = await web.post(f"{root}/pause", data={"queue": "q", "back": "./workers"})
+    answer = await web.post(f"{root}/pause?back=./workers", data={"queue": "q"})
     assert answer.url == f"{root}/workers?did=pause&n=1"
 
 

@@ -10,7 +10,7 @@ from asyncqueue import App, Cron, Fail, Limit, Retry, Snooze, Worker, current_jo
 from asyncqueue.dashboard import create_dashboard
 from asyncqueue.stores.sql.dialects import postgres
 from asyncqueue.testing import Harness
-from tests.dashboard.helpers import anyone, client, links, text
+from tests.dashboard.helpers import anyone, client, confirm, links, press, shown, text
 from tests.support import Proxy, eventually
 
 ODD_NAMES = ["a/b", "..", "?x=1&y#z", "{x}%2F+", " é ", "<i>\"'"]
@@ -80,7 +80,7 @@ async def test_a_running_job_shows_its_progress_and_worker_and_can_be_cancelled(
         workers = text(await web.get("workers"))
         assert worker.id in workers
         assert "1 of 7 slots" in workers
-        answer = await web.post("cancel", data={"queue": "default", "id": job.id})
+        answer = await web.post("cancel", data=await shown(app, "active", id=job.id))
         assert "Cancelled 1 job." in text(answer)
         await eventually(stopped.is_set)
 
@@ -93,7 +93,7 @@ async def test_any_name_and_id_can_be_listed_found_and_changed(app, web):
         followed = await web.get(links(listing, "./job?")[0])
         assert followed.status_code == 200
         assert (await web.get("job", params={"id": name})).url == followed.url
-        await web.post("cancel", data={"queue": name, "id": name})
+        await press(web, followed, "cancel")
         assert (await job.info()).state == "cancelled"
 
 
@@ -110,6 +110,56 @@ async def test_pages_cover_a_list_once_and_a_filter_reaches_past_other_tasks(app
     assert ids(await web.get("jobs?queue=default&state=waiting&task=rare")) == ["last"]
 
 
+@pytest.mark.stores("memory", "redis")
+async def test_a_task_is_found_and_counted_by_its_short_name_behind_a_flood(app, web):
+    await app.enqueue_many([app.call("flood")] * 5500)
+    await app.enqueue_many(app.call("shop.rare", id=f"rare-{n}") for n in range(3))
+    page = await web.get("jobs?queue=default&state=waiting&task=rare")
+    assert ids(page) == ["rare-0", "rare-1", "rare-2"]
+    assert "3 waiting jobs of shop.rare" in text(page) and "so far" not in text(page)
+    page = await web.get("jobs?queue=default&state=waiting&task=flood")
+    assert len(ids(page)) == 50 and "5,500 waiting jobs of flood" in text(page)
+
+
+@pytest.mark.stores("memory")
+async def test_the_overview_blames_the_task_that_fails_most(app, web):
+    @app.task(name="often")
+    async def often(n: int) -> None:
+        raise Fail(f"no user {chr(97 + n % 26)}{chr(97 + n // 26)}")
+
+    @app.task(name="seldom")
+    async def seldom() -> None:
+        raise Fail("declined")
+
+    for calls in (map(often.call, range(200)), [seldom.call()] * 60):
+        await app.enqueue_many(calls)
+        await Worker(app, log_jobs=False).run(burst=True)
+    overview = text(await web.get(""))
+    assert "often (200 of them)" in overview and "seldom" not in overview
+    assert "default Failed jobs" in overview and "Idle" not in overview
+
+
+@pytest.mark.stores("memory")
+async def test_a_schedule_whose_every_run_fails_needs_attention_until_one_completes(app, web):
+    broken = True
+
+    @app.cron(every=60, name="report", retry=Retry(base=3600))
+    async def report() -> None:
+        if broken:
+            raise OSError("disk full")
+
+    with Harness(app) as harness:
+        await harness.drain()
+        for _ in range(3):
+            await harness.advance(60)
+        overview = text(await web.get(""))
+        assert "default has a failing schedule" in overview and "OSError: disk full" in overview
+        assert "report Failing OSError disk full" in text(await web.get("schedules"))
+        broken = False
+        await harness.advance(60)
+        assert "ailing" not in text(await web.get("schedules"))
+
+
 async def test_dead_letters_are_replayed_or_deleted_singly_by_task_or_all(app, web, charge):
     @app.task(name="other")
     async def other() -> None:
@@ -118,20 +168,25 @@ async def test_dead_letters_are_replayed_or_deleted_singly_by_task_or_all(app, w
     jobs = await app.enqueue_many([*(charge.call(n) for n in range(6)), other.call(), other.call()])
     await Worker(app).run(burst=True)
 
-    async def post(action, **fields):
-        answer = await web.post(action, data={"queue": "default", **fields})
+    async def waiting_and_failed():
         counts = await app.queue().counts()
-        return text(answer), (counts["waiting"], counts["failed"])
+        return counts["waiting"], counts["failed"]
 
-    said, counts = await post("retry", id=[jobs[0].id, jobs[1].id, "gone"])
-    assert "2 jobs will run again." in said
-    assert counts == (2, 6)
-    # From an old page: the first of these has been replayed since, and must survive.
-    assert (await post("delete", id=[jobs[0].id, jobs[2].id], state="failed"))[1] == (2, 5)
-    assert (await post("retry-failed", task="other"))[1] == (4, 3)
-    assert (await post("purge", state="waiting", task="other"))[1] == (2, 3)
-    assert (await post("retry-failed"))[1] == (5, 0)
-    assert "Nothing changed" in (await post("retry-failed"))[0]
+    old_page = await shown(app, "failed")
+    said = await web.post("retry", data={**old_page, "id": [jobs[0].id, jobs[1].id, "gone"]})
+    assert "2 jobs will run again. 1 job had changed in the meantime." in text(said)
+    # The first of these has been replayed since, and must survive.
+    await web.post("delete", data={**old_page, "id": [jobs[0].id, jobs[2].id]})
+    assert await waiting_and_failed() == (2, 5)
+    for action, filters, counts in [
+        ("retry-failed", {"state": "failed", "task": "other"}, (4, 3)),
+        ("purge", {"state": "waiting", "task": "other"}, (2, 3)),
+        ("retry-failed", {"state": "failed"}, (5, 0)),
+    ]:
+        _, agree = await confirm(web, action, **filters)
+        await agree()
+        assert await waiting_and_failed() == counts
+    assert "Nothing changed" in await agree()
 
 
 async def test_a_queue_is_paused_and_resumed(app, web):
@@ -203,7 +258,6 @@ async def test_bad_requests_are_explained(web):
         ("task?name=nosuch", 404, "No such task"),
         ("jobs?queue=q&state=failed&where=order", 400, "NAME=VALUE"),
         ("nowhere", 404, "Not Found"),
-        ("pause?queue=q", 405, "Not Allowed"),
     ]:
         page = await web.get(link)
         assert (page.status_code, words in text(page)) == (status, True), link

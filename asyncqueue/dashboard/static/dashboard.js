@@ -21,6 +21,10 @@
     localStorage.setItem(THEME, root.dataset.theme);
   }
 
+  // A form's `id` property is its field of that name, so these are read as attributes.
+  const keyOf = (node) =>
+    `${node.nodeName} ${node.getAttribute?.("id") ?? node.getAttribute?.("data-key") ?? ""}`;
+
   // Change only what differs, so that focus, scrolling, typing and open tracebacks stay.
   function patch(old, fresh) {
     if (old.nodeType !== Node.ELEMENT_NODE) {
@@ -29,18 +33,41 @@
     }
     for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
       const value = fresh.getAttribute(name);
-      if (name === "open" || value === old.getAttribute(name)) continue;
+      if (name === "open" || name === "tabindex" || value === old.getAttribute(name)) continue;
       if (value === null) old.removeAttribute(name);
       else old.setAttribute(name, value);
     }
-    const children = [...fresh.childNodes];
-    children.forEach((child, index) => {
-      const mine = old.childNodes[index];
-      if (!mine) old.append(child);
-      else if (mine.nodeName === child.nodeName && mine.id === child.id) patch(mine, child);
-      else mine.replaceWith(child);
+    patchChildren(old, fresh);
+  }
+
+  // Each node is paired with the old one that has its key, wherever in the list that has gone.
+  function patchChildren(old, fresh) {
+    const unused = new Map([...old.childNodes].map((node) => [keyOf(node), []]));
+    for (const node of old.childNodes) unused.get(keyOf(node)).push(node);
+    const wanted = [...fresh.childNodes].map((child) => {
+      const mine = unused.get(keyOf(child))?.shift();
+      if (mine) patch(mine, child);
+      return mine ?? child;
     });
-    while (old.childNodes.length > children.length) old.lastChild.remove();
+    for (const node of [...unused.values()].flat()) node.remove();
+    let next = old.firstChild;
+    for (const node of wanted) {
+      if (node === next) next = next.nextSibling;
+      else old.insertBefore(node, next);
+    }
+  }
+
+  // Moving an element takes its focus away. If it has gone, the nearest thing around it gets that.
+  function keepingFocus(change) {
+    const around = [];
+    for (let node = document.activeElement; node?.closest("main"); node = node.parentElement) {
+      around.push(node);
+    }
+    change();
+    const nearest = around.find((node) => node.isConnected);
+    if (!nearest || nearest === document.activeElement) return;
+    if (nearest.tabIndex < 0) nearest.tabIndex = -1;
+    nearest.focus({ preventScroll: true });
   }
 
   let paused = false;
@@ -77,7 +104,7 @@
   async function load() {
     const page = await fetchPage(location.href, { signal: AbortSignal.timeout(30000) });
     if (!busy()) {
-      patch(one("main"), one("main", page));
+      keepingFocus(() => patch(one("main"), one("main", page)));
       document.title = page.title;
     }
   }
@@ -101,7 +128,7 @@
     const button = event.submitter;
     if (button?.name === "confirm") {
       event.preventDefault();
-      askWithCount(form, button);
+      askServer(form, button);
     } else if (button?.dataset.confirm && one("#confirm").returnValue !== "yes") {
       event.preventDefault();
       ask(form, button);
@@ -126,8 +153,8 @@
     dialog.showModal();
   }
 
-  // The server counts what the filter matches now, and its form acts on those jobs alone.
-  async function askWithCount(form, button) {
+  // The server words this question from what it reads now, and its form acts on that alone.
+  async function askServer(form, button) {
     const url = `${form.getAttribute("action")}?${new URLSearchParams(new FormData(form, button))}`;
     leaving = true;
     button.setAttribute("aria-busy", "true");
@@ -166,10 +193,9 @@
     one("#reading")?.remove();
     if (!target.dataset?.reading) return;
     const tip = document.body.appendChild(document.createElement("div"));
-    const time = new Date(target.dataset.at).toLocaleTimeString([], { timeStyle: "short" });
     const column = target.getBoundingClientRect();
     tip.id = "reading";
-    tip.textContent = `${time} · ${target.dataset.reading}`;
+    tip.textContent = target.dataset.reading;
     const left = Math.min(column.x - tip.offsetWidth / 2, root.clientWidth - tip.offsetWidth - 8);
     tip.style.left = `${Math.max(8, left)}px`;
     tip.style.top = `${scrollY + column.y - tip.offsetHeight - 4}px`;
@@ -188,7 +214,7 @@
     }
     if (!document.body.dataset.here) return;
     // An action's report is shown once, not again on a reload or from a shared link.
-    if (one("#report")) history.replaceState(null, "", document.body.dataset.here);
+    if (one("#report, #refusal")) history.replaceState(null, "", document.body.dataset.here);
     one("#pulse").hidden = false;
     one("#pulse").onclick = () => {
       paused = !paused;
