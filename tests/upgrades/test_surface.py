@@ -10,6 +10,7 @@ import pytest
 from tests.support.programs import ROOT
 
 ANNOUNCED = {
+    "asyncqueue.App takes prefix differently",
     "await asyncqueue.App.migrate has lost finish",
     *(f"asyncqueue migrate {flag} is gone" for flag in ("--finish", "--yes", "-y")),
 }

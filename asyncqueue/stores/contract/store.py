@@ -530,6 +530,6 @@ class Store(ABC):
 
 def _no_transactions() -> ConfigurationError:
     return ConfigurationError(
-        "tx= needs a SQL store: Redis can't take part in a database transaction. Enqueue after "
-        "the commit, or point the app at the database itself"
+        "tx= needs a SQL store: Redis can't take part in a database transaction. Point the app at "
+        "the database itself; or enqueue after the commit, and make handlers safe to repeat"
     )
