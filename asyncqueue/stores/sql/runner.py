@@ -4,23 +4,16 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from functools import partial
 from time import monotonic
 
 from asyncqueue.errors import StoreUnavailable
-from asyncqueue.stores.contract.records import (
-    StoreFormat,
-)
-from asyncqueue.stores.contract.store import (
-    FORMAT,
-    Listener,
-    Store,
-)
+from asyncqueue.stores.contract.store import Listener, Store
 from asyncqueue.stores.sql.dialects.base import RowLocked, T, Work
 from asyncqueue.stores.sql.engines.base import Engine, MissingSchema, Mode
+from asyncqueue.stores.sql.notifications.subscribers import Subscribers
 from asyncqueue.stores.sql.schema import migrations
 from asyncqueue.stores.sql.schema.tables import key_of
-from asyncqueue.stores.sql.signals.subscribers import Subscribers
+from asyncqueue.stores.sql.schema.version import FORMAT
 from asyncqueue.values.backoff import backoff
 
 SHORT_WAIT, LONG_WAIT = 1, 6
@@ -36,7 +29,7 @@ class Runner(Store):
         self._migrating = asyncio.Lock()
         self._closed = False
         self._subscribers: Subscribers | None = None
-        self._signalling: asyncio.Task[None] | None = None
+        self._notifying: asyncio.Task[None] | None = None
 
     async def run(self, work: Work[T], mode: Mode = "write") -> T:
         if not self._ready:
@@ -49,11 +42,10 @@ class Runner(Store):
 
     async def _get_ready(self) -> None:
         # Looking first spares the usual start both the lock and the right to change a schema.
-        check = partial(migrations.is_current, required=not self._may_migrate)
-        if not await self._send(check, "read"):
+        if not await self._send(migrations.is_current, "read"):
             async with self._migrating:
                 if not self._ready:
-                    await self.migrate()
+                    await self._migrate(forced=False, may_change_tables=self._may_migrate)
                 self._ready = True
         self._ready = True
 
@@ -90,15 +82,22 @@ class Runner(Store):
     def listen(self, queue: str, listener: Listener, *, worker: str = "") -> Callable[[], None]:
         if self._subscribers is None:
             self._subscribers = Subscribers()
-        if self._signalling is None and not self._closed:
-            self._signalling = asyncio.create_task(
-                self._engine.signal(self._subscribers, self._read), name="asyncqueue-sql-signals"
+        if self._notifying is None and not self._closed:
+            self._notifying = asyncio.create_task(
+                self._engine.notify(self._subscribers, self._read),
+                name="asyncqueue-sql-notifications",
             )
         return self._subscribers.add(key_of(queue), listener, worker)
 
-    async def migrate(self, *, finish: bool = False) -> int:
+    async def migrate(self) -> int:
+        await self._migrate(forced=True, may_change_tables=True)
+        return FORMAT
+
+    async def _migrate(self, *, forced: bool, may_change_tables: bool) -> None:
+        migration = migrations.Migration(forced=forced, may_change_tables=may_change_tables)
+
         def advance(again: bool) -> Awaitable[bool]:
-            return self._send(migrations.advance, "schema")
+            return self._send(migration.advance, "schema")
 
         try:
             while not await self._outwait(advance, LONG_WAIT):
@@ -108,19 +107,13 @@ class Runner(Store):
                 f"{self._description}: the upgrade of the asyncqueue schema has to wait for a "
                 "transaction that is using its tables, such as a backup; it goes on once that ends"
             ) from None
-        if finish:
-            await self._send(migrations.finish, "schema")
-        return (await self.format()).current
-
-    async def format(self) -> StoreFormat:
-        return await self._send(migrations.read_format, "read") or StoreFormat(FORMAT, FORMAT)
 
     async def close(self) -> None:
         self._closed = True
-        signalling, self._signalling = self._signalling, None
+        notifying, self._notifying = self._notifying, None
         try:
-            if signalling is not None:
-                signalling.cancel()
-                await asyncio.wait([signalling])
+            if notifying is not None:
+                notifying.cancel()
+                await asyncio.wait([notifying])
         finally:
             await self._engine.close()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from abc import abstractmethod
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from functools import partial
 from itertools import islice
 from time import monotonic
@@ -14,9 +14,9 @@ from asyncqueue.stores.contract.journal import (
     Append,
     Appended,
     Ending,
-    Handover,
     JournalPage,
     JournalRead,
+    JournalWrite,
 )
 from asyncqueue.stores.contract.records import (
     Added,
@@ -25,8 +25,10 @@ from asyncqueue.stores.contract.records import (
     ExchangeResult,
     GroupState,
     NewJob,
+    Outcome,
     QueueState,
     ScheduleWrite,
+    SequenceState,
     StoredJob,
     StoredSchedule,
     TaskStats,
@@ -37,36 +39,42 @@ from asyncqueue.stores.contract.store import (
     Action,
     Backend,
     BlockingWrites,
+    Moved,
     Store,
     StoreOptions,
 )
 from asyncqueue.stores.contract.transfer import JobCopy
-from asyncqueue.stores.sql.dialects.base import Connection, Dialect, RowLocked, Work, drive
+from asyncqueue.stores.sql.dialects.base import Connection, Dialect, RowLocked, T, Work, drive
 from asyncqueue.stores.sql.engines.base import Engine
 from asyncqueue.stores.sql.engines.caller import CallerConnection, wrap_connection
 from asyncqueue.stores.sql.runner import LONG_WAIT, SHORT_WAIT, Runner
 from asyncqueue.stores.sql.schema import migrations
 from asyncqueue.stores.sql.schema.rows import Watch
 from asyncqueue.stores.sql.schema.tables import key_of
+from asyncqueue.stores.sql.schema.version import FORMAT
 from asyncqueue.stores.sql.verbs import (
     adding,
-    changes,
+    appending,
+    change_log,
     changing,
     exchange,
     finding,
     holding,
     inspecting,
-    journal,
     journal_reading,
     listing,
+    moving,
     outbox,
     pruning,
+    reclaiming,
     registers,
     schedules,
-    task_history,
+    stats,
     transaction,
     transfer,
 )
+from asyncqueue.stores.sql.verbs.caller import Caller
+from asyncqueue.stores.sql.verbs.reading import Reading
 from asyncqueue.stores.sql.verbs.transaction import locking, locking_existing
 from asyncqueue.values.backoff import backoff
 from asyncqueue.values.limits import Limits
@@ -75,7 +83,9 @@ from asyncqueue.values.model import Finding, Sample, State
 FAIL_FAST_TIME = 3
 """Longer than callers pause between their tries."""
 EXTEND_TRIES = 9
-WATCH_TRIES = 3
+READ_TRIES = 3
+RECLAIM_ROUNDS = 20
+"""The most batches of dead entries that one pruning deletes."""
 TRIM_INTERVAL = 30
 
 
@@ -113,7 +123,7 @@ class SqlStore(Runner):
         self._trim_at = monotonic() + TRIM_INTERVAL
 
     async def _admit_inbox(self, queue: str) -> None:
-        """Give every job its place in the order, and its key."""
+        """Give every job its place, and apply every staged entry."""
         pending = await self._read(lambda db: transaction.has_inbox(db, key_of(queue)))
         while pending:
             pending = await self.run(locking(queue, transaction.inbox_pending))
@@ -122,7 +132,7 @@ class SqlStore(Runner):
         """Every verb that makes the log of changes grow calls this."""
         if monotonic() >= self._trim_at:
             self._trim_at = monotonic() + TRIM_INTERVAL
-            await self.run(changes.trim, "autocommit")
+            await self.run(change_log.trim, "autocommit")
 
     # Producers
 
@@ -146,40 +156,60 @@ class SqlStore(Runner):
             self._fail_fast_until = monotonic() + FAIL_FAST_TIME
             raise
 
-    async def add_in(self, tx: object, queue: str, jobs: Sequence[NewJob]) -> list[bool]:
-        db = wrap_connection(tx, self._backend.dialect, blocking=False)
-        validate = await self._backend.prepare_caller(self)
-        return await self._add_as_caller(db, validate, self.run, queue, jobs)
+    # Callers' transactions
+
+    async def add_in(self, tx: object, queue: str, jobs: Sequence[NewJob]) -> Sequence[Added]:
+        return await (await self._join(tx, queue)).add(jobs)
+
+    async def append_in(self, tx: object, queue: str, appends: Sequence[Append]) -> list[Appended]:
+        return await (await self._join(tx, queue)).append(appends)
+
+    async def complete_in(self, tx: object, queue: str, outcomes: Sequence[Outcome]) -> list[bool]:
+        return await (await self._join(tx, queue)).complete(outcomes)
 
     async def prepare_sync(self, tx: object) -> BlockingWrites:
         db = wrap_connection(tx, self._backend.dialect, blocking=True)
         validate = await self._backend.prepare_caller(self)
         loop = asyncio.get_running_loop()
 
-        async def run(work: Work[Any]) -> None:
-            asyncio.run_coroutine_threadsafe(self.run(work), loop).result()
+        async def wait(step: Coroutine[Any, Any, T]) -> T:
+            return asyncio.run_coroutine_threadsafe(step, loop).result()
 
-        def unwritten(queue: str, writes: object) -> Any:
-            raise NotImplementedError
+        def caller(queue: str) -> Caller:
+            return drive(self._caller(db, validate, queue, wait))
 
         return BlockingWrites(
-            lambda queue, jobs: drive(self._add_as_caller(db, validate, run, queue, jobs)),
-            unwritten,
-            unwritten,
+            lambda queue, jobs: drive(caller(queue).add(jobs)),
+            lambda queue, appends: drive(caller(queue).append(appends)),
+            lambda queue, outcomes: drive(caller(queue).complete(outcomes)),
         )
 
-    async def _add_as_caller(
+    async def _join(self, tx: object, queue: str) -> Caller:
+        db = wrap_connection(tx, self._backend.dialect, blocking=False)
+        return await self._caller(db, await self._backend.prepare_caller(self), queue, lambda s: s)
+
+    async def _caller(
         self,
         db: CallerConnection,
         validate: Work[None],
-        run: adding.Aside,
         queue: str,
-        jobs: Sequence[NewJob],
-    ) -> list[bool]:
+        wait: Callable[[Coroutine[Any, Any, Any]], Awaitable[Any]],
+    ) -> Caller:
+        """`wait` runs a step of this store's from the caller's thread."""
         db.notices.clear()
         await db.open()
         await validate(db)
-        return await adding.add_in(db, queue, jobs, partial(self._backend.run_aside, db, own=run))
+
+        async def aside(work: Work[T]) -> T:
+            answers = []
+
+            async def keep_answer(db: Connection) -> None:
+                answers.append(await work(db))
+
+            await self._backend.run_aside(db, keep_answer, lambda work: wait(self.run(work)))
+            return answers[-1]
+
+        return Caller(db, queue, aside)
 
     # Workers
 
@@ -230,18 +260,22 @@ class SqlStore(Runner):
         wanted = finding.WHOLE if bodies else finding.RESULT if results else finding.SUMMARY
         level = (Watch.END if results else Watch.EVERY_CHANGE) if watch else 0
         work = partial(finding.find, key=key_of(queue), ids=ids, bodies=wanted, watch=level)
-        found = await self._read(work)
-        # More than one round is needed only if a job is absorbed or replaced meanwhile.
-        for _ in range(WATCH_TRIES):
-            if found.unresolved:
+        return await self._read_settled(queue, work, level)
+
+    async def _read_settled(self, queue: str, work: Work[Reading[T]], level: int) -> T:
+        """Read, and read again once the inbox is admitted and the jobs are watched."""
+        reading = await self._read(work)
+        # A job has to be watched a second time only if it is merged or replaced meanwhile.
+        for round in range(READ_TRIES):
+            if reading.needs_admission and not round:
                 await self._admit_inbox(queue)
-            elif found.unwatched:
+            elif reading.unwatched:
                 await self._trim_changes()
-                await self._watch(queue, found.unwatched, level)
+                await self._watch(queue, reading.unwatched, level)
             else:
                 break
-            found = await self._read(work)
-        return found.jobs
+            reading = await self._read(work)
+        return reading.answer
 
     async def _watch(self, queue: str, ids: Sequence[str], level: int) -> None:
         await self.run(locking_existing(queue, partial(changing.watch, ids=ids, level=level), None))
@@ -253,13 +287,14 @@ class SqlStore(Runner):
         *,
         task: str | None = None,
         group: str | None = None,
+        sequence: str | None = None,
         cursor: str | None = None,
         limit: int = BATCH,
         reverse: bool = False,
     ) -> tuple[list[StoredJob], str | None]:
         if state in ("waiting", "scheduled"):
             await self._admit_inbox(queue)
-        scan = listing.Scan(key_of(queue), state, task, group, cursor, limit, reverse)
+        scan = listing.Scan(key_of(queue), state, task, group, sequence, cursor, limit, reverse)
         return await self._read(scan.run)
 
     async def change(
@@ -271,15 +306,32 @@ class SqlStore(Runner):
         only: State | None = None,
         keep: int | None = None,
         request: str = "",
+        before: int | None = None,
+        owner: str | None = None,
+        journal: Sequence[JournalWrite] = (),
     ) -> int:
-        verb = partial(
-            changing.change, action=action, ids=ids, only=only, keep=keep, request=request
-        )
-        return await self._persist(locking_existing(queue, verb, 0))
+        change = changing.Change(action, ids, only, keep, request, before, owner, journal)
+        return await self._persist(locking_existing(queue, change.apply, 0))
+
+    async def move(
+        self,
+        queue: str,
+        to: str,
+        ids: Sequence[str],
+        *,
+        only: State,
+        before: int | None = None,
+        request: str = "",
+    ) -> list[Moved]:
+        return await self._persist(moving.Move(queue, to, ids, only, before, request).run)
 
     async def prune(self, queue: str, limit: int = BATCH) -> int:
         await self._trim_changes()
-        return await self.run(locking_existing(queue, partial(pruning.prune, limit=limit), 0))
+        pruned = await self.run(locking_existing(queue, partial(pruning.prune, limit=limit), 0))
+        for _ in range(RECLAIM_ROUNDS):
+            if not await self.run(partial(reclaiming.reclaim, key=key_of(queue)), "autocommit"):
+                break
+        return pruned
 
     async def export(self, queue: str, ids: Sequence[str]) -> list[JobCopy | None]:
         await self._admit_inbox(queue)
@@ -291,25 +343,24 @@ class SqlStore(Runner):
         await self._admit_inbox(queue)
         return await self._persist(locking(queue, partial(transfer.restore, copies=copies)))
 
-    async def hand_over(self, queue: str, handovers: Sequence[Handover]) -> list[bool]:
-        verb = partial(transfer.hand_over, handovers=handovers)
-        return await self._persist(locking_existing(queue, verb, [False] * len(handovers)))
-
     # Journals and the outbox
 
-    async def append(self, queue: str, appends: Sequence[Append]) -> list[Appended]:
-        missing: list[Appended] = ["missing"] * len(appends)
-        verb = partial(journal.append, appends=appends)
-        return await self.run(locking_existing(queue, verb, missing))
+    async def append(self, queue: str, appends: Sequence[JournalWrite]) -> list[Appended]:
+        if not appends:
+            return []
+        await self._trim_changes()
+        return await self._persist(partial(appending.append, queue=queue, writes=appends))
 
     async def read_journal(
-        self, queue: str, reads: Sequence[JournalRead]
+        self, queue: str, reads: Sequence[JournalRead], *, watch: bool = False
     ) -> tuple[int, list[JournalPage]]:
-        return await self._read(lambda db: journal_reading.read_journal(db, key_of(queue), reads))
+        level = Watch.EVERY_CHANGE if watch else 0
+        work = partial(journal_reading.read_journal, key=key_of(queue), reads=reads, watch=level)
+        return await self._read_settled(queue, work, level)
 
     async def add_callbacks(self, queue: str, follows: Sequence[tuple[str, bytes]]) -> None:
         if follows:
-            await self.run(locking(queue, partial(outbox.follow, follows=follows)))
+            await self.run(locking(queue, partial(outbox.add_callbacks, callbacks=follows)))
 
     async def endings(self, queue: str) -> list[Ending]:
         return await self._read(lambda db: outbox.endings(db, key_of(queue)))
@@ -335,17 +386,23 @@ class SqlStore(Runner):
         await self._admit_inbox(queue)
         return await self._read(lambda db: inspecting.groups(db, key_of(queue), limit))
 
-    async def queue_stats(self, queue: str, minutes: int) -> list[Sample]:
-        return await self._read(lambda db: inspecting.history(db, key_of(queue), minutes))
+    async def sequences(
+        self, queue: str, *, names: Sequence[str] | None = None, limit: int = BATCH
+    ) -> list[SequenceState]:
+        await self._admit_inbox(queue)
+        return await self._read(lambda db: inspecting.sequences(db, key_of(queue), names, limit))
 
-    async def add_task_stats(self, queue: str, tallies: Sequence[TaskStats]) -> None:
-        await self.run(lambda db: task_history.add(db, key_of(queue), tallies), "autocommit")
+    async def queue_stats(self, queue: str, minutes: int) -> list[Sample]:
+        return await self._read(lambda db: stats.of_queue(db, key_of(queue), minutes))
+
+    async def add_task_stats(self, queue: str, minutes: Sequence[TaskStats]) -> None:
+        await self.run(lambda db: stats.add(db, key_of(queue), minutes), "autocommit")
 
     async def task_stats(self, queue: str, task: str, minutes: int) -> list[TaskStats]:
-        return await self._read(lambda db: task_history.read(db, key_of(queue), task, minutes))
+        return await self._read(lambda db: stats.of_task(db, key_of(queue), task, minutes))
 
     async def tasks_with_stats(self, queue: str) -> list[str]:
-        return await self._read(lambda db: task_history.tasks(db, key_of(queue)))
+        return await self._read(lambda db: stats.tasks(db, key_of(queue)))
 
     async def set_paused(self, queue: str, paused: bool, duration: int | None = None) -> None:
         verb = partial(changing.set_paused, paused=paused, duration=duration)
@@ -392,6 +449,5 @@ class SqlStore(Runner):
 
 
 async def _diagnose(db: Connection) -> list[Finding]:
-    [(layout,)] = await db.fetch("SELECT MAX(version) FROM {layout}")
-    schema = f"format {layout}, in tables named {db.dialect.name('*')}"
+    schema = f"format {FORMAT}, in tables named {db.dialect.name('*')}"
     return [*await db.dialect.diagnose(db), Finding(check="schema", level="ok", message=schema)]

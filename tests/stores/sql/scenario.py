@@ -15,7 +15,7 @@ from asyncqueue.stores.contract.records import (
     TaskStats,
 )
 from asyncqueue.stores.contract.registers import RegisterWrite
-from asyncqueue.stores.sql.verbs import adding, changes
+from asyncqueue.stores.sql.verbs import adding, change_log
 from asyncqueue.values.limits import Limits
 from tests.stores.contract.driver import HOUR, LIVE, Claimer, add, find, job, listed
 
@@ -50,7 +50,7 @@ async def _work(store, advance):
     # Once more as on a store that still serves the code of format 1.
     await store.run(lambda db: db.execute("DELETE FROM {format} WHERE version > 1"))
     await store.progress("q", *locks[0], b"2")
-    await store.migrate(finish=True)
+    await store.migrate()
     await claimer.settle(taken[:20], "requeue", offset=1, error=Failure("E", "e"))
     await claimer.settle(taken[20:40], keep=0)
     await claimer.take(30, fills=[Fill("t", 0, "g ", 0, 2)], wanted=["480"])
@@ -111,7 +111,7 @@ async def _registers(store, advance):
     advance(HOUR)
     await store.swap("other", "", RegisterWrite("", "a", b"1", 10, signal=True))
     await store.registers()
-    await store.run(changes.trim)
+    await store.run(change_log.trim)
 
 
 async def _administer(store, advance):

@@ -11,7 +11,7 @@ from asyncqueue.stores.contract.journal import Append
 from asyncqueue.stores.contract.records import Failure, Key
 from asyncqueue.stores.contract.store import BATCH, BATCH_BYTES, REPEAT_TIME
 from asyncqueue.stores.sql.dialects.sqlite import SqliteConnection
-from asyncqueue.stores.sql.verbs import adding, changes, tidy
+from asyncqueue.stores.sql.verbs import adding, change_log, promotion
 from asyncqueue.values.limits import Limits
 from tests.stores.contract.driver import HOUR, Claimer, add, find, job, listed
 from tests.stores.sql.helpers import DATABASES, SERVERS
@@ -121,7 +121,7 @@ async def test_bookkeeping_goes_once_it_is_of_no_use(backend, monkeypatch):
 
     backend.advance(REPEAT_TIME + 1)
     await store.prune("q")
-    await store.run(changes.trim)
+    await store.run(change_log.trim)
     assert await rows() == {"receipts": 1, "entries": 1, "changes": 1}
     assert (await find(store, "joined")).id == "job"
     assert await find(store, "absorbed") is None

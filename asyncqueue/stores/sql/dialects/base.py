@@ -20,8 +20,8 @@ from hashlib import blake2b
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from asyncqueue.errors import StoreUnavailable
+from asyncqueue.stores.sql.notifications.subscribers import Notice
 from asyncqueue.stores.sql.schema.tables import Index, Table, Type
-from asyncqueue.stores.sql.signals.subscribers import Notice
 from asyncqueue.values.model import Finding
 
 T = TypeVar("T")
@@ -58,12 +58,14 @@ class Dialect(ABC):
     """Builds statements. The defaults suit a server that takes many rows in `VALUES`."""
 
     title: ClassVar[str]
-    """The database's name, in messages and as the name of its files of migrations."""
+    """The database's name, in messages."""
     now: ClassVar[str]
     types: ClassVar[Mapping[Type, str]]
     marker: ClassVar[str] = "?"
     shared: ClassVar[bool] = True
     """Whether other processes can reach the database."""
+    orders_commits: ClassVar[bool] = False
+    """Whether the jobs that callers add to a sequence have their `seq` in the order of commits."""
     has_table: ClassVar[str]
     """A query that returns a row if the table `:name` exists."""
     has_column: ClassVar[str] = (
@@ -116,6 +118,7 @@ class Dialect(ABC):
         deleting, word, index = place.groups()
         if deleting:
             return deleting + self.table_to_delete_from(word, index)
+        word = "queuestate" if word == "queues" else word
         return self.now if word == "now" else self.table(word, index)
 
     def value(self, value: Any, args: list[Any]) -> str:
@@ -186,7 +189,7 @@ class Dialect(ABC):
         return row
 
     def create(self, table: Table) -> list[str]:
-        """The statements that create a table as it is defined now, to write migrations from."""
+        """The statements that create a table and its indexes."""
         lines = ",\n    ".join(self.definitions(table))
         return [
             f"CREATE TABLE {self.name(table.name)} (\n    {lines}\n){self.table_options(table)}",
@@ -213,6 +216,20 @@ class Dialect(ABC):
             f"WHERE {index.where}"
         )
 
+    def add_columns(self, table: Table, columns: Sequence[str]) -> list[str]:
+        target = self.name(table.name)
+        return [f"ALTER TABLE {target} ADD {self.definition(table, each)}" for each in columns]
+
+    def rename_table(self, old: str, new: str) -> str:
+        return f"ALTER TABLE {self.name(old)} RENAME TO {self.name(new)}"
+
+    def rename_column(self, table: Table, old: str, new: str) -> str:
+        return f"ALTER TABLE {self.name(table.name)} RENAME COLUMN {old} TO {new}"
+
+    def commit_order_trigger(self) -> list[str]:
+        """The statements that make `orders_commits` true, if it takes any."""
+        return []
+
     def announce(self, notices: Sequence[Notice]) -> list[str]:
         """Statements by which the server tells other processes, once the transaction commits."""
         return []
@@ -224,6 +241,21 @@ class Dialect(ABC):
     async def undeletable(self, db: Connection, key: int, ids: Sequence[str]) -> set[str]:
         """Those of these jobs that a caller's open transaction may keep from being deleted."""
         return set()
+
+    async def hold_for_transaction(self, db: Connection, lock: int) -> None:
+        """Let `is_transaction_open` see this caller's transaction, if its staged row doesn't."""
+        return
+
+    async def is_transaction_open(self, db: Connection, lock: int) -> bool:
+        """Whether another transaction has staged a row with this `tx_lock`, and is still open.
+
+        Where a writer has the whole database to itself, there is no other.
+        """
+        return False
+
+    def is_duplicate(self, error: Exception) -> bool:
+        """Whether a write broke a unique key. These are the DB-API's name for it, and asyncpg's."""
+        return type(error).__name__ in ("IntegrityError", "UniqueViolationError")
 
     def is_too_new(self, error: Exception) -> bool:
         """Whether a read failed, harmlessly, because the table is newer than its snapshot."""

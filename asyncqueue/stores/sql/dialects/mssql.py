@@ -127,6 +127,19 @@ class SqlServer(Dialect):
                 )
             yield Statement(text, args)
 
+    def rename_table(self, old: str, new: str) -> str:
+        return f"EXEC sp_rename '{self.name(old)}', '{self.name(new)}'"
+
+    def rename_column(self, table: Table, old: str, new: str) -> str:
+        return f"EXEC sp_rename '{self.name(table.name)}.{old}', '{new}', 'COLUMN'"
+
+    async def is_transaction_open(self, db: Connection, lock: int) -> bool:
+        # The dirty read comes first: a row that commits in between is then counted by both.
+        sql = "SELECT COUNT(*) FROM {staged}%s WHERE tx_lock = :lock"
+        [(written,)] = await db.fetch(sql % " WITH (READUNCOMMITTED)", lock=lock)
+        [(committed,)] = await db.fetch(sql % "", lock=lock)
+        return bool(written > committed)
+
     async def limit_lock_wait(self, db: Connection) -> None:
         await db.run(Statement("SET LOCK_TIMEOUT 500"))
 

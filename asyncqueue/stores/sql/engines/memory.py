@@ -14,9 +14,9 @@ from asyncqueue.stores.contract.store import StoreOptions
 from asyncqueue.stores.sql.dialects.base import T, Work
 from asyncqueue.stores.sql.dialects.sqlite import Sqlite, SqliteConnection, explain
 from asyncqueue.stores.sql.engines.base import Engine, Mode
-from asyncqueue.stores.sql.signals import subscribers
-from asyncqueue.stores.sql.signals.polling import Read
-from asyncqueue.stores.sql.signals.subscribers import Notice, Subscribers
+from asyncqueue.stores.sql.notifications import subscribers
+from asyncqueue.stores.sql.notifications.polling import Read
+from asyncqueue.stores.sql.notifications.subscribers import Notice, Subscribers
 from asyncqueue.stores.sql.store import SqlBackend, SqlStore
 from asyncqueue.values import checks
 
@@ -85,7 +85,7 @@ class _MemoryEngine(Engine):
         await asyncio.sleep(0)  # so that a loop of verbs starves nobody, and can be cancelled
         return self._backend.transact(work, mode)
 
-    async def signal(self, listeners: Subscribers, read: Read) -> None:
+    async def notify(self, listeners: Subscribers, read: Read) -> None:
         subscribers.join(self._backend.place, listeners)
         try:
             while True:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -40,6 +40,19 @@ def unpack_limits(data: bytes | None) -> Limits | None:
         return None
     own, group = (Limit(concurrency=most, rate=rate) for most, rate in json.loads(data))
     return Limits(limit=own, group_limit=group)
+
+
+def pack_callbacks(callbacks: Sequence[bytes]) -> bytes | None:
+    return pack([each.decode() for each in callbacks]) if callbacks else None
+
+
+def unpack_callbacks(data: bytes | None) -> list[bytes]:
+    return [each.encode() for each in json.loads(data)] if data else []
+
+
+def unpack_wants(data: bytes | None) -> Mapping[str, int]:
+    wants: Mapping[str, int] = json.loads(data) if data else {}
+    return wants
 
 
 def append_error(errors: object, failure: Failure, attempt: int, now: int) -> bytes:
@@ -79,7 +92,7 @@ def unpack_errors(errors: object, *, last_only: bool) -> tuple[AttemptError, ...
 
 
 @dataclass(slots=True)
-class Tally:
+class Minute:
     """The attempts that ended in one minute."""
 
     minute: int = 0
@@ -89,7 +102,7 @@ class Tally:
     waited: int = 0
 
     @classmethod
-    def unpack(cls, data: bytes | None) -> Tally:
+    def unpack(cls, data: bytes | None) -> Minute:
         return cls(*json.loads(data)) if data else cls()
 
     def pack(self) -> bytes:

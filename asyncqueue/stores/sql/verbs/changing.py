@@ -3,103 +3,147 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
+from asyncqueue.stores.contract.journal import JournalWrite
 from asyncqueue.stores.contract.store import Action
 from asyncqueue.stores.sql.dialects.base import RowLocked
 from asyncqueue.stores.sql.schema import encoding
-from asyncqueue.stores.sql.schema.rows import JobRow
+from asyncqueue.stores.sql.schema.rows import BY_SEQ, JobRow, since
 from asyncqueue.stores.sql.schema.tables import NEVER
-from asyncqueue.stores.sql.verbs import keys, receipts
+from asyncqueue.stores.sql.verbs import journal, receipts, sequences, staged, transaction
 from asyncqueue.stores.sql.verbs.locked_queue import LockedQueue
+from asyncqueue.stores.sql.verbs.sequences import Sequences
 from asyncqueue.values.limits import Limits
-from asyncqueue.values.model import FINISHED, STATES, State
-
-_FITS: dict[Action, Sequence[State]] = {
-    "cancel": ("scheduled", "waiting", "active"),
-    "retry": ("scheduled", "failed", "cancelled"),
-    "delete": STATES,
-}
+from asyncqueue.values.model import FINISHED, State
 
 
-async def change(
-    locked: LockedQueue,
-    action: Action,
-    ids: Sequence[str],
-    only: State | None,
-    keep: int | None,
-    request: str,
-) -> int | None:
-    """None means that one of the jobs is still in the inbox: nothing was done, so ask again."""
-    if request and (count := await receipts.count_of(locked, request)) is not None:
-        return count
-    found = await locked.jobs(ids)
-    if any(job.state == "new" for job in found.values()):
-        return None
-    jobs = [found[name] for name in dict.fromkeys(ids) if name in found]
-    jobs = [job for job in jobs if job.state in _FITS[action] and only in (None, job.state)]
-    if action == "retry":
-        jobs = await _retry(locked, jobs)
-    elif action == "delete":
-        await delete(locked, jobs)
-    else:
-        await _interrupt(locked, jobs)
-        for job in jobs:
-            locked.finish(job, "cancelled", keep, requeued_by=None, passed_at=None)
-    if request:
-        receipts.write(locked, "change", {request: str(len(jobs))})
-    return len(jobs)
+@dataclass(frozen=True, slots=True)
+class Change:
+    """The arguments of `Store.change`."""
+
+    action: Action
+    ids: Sequence[str]
+    only: State | None
+    keep: int | None
+    request: str
+    before: int | None
+    owner: str | None
+    journal: Sequence[JournalWrite]
+
+    async def apply(self, locked: LockedQueue) -> int | None:
+        """None means that a job is still in the inbox: nothing was done, so ask again."""
+        if (count := await receipts.answer_to(locked, self.request)) is not None:
+            return int(count)
+        found = await locked.jobs(self.ids)
+        if any(job.state == "new" for job in found.values()):
+            return None
+        jobs = await self._choose(
+            locked, [found[at] for at in dict.fromkeys(self.ids) if at in found]
+        )
+        chosen = {job.id for job in jobs}
+        if writes := [each for each in self.journal if each.job in chosen]:
+            await journal.write(locked, writes)
+        await locked.lanes.load(job.grp for job in jobs)
+        if self.action == "retry":
+            await _retry(locked, jobs)
+        elif self.action == "skip":
+            await _skip(locked, jobs)
+        elif self.action == "delete":
+            await delete(locked, jobs)
+        else:
+            await locked.revoke(jobs)
+            for job in jobs:
+                locked.finish(job, "cancelled", self.keep, requeued_by=None, passed_at=None)
+        if self.request:
+            receipts.write(locked, "request", {self.request: str(len(jobs))})
+        return len(jobs)
+
+    async def _choose(self, locked: LockedQueue, jobs: list[JobRow]) -> list[JobRow]:
+        undecided = await staged.conclude(locked, jobs, still_running=jobs)
+        await transaction.follow_through(locked)
+        jobs = await entered_by(locked, [job for job in jobs if self._fits(job)], self.before)
+        if any(job in undecided for job in jobs):
+            # The handler's open transaction may yet complete the job.
+            raise RowLocked
+        return await _one_for_each_key(locked, jobs) if self.action == "retry" else jobs
+
+    def _fits(self, job: JobRow) -> bool:
+        if self.only not in (None, job.state) or self.owner not in (None, job.owner or ""):
+            return False
+        if self.action == "cancel":
+            return job.state not in FINISHED
+        if self.action == "skip":
+            return job.blocks_sequence
+        if self.action == "retry" and job.state == "scheduled":
+            return not job.behind
+        if self.action == "retry":
+            return job.state in ("failed", "cancelled") or self.only == "completed"
+        return True
 
 
-async def _interrupt(locked: LockedQueue, jobs: Sequence[JobRow]) -> None:
-    await locked.lanes.load(job.grp for job in jobs if job.state == "waiting")
-    for job in jobs:
-        locked.revoke(job)
+async def entered_by(locked: LockedQueue, jobs: list[JobRow], before: int | None) -> list[JobRow]:
+    """The jobs that entered their states no later than `before`."""
+    if before is None or not jobs:
+        return jobs
+    await locked.flush()
+    sql = f"SELECT seq, state, enqueued_at, entered_at, state_at FROM {BY_SEQ}"
+    rows = await locked.fetch(sql, seqs=[job.seq for job in jobs])
+    in_time = {seq for seq, *columns in rows if since(*columns) <= before}
+    return [job for job in jobs if job.seq in in_time]
+
+
+async def _one_for_each_key(locked: LockedQueue, jobs: Sequence[JobRow]) -> list[JobRow]:
+    """Leave out the finished jobs whose keys have a pending job, or are about to."""
+    keyed = [job for job in jobs if job.state in FINISHED and job.key_name is not None]
+    keys = await Sequences.of(locked, keyed)
+    keys.save()
+    first = {job.sequence_id: job for job in reversed(keyed)}
+    refused = {job for job in keyed if keys.pending(job) or first[job.sequence_id] is not job}
+    return [job for job in jobs if job not in refused]
 
 
 async def delete(locked: LockedQueue, jobs: Sequence[JobRow]) -> None:
     if await locked.db.dialect.undeletable(locked.db, locked.key, [job.id for job in jobs]):
         # Waiting here, with the queue locked, would stop its workers.
         raise RowLocked
-    await _interrupt(locked, jobs)
+    await locked.lanes.load(job.grp for job in jobs)
+    await locked.revoke(jobs)
     locked.delete(jobs)
 
 
-async def _retry(locked: LockedQueue, jobs: Sequence[JobRow]) -> list[JobRow]:
-    """Returns the jobs that the action fitted."""
-    await locked.lanes.load(job.grp for job in jobs)
-    finished = [job for job in jobs if job.state in FINISHED]
-    names = [(job.task, key.name) for job in finished if (key := keys.key_of_job(job))]
-    their_keys = await keys.Keys.load(locked, names, jobs)
-    retried = []
+async def _retry(locked: LockedQueue, jobs: Sequence[JobRow]) -> None:
+    theirs = await Sequences.of(locked, [job for job in jobs if job.state in FINISHED])
     for job in jobs:
-        extras = job.extras
-        if job.state == "scheduled":
-            if extras and extras.behind_key:
-                continue
+        if job.state not in FINISHED:
             locked.to_back(job, ready_at=locked.now)
-        elif extras and extras.key:
-            if their_keys.row(job).pending:
-                continue
-            _start_over(locked, job)
-            their_keys.make_pending(job, locked.now)
+            continue
+        cleared = ["progress", "note", "result", "keep_until", "started_at", "superseded_by"]
+        locked.writes.update(job.seq, dict.fromkeys(cleared))
+        locked.update(job, attempts=0, start_by=None, keep_later=None)
+        if job.sequence_id is None:
+            locked.set_due(job, locked.now)
+            continue
+        if job.blocks_sequence:
+            theirs.set_blocked(job, None)
         else:
-            _start_over(locked, job)
-            locked.to_back(job, ready_at=locked.now)
-        retried.append(job)
-    their_keys.save()
-    return retried
+            theirs.join(job)
+        theirs.set_due(job, locked.now)
+    theirs.save()
 
 
-def _start_over(locked: LockedQueue, job: JobRow) -> None:
-    cleared = dict.fromkeys(["progress", "note", "expires_at", "started_at"])
-    locked.writes.update(job.seq, {"attempts": 0, **cleared})
-    if job.extras:
-        job.extras.expires_at = None
-        locked.save_extras(job)
+async def _skip(locked: LockedQueue, jobs: Sequence[JobRow]) -> None:
+    theirs = await Sequences.of(locked, jobs)
+    for job in jobs:
+        if job.keep_later not in (None, NEVER):
+            locked.writes.update(job.seq, {"keep_until": locked.now + (job.keep_later or 0)})
+        theirs.leave(job)
+    await sequences.let_go(locked, await theirs.advance())
+    theirs.save()
 
 
 async def watch(locked: LockedQueue, ids: Sequence[str], level: int) -> None:
-    """Mark jobs as watched. Under the queue's lock, no change can slip by half-way."""
+    """Record that jobs are watched. The queue's lock keeps an exchange from missing that."""
     for job in (await locked.jobs(ids)).values():
         if job.state not in FINISHED and (job.watched or 0) < level:
             locked.writes.update(job.seq, {"watched": int(level)})

@@ -10,11 +10,8 @@ from asyncqueue.stores.contract.store import BATCH, PASS_OVER_COUNT, PASS_OVER_T
 from asyncqueue.stores.sql.schema.rows import LANE, Lane
 from asyncqueue.stores.sql.schema.tables import NEVER
 from asyncqueue.stores.sql.verbs.limits import LimitCheck, block
-from asyncqueue.stores.sql.verbs.locked_queue import LockedQueue
+from asyncqueue.stores.sql.verbs.locked_queue import LOCKED_ROW_RETRY, LockedQueue
 from asyncqueue.stores.sql.verbs.taking import CANDIDATE, Candidate, Taker
-
-LOCKED_ROW_RETRY = 1_000
-"""How soon to look again at a job whose row another transaction has locked."""
 
 # The first column is where the lane really starts, which may be at a row that somebody has locked.
 _FRONT = (

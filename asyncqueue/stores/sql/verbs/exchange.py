@@ -1,4 +1,4 @@
-"""A worker's round trip: settle, tidy, claim, and say when to come back."""
+"""A worker's round trip: settle, promote, claim, and say when to come back."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ from asyncqueue.stores.sql.dialects.base import Connection
 from asyncqueue.stores.sql.schema.encoding import pack
 from asyncqueue.stores.sql.schema.tables import NEVER, WORKERS
 from asyncqueue.stores.sql.verbs import outbox, pruning, transaction
-from asyncqueue.stores.sql.verbs.claim import LOCKED_ROW_RETRY, Claimer
-from asyncqueue.stores.sql.verbs.locked_queue import LockedQueue
+from asyncqueue.stores.sql.verbs.claim import Claimer
+from asyncqueue.stores.sql.verbs.locked_queue import LOCKED_ROW_RETRY, LockedQueue
+from asyncqueue.stores.sql.verbs.promotion import DEADLINES, SCHEDULED, promote
 from asyncqueue.stores.sql.verbs.settle import settle
 from asyncqueue.stores.sql.verbs.taking import Taker
-from asyncqueue.stores.sql.verbs.tidy import DEADLINES, SCHEDULED, tidy
 
 RECEIPT_TIME = 3_600_000
 """How long a silent worker's last exchange can still be replayed."""
@@ -73,16 +73,16 @@ class _Exchange:
             answer.rejected = await settle(locked, request)
         elif request.number == self._worker.last_exchange:
             await self._replay()
-        if locked.ends:
-            # A job that an outcome lets go from behind its key comes before those that fall due.
+        if locked.ends or locked.revoked.ended:
+            # A job that gets its turn by an outcome comes before those that fall due.
             await transaction.follow_through(locked)
-        untidy = await tidy(locked)
+        more_expired = await promote(locked)
         await transaction.follow_through(locked)
         await locked.flush()
         await self._look()
         if locked.row.waiting and locked.row.resumes_at <= locked.now:
             await self._claim()
-        self._say_when_to_return(untidy=untidy)
+        self._say_when_to_return(more_expired=more_expired)
         await self._check_outbox()
         await self._record_worker()
         await transaction.end(locked, request.worker)
@@ -114,7 +114,8 @@ class _Exchange:
         self._answer.schedules_due = overdue_schedule is not None
         if row.next_expiry == NEVER:
             # No slot may leak, even if somebody has deleted an active job's row.
-            row.active = row.riders = 0
+            row.active = row.batch_items = 0
+        row.next_expiry = min(row.next_expiry, locked.revoked.next_expiry)
 
     async def _claim(self) -> None:
         locked, request = self._locked, self._request
@@ -132,11 +133,11 @@ class _Exchange:
         self._taken = taker.seqs
         self._deadline = min(self._deadline, claimer.look_again_at, locked.row.next_reopening)
 
-    def _say_when_to_return(self, *, untidy: bool) -> None:
+    def _say_when_to_return(self, *, more_expired: bool) -> None:
         locked, answer = self._locked, self._answer
         row, now = locked.row, locked.now
-        # Tidying skips a lock whose row another transaction holds. Coming back at once won't help.
-        skipped = row.next_expiry <= now and not untidy
+        # A lock doesn't expire while another transaction has its row, so returning at once is vain.
+        skipped = row.next_expiry <= now and not more_expired
         expiry = now + LOCKED_ROW_RETRY if skipped else row.next_expiry
         paused = row.resumes_at > now
         deadline = min(self._deadline, row.next_due, expiry, row.resumes_at if paused else NEVER)
@@ -147,7 +148,7 @@ class _Exchange:
     async def _check_outbox(self) -> None:
         locked = self._locked
         if locked.row.outbox:
-            found = await locked.fetch(f"SELECT receipt FROM {outbox.OLDEST} LIMIT 1")
+            found = await locked.fetch(f"SELECT id FROM {outbox.OLDEST} LIMIT 1")
             locked.row.outbox = len(found)
             self._answer.outbox = bool(found)
 

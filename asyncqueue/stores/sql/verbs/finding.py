@@ -10,9 +10,10 @@ from typing import Any, TypeVar
 from asyncqueue.stores.contract.records import StoredJob
 from asyncqueue.stores.contract.store import BATCH_BYTES
 from asyncqueue.stores.sql.dialects.base import Connection
-from asyncqueue.stores.sql.schema.encoding import blob, unpack_errors
-from asyncqueue.stores.sql.schema.rows import BY_ID, JobRow, job_columns
+from asyncqueue.stores.sql.schema.encoding import blob, unpack_errors, unpack_wants
+from asyncqueue.stores.sql.schema.rows import BY_ID, JobRow, columns, public_state, since
 from asyncqueue.stores.sql.verbs import journal_reading, receipts
+from asyncqueue.stores.sql.verbs.reading import Reading
 from asyncqueue.values.model import FINISHED
 
 Item = TypeVar("Item")
@@ -24,19 +25,26 @@ RESULT: Bodies = ("errors", "result")
 PAYLOAD: Bodies = ("payload",)
 WHOLE: Bodies = ("errors", "payload", "result")
 
+COMPLETION = "{staged} WHERE tx_lock = :lock AND topic = '' AND id = ''"
+
 
 @dataclass(slots=True, eq=False)
 class FoundRow(JobRow):
-    state_at: int | None
-    started_at: int | None
-    expires_at: int | None
-    note: bytes | None
-    meta: bytes | None
-    progress: bytes | None
-    errors: bytes | None
-    payload: bytes | None
-    result: bytes | None
-    body_size: int
+    state_at: int | None = None
+    started_at: int | None = None
+    entered_at: int | None = None
+    keep_until: int | None = None
+    debounce: int | None = None
+    max_wait: int | None = None
+    superseded_by: str | None = None
+    waiting_for: bytes | None = None
+    note: bytes | None = None
+    meta: bytes | None = None
+    progress: bytes | None = None
+    errors: bytes | None = None
+    payload: bytes | None = None
+    result: bytes | None = None
+    body_size: int = 0
     """The size of the bodies that were asked for. They are None if that was too much."""
 
 
@@ -45,7 +53,7 @@ def selection(bodies: Bodies) -> str:
     """The columns of a `FoundRow`, with its bodies only if they come to `:room` bytes at most."""
     size = " + ".join(f"COALESCE(LENGTH({body}), 0)" for body in bodies)
     chosen = {body: f"CASE WHEN {size} <= :room THEN {body} END" for body in bodies}
-    return job_columns(FoundRow, **{**dict.fromkeys(WHOLE, "NULL"), **chosen}, body_size=size)
+    return columns(FoundRow, **{**dict.fromkeys(WHOLE, "NULL"), **chosen}, body_size=size)
 
 
 def capped(sized: Iterable[tuple[Item, int]]) -> Iterator[list[Item]]:
@@ -92,39 +100,37 @@ async def read(db: Connection, key: int, ids: Sequence[str], bodies: Bodies) -> 
     return await complete(db, key, rows, bodies, room)
 
 
-async def read_or_absorbing(
+async def read_as_committed(
     db: Connection, key: int, ids: Sequence[str], bodies: Bodies
 ) -> dict[str, FoundRow]:
-    """Like `read`, but the id of a job that was absorbed leads to the absorbing job."""
+    """Like `read`, but a job that its handler's transaction has completed reads as completed."""
     found = await read(db, key, ids, bodies)
-    absorbed = await receipts.absorbing_jobs(db, key, [name for name in ids if name not in found])
-    others = await read(db, key, list(set(absorbed.values())), bodies)
-    return found | {name: others[into] for name, into in absorbed.items() if into in others}
+    locks = {row.id: row.tx_lock for row in found.values() if row.tx_lock is not None}
+    if not locks:
+        return found
+    result = "data" if "result" in bodies else "NULL"
+    completions = {}
+    for name, lock in locks.items():
+        sql = f"SELECT staged_at, keep, {result} FROM {COMPLETION}"
+        completions[name] = await db.fetch(sql, lock=lock)
+        del found[name]
+    # A completion that has just been applied is no longer staged, so the jobs are read again.
+    for name, row in (await read(db, key, list(locks), bodies)).items():
+        found[name] = row
+        for at, keep, data in completions[name] if row.tx_lock == locks[name] else ():
+            row.state, row.state_at, row.result, row.locked_by = "completed", at, data, None
+            row.keep_until = None if keep is None else at + keep
+    return found
 
 
 async def describe(db: Connection, rows: Sequence[FoundRow], bodies: Bodies) -> list[StoredJob]:
-    wanted = [
-        (row.seq, topic)
-        for row in rows
-        if row.extras and row.extras.suspension
-        for topic in row.extras.suspension.wants
-    ]
+    wanted = {row.seq: list(unpack_wants(row.wants)) for row in rows if row.wants}
     lengths = await journal_reading.lengths(db, wanted)
-    return [_stored(row, lengths, all_errors=bodies == WHOLE) for row in rows]
+    return [_stored(row, lengths.get(row.seq, {}), all_errors=bodies == WHOLE) for row in rows]
 
 
-def _stored(row: FoundRow, lengths: dict[tuple[int, str], int], *, all_errors: bool) -> StoredJob:
-    state: Any = row.state
-    if state == "new":
-        state = "scheduled" if row.ready_at > row.enqueued_at else "waiting"
-    features: dict[str, Any] = {}
-    if extras := row.extras:
-        features["key"] = extras.key.name if extras.key else None
-        features["expires_at"] = extras.expires_at
-        features["behind_key"] = extras.behind_key
-        if suspension := extras.suspension:
-            features["waiting_for"] = suspension.reason
-            features["topics"] = {topic: lengths[row.seq, topic] for topic in suspension.wants}
+def _stored(row: FoundRow, topics: dict[str, int], *, all_errors: bool) -> StoredJob:
+    state = public_state(row.state, row.enqueued_at, row.ready_at)
     return StoredJob(
         id=row.id,
         task=row.task or "",
@@ -137,30 +143,37 @@ def _stored(row: FoundRow, lengths: dict[tuple[int, str], int], *, all_errors: b
         ready_at=row.ready_at,
         started_at=row.started_at,
         finished_at=row.state_at if state in FINISHED else None,
-        worker=row.token.partition(":")[0] if row.token else None,
+        worker=row.locked_by.partition(":")[0] if row.locked_by else None,
         progress=blob(row.progress),
         errors=unpack_errors(row.errors, last_only=not all_errors),
         payload=blob(row.payload),
         result=blob(row.result),
-        **features,
+        key=row.key_name,
+        expires_at=row.start_by,
+        behind_key=row.behind == "key",
+        waiting_for=blob(row.waiting_for),
+        topics=topics,
+        since=since(state, row.enqueued_at, row.entered_at, row.state_at),
+        sequence=row.sequence_name,
+        behind_sequence=row.behind == "sequence",
+        blocks_sequence=row.blocks_sequence,
+        owner=row.owner or "",
+        superseded_by=row.superseded_by,
     )
 
 
-@dataclass(frozen=True, slots=True)
-class Found:
-    jobs: list[StoredJob | None]
-    unresolved: bool
-    """One of the jobs may yet be absorbed, once the inbox is admitted."""
-    unwatched: list[str]
-    """The unfinished jobs that aren't watched as closely as was asked."""
-
-
-async def find(db: Connection, key: int, ids: Sequence[str], bodies: Bodies, watch: int) -> Found:
-    found = await read_or_absorbing(db, key, ids, bodies)
+async def find(
+    db: Connection, key: int, ids: Sequence[str], bodies: Bodies, watch: int
+) -> Reading[list[StoredJob | None]]:
+    found = await read_as_committed(db, key, ids, bodies)
+    # The id of a job that was merged leads to the job that it was merged into.
+    merged = await receipts.merged_into(db, key, [name for name in ids if name not in found])
+    others = await read_as_committed(db, key, list(set(merged.values())), bodies)
+    found |= {name: others[into] for name, into in merged.items() if into in others}
     rows = list(found.values())
     stored = dict(zip(found, await describe(db, rows, bodies), strict=True))
-    return Found(
+    return Reading(
         [stored.get(name) for name in ids],
-        any(row.extras and row.extras.unresolved for row in rows),
+        any(row.state == "new" and row.sequence_id for row in rows),
         [row.id for row in rows if row.state not in FINISHED and (row.watched or 0) < watch],
     )

@@ -5,24 +5,38 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
-from asyncqueue.stores.contract.records import GroupState, QueueState, StoredWorker
+from asyncqueue.stores.contract.records import GroupState, QueueState, SequenceState, StoredWorker
 from asyncqueue.stores.contract.store import BATCH
 from asyncqueue.stores.sql.dialects.base import Connection
-from asyncqueue.stores.sql.schema.encoding import Tally, unpack_limits
-from asyncqueue.stores.sql.schema.rows import INBOX, LANE, LANE_ROW, QUEUE_ROW, Lane, QueueRow
+from asyncqueue.stores.sql.schema.encoding import unpack_limits
+from asyncqueue.stores.sql.schema.rows import (
+    FIRST_STAGED,
+    INBOX,
+    LANE,
+    LANE_ROW,
+    QUEUE_ROW,
+    REVOKED_LOCKS,
+    SEQUENCE_ROW,
+    Lane,
+    QueueRow,
+    RevokedLock,
+    SequenceRow,
+    sequence_id,
+)
 from asyncqueue.stores.sql.schema.tables import NEVER
 from asyncqueue.stores.sql.verbs import lanes, limits
-from asyncqueue.stores.sql.verbs.transaction import ADMIT
-from asyncqueue.values.model import STATES, Sample
+from asyncqueue.stores.sql.verbs.sequences import read_sequences
+from asyncqueue.values.model import STATES
 
 LANES_INSPECTED = 100
 
 # One statement, so that a job admitted meanwhile is counted exactly once.
 _COUNTS = (
-    f"SELECT {{now}}, arrived, not_due, with_extras, {QUEUE_ROW} FROM (SELECT COUNT(*) AS arrived, "
+    f"SELECT {{now}}, arrived, not_due, special, ({FIRST_STAGED}), {QUEUE_ROW} "
+    "FROM (SELECT COUNT(*) AS arrived, "
     "COUNT(CASE WHEN ready_at > enqueued_at THEN 1 END) AS not_due, "
-    f"COUNT(LENGTH(extras)) AS with_extras FROM {INBOX}) AS inbox "
-    "LEFT JOIN {queues} ON queue_key = :key"
+    f"COUNT(arrival) AS special FROM {INBOX}) AS inbox "
+    "LEFT JOIN {queuestate} ON queue_key = :key"
 )
 _INBOX_FRONTS = (
     f"SELECT grp, MIN(ready_at) FROM {INBOX} AND ready_at <= enqueued_at GROUP BY grp "
@@ -37,10 +51,10 @@ _BLOCKED = (
 async def inspect(db: Connection, key: int) -> tuple[QueueState, bool]:
     """The queue's state, and whether its inbox should be admitted.
 
-    It should if a key there may yet change the counts, or if callers' transactions are filling a
-    queue that no worker serves.
+    It should if a key or a sequence there may yet change the counts, or if callers' transactions
+    have written to a queue that no worker serves.
     """
-    [(now, arrived, not_due, with_extras, *columns)] = await db.fetch(_COUNTS, key=key)
+    [(now, arrived, not_due, special, first_staged, *columns)] = await db.fetch(_COUNTS, key=key)
     row = QueueRow() if all(each is None for each in columns) else QueueRow(*columns)
     counts = {state: getattr(row, state) for state in STATES}
     counts["scheduled"] += not_due
@@ -50,7 +64,8 @@ async def inspect(db: Connection, key: int) -> tuple[QueueState, bool]:
     if counts["waiting"]:
         fronts += await _fronts(db, key, await _some_lanes(db, key, LANES_INSPECTED))
     paused = row.resumes_at > now
-    checks = limits.LimitChecks(db, key, row, now)
+    revoked = await db.fetch(REVOKED_LOCKS, key=key) if row.revoked_locks else ()
+    checks = limits.LimitChecks(db, key, row, now, [RevokedLock(*lock) for lock in revoked])
     claimable = []
     if not paused and checks.queue.room > 0:
         await checks.load(group for group, _ in fronts)
@@ -74,8 +89,10 @@ async def inspect(db: Connection, key: int) -> tuple[QueueState, bool]:
         workers=[StoredWorker(*worker) for worker in workers],
         suspended=row.suspended,
         behind_key=row.behind_key,
+        behind_sequence=row.behind_sequence,
+        blocked_sequences=row.blocked_sequences,
     )
-    return state, with_extras > 0 or arrived > ADMIT
+    return state, special > 0 or first_staged is not None
 
 
 async def _some_lanes(db: Connection, key: int, most: int) -> list[Lane]:
@@ -98,8 +115,8 @@ async def _fronts(db: Connection, key: int, some: Sequence[Lane]) -> list[tuple[
 async def groups(db: Connection, key: int, limit: int) -> list[GroupState]:
     held = dict(
         await db.fetch(
-            "SELECT grp, held_until FROM {holds@held} WHERE queue_key = :key "
-            f"AND held_until > :now ORDER BY held_until DESC LIMIT {BATCH}",
+            "SELECT grp, held_until FROM {groups@spent} WHERE queue_key = :key "
+            f"AND keep_until > :now AND held_until > :now ORDER BY keep_until DESC LIMIT {BATCH}",
             key=key,
             now=await db.now(),
         )
@@ -131,23 +148,33 @@ async def groups(db: Connection, key: int, limit: int) -> list[GroupState]:
     ]
 
 
-async def history(db: Connection, key: int, minutes: int) -> list[Sample]:
-    latest = await db.fetch("SELECT {now}, tally FROM {queues} WHERE queue_key = :key", key=key)
-    if not latest:
-        return []
-    [(now, current)] = latest
-    oldest = now // 60_000 - minutes + 1
-    sql = "SELECT tally FROM {history} WHERE queue_key = :key AND at_minute >= :oldest"
-    earlier = [data for (data,) in await db.fetch(sql, key=key, oldest=oldest)]
-    tallies = [Tally.unpack(data) for data in (current, *earlier) if data]
-    by_minute = {tally.minute: tally for tally in tallies if tally.minute >= oldest}
-    return [by_minute[minute].sample() for minute in sorted(by_minute)]
+async def sequences(
+    db: Connection, key: int, names: Sequence[str] | None, limit: int
+) -> list[SequenceState]:
+    if names is None:
+        source = (
+            "{sequences@stopped} WHERE queue_key = :key AND blocked_at IS NOT NULL "
+            "ORDER BY blocked_at LIMIT :most"
+        )
+        found = await db.fetch(f"SELECT {SEQUENCE_ROW} FROM {source}", key=key, most=limit)
+        rows = [SequenceRow(*row) for row in found]
+    else:
+        ids = [sequence_id(name) for name in dict.fromkeys(names)]
+        by_id = await read_sequences(db, key, ids)
+        rows = [by_id[each] for each in ids if each in by_id][:limit]
+    return [
+        SequenceState(
+            name=row.name, job=row.job, blocked=row.blocked_at is not None, behind=row.behind
+        )
+        for row in rows
+        if row.name is not None and row.job is not None
+    ]
 
 
 async def queues(db: Connection) -> list[str]:
     # The inbox comes first: a queue that leaves it meanwhile has its row by the second query.
     rows = [
         *await db.fetch("SELECT DISTINCT queue FROM {jobs@inbox} WHERE state = 'new'"),
-        *await db.fetch("SELECT name FROM {queues}"),
+        *await db.fetch("SELECT name FROM {queuestate}"),
     ]
     return sorted({name for (name,) in rows})

@@ -3,13 +3,21 @@
 from __future__ import annotations
 
 import json
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
 
 from asyncqueue.stores.sql.dialects.base import Connection
 from asyncqueue.stores.sql.schema.encoding import pack
-from asyncqueue.stores.sql.schema.rows import JobRow, Lane, QueueRow
-from asyncqueue.stores.sql.schema.tables import HOLDS, NEVER, RATES
+from asyncqueue.stores.sql.schema.rows import (
+    JobRow,
+    Lane,
+    QueueRow,
+    RevokedLock,
+    columns,
+    values_of,
+)
+from asyncqueue.stores.sql.schema.tables import GROUPS, NEVER
 from asyncqueue.stores.sql.verbs.locked_queue import LockedQueue
 from asyncqueue.values.limits import Limit, window_of
 
@@ -18,7 +26,21 @@ _BUSY = (
     "SELECT grp, COUNT(*) FROM {jobs@busy} WHERE queue_key = :key AND state = 'active' "
     "AND grp <> '' AND grp IN :groups"
 )
-_HELD = "SELECT grp, held_until FROM {holds} WHERE grp IN :groups AND queue_key = :key"
+
+
+@dataclass(slots=True)
+class _GroupRow:
+    grp: str
+    keep_until: int = 0
+    starts: bytes | None = None
+    held_until: int | None = None
+
+
+async def _read_groups(db: Connection, key: int, groups: Collection[str]) -> dict[str, _GroupRow]:
+    """A row for each group, whether or not it has one stored."""
+    sql = f"SELECT {columns(_GroupRow)} FROM {{groups}} WHERE grp IN :groups AND queue_key = :key"
+    stored = await db.fetch(sql, key=key, groups=[*groups]) if groups else ()
+    return {group: _GroupRow(group) for group in groups} | {r[0]: _GroupRow(*r) for r in stored}
 
 
 class LimitCheck:
@@ -83,16 +105,24 @@ class LimitCheck:
 class LimitChecks:
     """The queue's own check, and those of the groups that a claim has come to."""
 
-    def __init__(self, db: Connection, key: int, row: QueueRow, now: int) -> None:
-        limits = row.limits
-        self.queue = LimitCheck(limits.limit, now, row.active - row.riders, row.starts)
+    def __init__(
+        self, db: Connection, key: int, row: QueueRow, now: int, revoked: Iterable[RevokedLock]
+    ) -> None:
+        self._revoked = Counter([lock.grp for lock in revoked if not lock.in_batch])
+        running = row.active - row.batch_items + self._revoked.total()
+        self.queue = LimitCheck(row.limits.limit, now, running, row.starts)
         self._db = db
         self._key = key
         self._row = row
         self._now = now
-        self._group_limit = limits.group_limit
+        self._group_limit = row.limits.group_limit
         self._groups: dict[str, LimitCheck] = {}
+        self._stored: dict[str, _GroupRow] = {}
         self._open = LimitCheck(_NO_LIMIT, now)
+
+    @classmethod
+    def of_queue(cls, locked: LockedQueue) -> LimitChecks:
+        return cls(locked.db, locked.key, locked.row, locked.now, locked.revoked.locks.values())
 
     def of(self, group: str) -> LimitCheck:
         return self._groups.get(group, self._open)
@@ -102,35 +132,31 @@ class LimitChecks:
         if not (limit.concurrency or limit.rate or any_held):
             return
         missing = set(groups) - self._groups.keys()
-        limited = missing - {""}
-        held = await self._read(_HELD, missing if any_held else ())
-        but_riders = " AND rider IS NULL" if self._row.riders else ""
-        active = await self._read(
-            f"{_BUSY}{but_riders} GROUP BY grp", limited if limit.concurrency else ()
-        )
-        starts = await self._read(
-            "SELECT grp, starts FROM {rates} WHERE grp IN :groups AND queue_key = :key",
-            limited if limit.rate else (),
-        )
+        if any_held or limit.rate:
+            self._stored |= await _read_groups(self._db, self._key, missing)
+        active = {}
+        if limit.concurrency and (limited := missing - {""}):
+            but_batch_items = " AND in_batch IS NULL" if self._row.batch_items else ""
+            sql = f"{_BUSY}{but_batch_items} GROUP BY grp"
+            active = dict(await self._db.fetch(sql, key=self._key, groups=[*limited]))
         for group in missing:
+            stored = self._stored.get(group) or _GroupRow(group)
             self._groups[group] = LimitCheck(
                 limit if group else _NO_LIMIT,
                 self._now,
-                active.get(group, 0),
-                starts.get(group),
-                held.get(group, 0),
+                active.get(group, 0) + self._revoked[group],
+                stored.starts,
+                stored.held_until or 0,
             )
-
-    async def _read(self, sql: str, groups: Collection[str]) -> dict[str, Any]:
-        return dict(await self._db.fetch(sql, key=self._key, groups=[*groups])) if groups else {}
 
     def save(self, locked: LockedQueue) -> None:
         if self.queue.has_rate and self.queue.started:
             locked.row.starts = self.queue.starts()
+        # A group in which a job has started has no hold to keep its row for.
         locked.writes.put(
-            RATES,
+            GROUPS,
             [
-                {"grp": group, "spent_at": check.spent_at, "starts": check.starts()}
+                values_of(_GroupRow(group, check.spent_at, check.starts()))
                 for group, check in self._groups.items()
                 if check.has_rate and check.started
             ],
@@ -148,7 +174,7 @@ def block(locked: LockedQueue, lane: Lane | JobRow, check: LimitCheck) -> None:
 
 async def block_lanes(locked: LockedQueue, arrivals: Sequence[JobRow]) -> None:
     """Block the lanes of these jobs now if their groups have no room, so no claim has to."""
-    checks = LimitChecks(locked.db, locked.key, locked.row, locked.now)
+    checks = LimitChecks.of_queue(locked)
     await checks.load(job.grp for job in arrivals)
     for job in arrivals:
         check = checks.of(job.grp)
@@ -164,7 +190,9 @@ async def count_active(db: Connection, key: int, groups: Sequence[str]) -> dict[
 async def hold_groups(locked: LockedQueue, untils: Mapping[str, int]) -> None:
     """Start nothing in these groups before these times. No hold is shortened."""
     if untils:
-        held = dict(await locked.fetch(_HELD, groups=list(untils)))
-        later = {group: until for group, until in untils.items() if until > held.get(group, 0)}
-        locked.writes.put(HOLDS, [{"grp": grp, "held_until": at} for grp, at in later.items()])
+        rows = (await _read_groups(locked.db, locked.key, untils)).values()
+        for row in rows:
+            row.held_until = max(row.held_until or 0, untils[row.grp])
+            row.keep_until = max(row.keep_until, row.held_until)
+        locked.writes.put(GROUPS, [values_of(row) for row in rows])
         locked.row.groups_held_until = max(locked.row.groups_held_until, *untils.values())

@@ -6,7 +6,7 @@ in memory until a flush. `transaction` opens and closes one of these.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
 from operator import attrgetter
 from typing import Any
@@ -14,6 +14,7 @@ from typing import Any
 from asyncqueue.stores.contract.records import Failure, Notification, Suspension
 from asyncqueue.stores.contract.store import EXPIRED, EXPIRED_KEEP, FAR_FUTURE
 from asyncqueue.stores.sql.dialects.base import Connection, Row
+from asyncqueue.stores.sql.notifications.subscribers import Notice
 from asyncqueue.stores.sql.schema import encoding
 from asyncqueue.stores.sql.schema.rows import (
     BY_ID,
@@ -22,35 +23,37 @@ from asyncqueue.stores.sql.schema.rows import (
     JOB,
     LANE,
     QUEUE_ROW,
+    Behind,
     JobRow,
     Lane,
     QueueRow,
     Watch,
 )
-from asyncqueue.stores.sql.schema.tables import QUEUES, key_of
-from asyncqueue.stores.sql.signals.subscribers import Notice
-from asyncqueue.stores.sql.verbs import changes
+from asyncqueue.stores.sql.schema.tables import NEVER, QUEUES, key_of
+from asyncqueue.stores.sql.verbs import change_log, reclaiming
 from asyncqueue.stores.sql.verbs.lanes import Lanes
+from asyncqueue.stores.sql.verbs.revoked_locks import RevokedLocks
 from asyncqueue.stores.sql.verbs.write_buffer import WriteBuffer
-from asyncqueue.values.model import FINISHED
 
 STRIDE = 1024
 """The gap between neighbours in a lane, which leaves room to requeue a job between them."""
+LOCKED_ROW_RETRY = 1_000
+"""How soon to look again at a job that another transaction keeps from changing."""
 
 _FIELDS = [field.name for field in fields(QueueRow)]
 _values = attrgetter(*_FIELDS)
-_LOCK = f"SELECT {QUEUE_ROW} FROM {{queues}} WHERE queue_key = :key FOR UPDATE"
-_SAVE = f"UPDATE {{queues}} SET {', '.join(f'{f} = :{f}' for f in _FIELDS)} WHERE queue_key = :key"
+_OWN_ROW = "WHERE queue_key = :key"
+_LOCK = f"SELECT {QUEUE_ROW} FROM {{queuestate}} {_OWN_ROW} FOR UPDATE"
+_SAVE = f"UPDATE {{queuestate}} SET {', '.join(f'{f} = :{f}' for f in _FIELDS)} {_OWN_ROW}"
 
 
 @dataclass(frozen=True, slots=True)
 class End:
-    """A job with extras has finished or gone, which its key and its followers are yet to learn."""
+    """A job has finished or gone, which its key or sequence and its callbacks are yet to learn."""
 
     job: JobRow
     state: str
     result: bytes = b""
-    was_unfinished: bool = True
 
 
 class LockedQueue:
@@ -60,24 +63,25 @@ class LockedQueue:
         self.key = key_of(queue)
         self.writes = WriteBuffer(db, self.key)
         self.lanes = Lanes(db, self.key)
+        self.revoked = RevokedLocks(self.writes)
         self.row = QueueRow()
         self.now = 0
-        self.serves_format_1 = False
-        """Whether older code may be listening, which expects a signal for every job's change."""
         self.inbox_pending = False
+        """Whether the inbox, or the staged entries, held more than a batch."""
         self.wake = False
         """Whether other workers have something new to claim or to wait for."""
         self.posted = False
         """Whether an ending has gone into the outbox."""
         self.ends: list[End] = []
-        self.absorbed: dict[str, str] = {}
-        """For the id of each job that was absorbed as it was admitted, the absorbing job's."""
+        self.merged: dict[str, str] = {}
+        """For the id of each job that was merged as it was admitted, the pending job's."""
         self._stored: tuple[Any, ...] = ()
+        self._jobs: dict[int, JobRow] = {}
         self._freed: set[str] = set()
         self._failures: list[tuple[int, int, Failure]] = []
-        self._changed: dict[str, None] = {}
+        self._journals_to_drop: list[int] = []
         self._watched: dict[str, None] = {}
-        self._revoked: set[str] = set()
+        self._workers_to_tell: set[str] = set()
 
     async def lock_existing(self) -> bool:
         """Lock the queue's row, if it has one."""
@@ -97,8 +101,14 @@ class LockedQueue:
         return await self.db.fetch(sql, key=self.key, **params)
 
     async def select(self, source: str, **params: Any) -> list[JobRow]:
-        """Read jobs, as they were at the last flush."""
-        return [JobRow(*row) for row in await self.fetch(f"SELECT {JOB} FROM {source}", **params)]
+        """Read the jobs that fitted at the last flush. A job that was read before is the same
+        object, with the changes made since."""
+        rows = await self.fetch(f"SELECT {JOB} FROM {source}", **params)
+        return [self._jobs.setdefault(row[0], JobRow(*row)) for row in rows]
+
+    def adopt(self, job: JobRow) -> None:
+        """Have later reads return this object, which was read in another way after a flush."""
+        self._jobs[job.seq] = job
 
     async def jobs(self, ids: Sequence[str]) -> dict[str, JobRow]:
         return {job.id: job for job in await self.select(BY_ID, ids=ids)} if ids else {}
@@ -110,7 +120,13 @@ class LockedQueue:
     def count(self, counter: str, change: int) -> None:
         setattr(self.row, counter, max(0, getattr(self.row, counter) + change))
 
-    # Moving a job. Its lane must be loaded if it enters or leaves that.
+    def update(self, job: JobRow, **columns: Any) -> None:
+        """Set columns that are fields of `JobRow`."""
+        for name, value in columns.items():
+            setattr(job, name, value)
+        self.writes.update(job.seq, columns)
+
+    # Changing a job's state. Its lane must be loaded if it enters or leaves that.
 
     def withdraw(self, job: JobRow) -> dict[str, Any]:
         """Take a job out of its state, and return the columns that this clears."""
@@ -122,23 +138,26 @@ class LockedQueue:
             setattr(self.row, state, count - 1)
         if state == "active":
             self._freed.add(job.grp)
-            cleared["token"] = cleared["locked_until"] = None
-            if job.rider:
-                self.count("riders", -1)
-                cleared["rider"] = job.rider = None
+            cleared["locked_by"] = cleared["locked_until"] = job.locked_by = None
+            if job.in_batch:
+                self.count("batch_items", -1)
+                cleared["in_batch"] = job.in_batch = None
         elif state == "waiting":
             self.lanes.edit(job.tier, job.grp).size -= 1
-        elif state == "scheduled" and (extras := job.extras):
-            self.count("suspended", -(extras.suspension is not None))
-            self.count("behind_key", -extras.behind_key)
-            extras.suspension, extras.behind_key = None, False
-            self.save_extras(job)
+        elif job.wants is not None:
+            self.count("suspended", -1)
+            cleared["wants"] = cleared["waiting_for"] = job.wants = None
+        elif job.behind:
+            self._set_behind(job, None)
         return cleared
 
     def move(self, job: JobRow, state: str, columns: dict[str, Any]) -> None:
         # Users already see a job in the inbox as waiting or scheduled.
-        if (job.watched or self.serves_format_1) and job.state != "new":
-            self.report_change(job)
+        if job.state != "new":
+            if job.watched:
+                self.report_change(job)
+            if state != job.state and state in ("waiting", "scheduled"):
+                columns["entered_at"] = self.now
         changed = self.withdraw(job)
         changed["state"] = job.state = state
         changed.update(columns)
@@ -190,71 +209,79 @@ class LockedQueue:
         self.move(job, "waiting", {**columns, "pos": (before + after) // 2})
 
     def schedule(self, job: JobRow, due: int, **columns: Any) -> None:
-        self.move(job, "scheduled", {"state_at": due, "pos": self.tick(), **columns})
+        job.pos = self.tick()
+        self.move(job, "scheduled", {"state_at": due, "pos": job.pos, **columns})
         if due < min(self.row.next_due, FAR_FUTURE):
             self.row.next_due = due
             self.wake = True
 
     def set_due(self, job: JobRow, due: int) -> None:
-        """Schedule a job, or send it to the back of its lane if that time has come."""
-        job.ready_at = due
-        if due > self.now:
+        """Schedule a job that isn't running, or send it to the back of its lane if that time has
+        come. If a revoked lock is in its way, it waits for that too."""
+        if reason := self.revoked.in_the_way_of(job):
+            self.put_behind(job, reason, due)
+        elif due > self.now:
             self.schedule(job, due, ready_at=due)
         else:
             self.to_back(job, ready_at=due)
+        job.ready_at = due
 
     def suspend(self, job: JobRow, suspension: Suspension, **columns: Any) -> None:
         due = FAR_FUTURE if suspension.until is None else suspension.until
-        self.schedule(job, due, ready_at=due, **columns)
-        job.with_extras().suspension = suspension
+        self.schedule(job, due, ready_at=due, waiting_for=suspension.reason, **columns)
+        self.update(job, wants=encoding.pack(dict(suspension.wants)))
         self.count("suspended", 1)
-        self.save_extras(job)
 
-    def put_behind_key(self, job: JobRow, due: int) -> None:
-        """Hold a job back until its key's running job ends, and until `due` at least."""
-        job.ready_at = due
-        self.schedule(job, FAR_FUTURE, ready_at=due)
-        job.with_extras().behind_key = True
-        self.count("behind_key", 1)
-        self.save_extras(job)
+    def put_behind(self, job: JobRow, reason: Behind, due: int) -> None:
+        """Keep a job scheduled until another lets it go, and until `due` at least."""
+        if not job.behind:
+            self.schedule(job, FAR_FUTURE)
+        self._set_behind(job, reason)
+        self.update(job, ready_at=due)
+
+    def _set_behind(self, job: JobRow, reason: Behind | None) -> None:
+        for each, change in (job.behind, -1), (reason, 1):
+            if each in ("key", "sequence"):
+                self.count(f"behind_{each}", change)
+        self.update(job, behind=reason)
 
     def finish(self, job: JobRow, state: str, keep: int | None, **columns: Any) -> None:
         columns["state_at"], columns["pos"] = self.now, self.tick()
-        columns["expires_at"] = None if keep is None else self.now + keep
+        columns["keep_until"] = None if keep is None else self.now + keep
         if job.watched:
             self._watched[job.id] = columns["watched"] = None
-        if job.extras:
+        if job.start_by is not None:
             columns["locked_until"] = None
-            job.extras.owns_key = job.extras.retrying = False
-            self.save_extras(job)
+        if job.turn is not None or job.callbacks:
             self.ends.append(End(job, state, columns.get("result", b"")))
         self.move(job, state, columns)
+        if job.turn is not None and job.blocks_sequence:
+            self.writes.update(job.seq, {"keep_until": None})
+            self.update(job, keep_later=NEVER if keep is None else keep)
 
     def expire(self, job: JobRow) -> None:
         self.add_error(job, EXPIRED)
         self.finish(job, "cancelled", EXPIRED_KEEP)
 
     def delete(self, jobs: Sequence[JobRow], *, silently: bool = False) -> None:
-        """Delete jobs. Their keys and followers learn of that unless it is done `silently`."""
-        journals = []
+        """Delete jobs. Their callbacks get an ending, unless it is done `silently`."""
         for job in jobs:
-            if job.extras and not silently:
-                self.ends.append(End(job, "deleted", was_unfinished=job.state not in FINISHED))
-            self.withdraw(job)
-            self._changed[job.id] = None
-            if job.watched:
-                self._watched[job.id] = None
-            if job.extras and job.extras.has_journal:
-                journals.append(job.seq)
+            if not silently and (job.turn is not None or job.callbacks):
+                self.ends.append(End(job, "deleted"))
+            # An active job's first entry may be on its way, without the queue's lock.
+            if job.last_order is not None or job.state == "active":
+                self._journals_to_drop.append(job.seq)
+            self.remove(job)
         self.writes.delete([job.seq for job in jobs])
-        if journals:
-            sql = "DELETE FROM {entries@journal} WHERE job_seq IN :seqs AND number IS NOT NULL"
-            self.writes.execute(sql, seqs=journals)
+
+    def remove(self, job: JobRow) -> dict[str, Any]:
+        """`withdraw` a job that is leaving this queue."""
+        if job.watched:
+            self._watched[job.id] = None
+        self._jobs.pop(job.seq, None)
+        return self.withdraw(job)
 
     # Other changes to a job.
-
-    def save_extras(self, job: JobRow) -> None:
-        self.writes.update(job.seq, {"extras": job.with_extras().pack()})
 
     def set_deadline(self, job: JobRow, at: int | None) -> None:
         """Set when an active job's lock expires, or when a job that has never started does."""
@@ -265,16 +292,27 @@ class LockedQueue:
     def add_error(self, job: JobRow, failure: Failure) -> None:
         self._failures.append((job.seq, job.attempts, failure))
 
-    def revoke(self, job: JobRow) -> None:
-        """Tell a job's worker, if it has one, that the lock is going."""
-        if job.state == "active" and job.token:
-            self._revoked.add(job.token.partition(":")[0])
-
     def report_change(self, job: JobRow) -> None:
-        if self.serves_format_1:
-            self._changed[job.id] = None
         if job.watched == Watch.EVERY_CHANGE:
             self._watched[job.id] = None
+
+    # Locks.
+
+    def tell_worker(self, job: JobRow) -> None:
+        """Tell an active job's worker that it is losing the lock."""
+        self._workers_to_tell.add((job.locked_by or "").partition(":")[0])
+
+    async def revoke(self, jobs: Iterable[JobRow]) -> None:
+        """Keep the locks of those of these jobs that are active, and about to be stopped."""
+        if active := {job.seq: job for job in jobs if job.state == "active"}:
+            sql = f"SELECT seq, locked_until FROM {BY_SEQ}"
+            for seq, until in await self.fetch(sql, seqs=list(active)):
+                self.revoked.add(active[seq], until)
+                self.tell_worker(active[seq])
+
+    def end_revoked_lock(self, name: str, token: str) -> None:
+        if lock := self.revoked.end(name, token):
+            self._freed.add(lock.grp)
 
     # Writing.
 
@@ -287,6 +325,9 @@ class LockedQueue:
                 self.writes.update(seq, {"errors": errors[seq]})
         self.lanes.save(self.writes)
         await self.writes.flush()
+        if seqs := self._journals_to_drop:
+            self._journals_to_drop = []
+            await reclaiming.drop_journals(self.db, self.key, seqs)
 
     async def reopen_lanes(self, until: int) -> None:
         """Put back in the rotation the lanes that were blocked `until` then at the latest."""
@@ -307,18 +348,14 @@ class LockedQueue:
         if self.wake or self.inbox_pending:
             row.added += 1
             notices.append(Notice(self.key, Notification.ADDED, (worker,) if worker else ()))
-        if self._revoked:
+        if self._workers_to_tell:
             row.revoked += 1
-            notices.append(Notice(self.key, Notification.REVOKED, tuple(self._revoked)))
-        if self.serves_format_1 and self._changed:
-            row.changed += 1
-            notices.append(
-                Notice(self.key, Notification.CHANGED, tuple(self._changed | self._watched))
-            )
-        elif self._watched:
-            notices.append(Notice(self.key, Notification.CHANGED, tuple(self._watched)))
+            notices.append(Notice(self.key, Notification.REVOKED, tuple(self._workers_to_tell)))
         if self._watched:
-            self.writes.send(*changes.entry(self.db, self.key, self._watched))
+            self.writes.send(*change_log.note(self.db, self.key, self._watched))
+        if row.revoked_locks or self.revoked.locks:
+            row.revoked_locks = self.revoked.save()
+            row.next_expiry = min(row.next_expiry, self.revoked.next_expiry)
         if (values := _values(row)) != self._stored:
             self.writes.execute(_SAVE, **dict(zip(_FIELDS, values, strict=True)))
         await self.flush()

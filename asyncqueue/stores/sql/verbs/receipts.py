@@ -10,29 +10,29 @@ from asyncqueue.stores.sql.dialects.base import Connection
 from asyncqueue.stores.sql.schema.tables import RECEIPTS
 from asyncqueue.stores.sql.verbs.locked_queue import LockedQueue
 
-Kind = Literal["absorbed", "joined", "change"]
+Kind = Literal["merged", "alias", "request"]
 """
-absorbed  leads from the id of a job that was absorbed to that of the absorbing job
-joined    the same for a job from a caller's transaction, which never learned the other id; so this
-          lasts for as long as the absorbing job does
-change    leads from a request to the count that it got
+merged   leads from the id of a job that was merged to that of the pending job
+alias    the same for a job from a caller's transaction, which never learned the other id; so this
+         lasts for as long as the other job does
+request  leads from the request of a `change` or a `move` to its answer
 """
 
 _BY_ID = "{receipts} WHERE id IN :ids AND queue_key = :key"
 # COALESCE keeps a planner from reading through the index of times.
 _FRESH = "COALESCE(keep_until, 0) > {now}"
-ABSORBED = f"{_BY_ID} AND kind <> 'change' AND (kind = 'joined' OR {_FRESH})"
+_MERGED = f"{_BY_ID} AND kind <> 'request' AND (kind = 'alias' OR {_FRESH})"
 
 
-async def absorbing_jobs(db: Connection, key: int, ids: Sequence[str]) -> dict[str, str]:
-    sql = f"SELECT id, answer FROM {ABSORBED}"
+async def merged_into(db: Connection, key: int, ids: Sequence[str]) -> dict[str, str]:
+    sql = f"SELECT id, answer FROM {_MERGED}"
     return dict(await db.fetch(sql, key=key, ids=ids)) if ids else {}
 
 
-async def count_of(locked: LockedQueue, request: str) -> int | None:
-    sql = f"SELECT answer FROM {_BY_ID} AND kind = 'change' AND {_FRESH}"
-    for (count,) in await locked.fetch(sql, ids=[request]):
-        return int(count)
+async def answer_to(locked: LockedQueue, request: str) -> str | None:
+    sql = f"SELECT answer FROM {_BY_ID} AND kind = 'request' AND {_FRESH}"
+    for (answer,) in await locked.fetch(sql, ids=[request]) if request else ():
+        return str(answer)
     return None
 
 

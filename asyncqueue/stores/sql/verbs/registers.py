@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from asyncqueue.stores.contract.records import Notification
 from asyncqueue.stores.contract.registers import Register, RegisterWrite, register_topic
 from asyncqueue.stores.contract.store import BATCH
 from asyncqueue.stores.sql.dialects.base import Connection
 from asyncqueue.stores.sql.schema.encoding import blob
 from asyncqueue.stores.sql.schema.tables import REGISTERS, key_of
-from asyncqueue.stores.sql.signals.subscribers import Notice
-from asyncqueue.stores.sql.verbs import changes
+from asyncqueue.stores.sql.verbs import change_log
 
 RECLAIM = 20
 """How many lapsed registers one write deletes."""
@@ -39,8 +37,7 @@ async def swap(db: Connection, name: str, group: str, write: RegisterWrite | Non
             break
     if write.signal:
         key = key_of(register_topic(name))
-        await db.run_all(changes.entry(db, key, [group]))
-        db.notices.append(Notice(key, Notification.CHANGED, (group,)))
+        await db.run_all(change_log.note(db, key, [group]))
     if first_lapse is not None and first_lapse <= now:
         await _reclaim(db, now)
     if write.keep <= 0:

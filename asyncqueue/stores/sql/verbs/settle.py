@@ -8,56 +8,66 @@ from typing import Any
 
 from asyncqueue.logs import log
 from asyncqueue.stores.contract.records import Exchange, Failure, NewJob, Outcome
-from asyncqueue.stores.contract.store import HISTORY_MINUTES
-from asyncqueue.stores.sql.schema.encoding import Tally
 from asyncqueue.stores.sql.schema.rows import JobRow
-from asyncqueue.stores.sql.schema.tables import HISTORY
-from asyncqueue.stores.sql.verbs import adding, journal_reading, keys, limits
+from asyncqueue.stores.sql.schema.tables import NEVER
+from asyncqueue.stores.sql.verbs import adding, journal_reading, keys, limits, staged, stats
 from asyncqueue.stores.sql.verbs.locked_queue import LockedQueue
+from asyncqueue.stores.sql.verbs.sequences import Sequences
 
-Held = Sequence[tuple[JobRow, Outcome]]
+Accepted = Sequence[tuple[JobRow, Outcome]]
+
+_FINAL_STATES = {"complete": "completed", "fail": "failed", "cancel": "cancelled"}
 
 
 async def settle(locked: LockedQueue, request: Exchange) -> list[str]:
     """Returns the ids of the outcomes that were rejected."""
     jobs = await locked.jobs([outcome.id for outcome in request.outcomes])
-    held: list[tuple[JobRow, Outcome]] = []
+    accepted: list[tuple[JobRow, Outcome]] = []
     rejected = []
     for outcome in request.outcomes:
-        job = jobs.pop(outcome.id, None)
-        if job is None or job.token != outcome.token:
+        job = jobs.get(outcome.id)
+        if job is None or job.locked_by != outcome.token:
             rejected.append(outcome.id)
-        elif reason := locked.db.dialect.refusal(outcome.result):
+            if not outcome.still_running:
+                locked.end_revoked_lock(outcome.id, outcome.token)
+            continue
+        del jobs[outcome.id]
+        if reason := locked.db.dialect.refusal(outcome.result):
             # Refusing the exchange instead would hold up every other outcome for ever.
             error = Failure("InvalidResult", f"the result {reason}")
-            held.append((job, replace(outcome, verdict="fail", error=error, keep=None)))
+            accepted.append((job, replace(outcome, verdict="fail", error=error, keep=None)))
         else:
-            held.append((job, outcome))
-    if held:
-        _count_in_history(locked, [outcome for _, outcome in held])
-        await _apply(locked, held, request.worker)
-    if followups := [job for _, outcome in held for job in outcome.followups]:
+            accepted.append((job, outcome))
+    if staging := [job for job, _ in accepted if job.tx_lock is not None]:
+        running = [job for job, outcome in accepted if outcome.still_running]
+        # A job whose handler's transaction is still open keeps its lock until that ends.
+        undecided = await staged.conclude(locked, staging, still_running=running)
+        rejected += [job.id for job in undecided]
+        accepted = [(j, each) for j, each in accepted if j.state == "active" and j not in undecided]
+    if accepted:
+        stats.count(locked, [outcome for _, outcome in accepted])
+        await _apply(locked, accepted, request.worker)
+    if followups := [job for _, outcome in accepted for job in outcome.followups]:
         await _add_followups(locked, followups)
     return rejected
 
 
-def _is_retry(outcome: Outcome) -> bool:
-    return outcome.verdict in ("retry", "requeue") and not outcome.refund
-
-
-async def _apply(locked: LockedQueue, held: Held, worker: str) -> None:
-    unfinished = [pair for pair in held if pair[1].verdict not in ("complete", "fail")]
-    superseded: set[JobRow] = set()
+async def _apply(locked: LockedQueue, accepted: Accepted, worker: str) -> None:
+    unfinished = [pair for pair in accepted if pair[1].verdict not in _FINAL_STATES]
+    successors: dict[JobRow, JobRow] = {}
     satisfied: set[JobRow] = set()
     if unfinished:
         await locked.lanes.load(job.grp for job, _ in unfinished)
         await _start_holds(locked, unfinished)
-        superseded = await _superseded(locked, unfinished)
+        successors = await _successors(locked, unfinished)
         satisfied = await _satisfied(locked, unfinished)
+    await locked.revoke(
+        [job for job, each in accepted if each.still_running and each.verdict in _FINAL_STATES]
+    )
 
     now = locked.now
     released: list[tuple[JobRow, dict[str, Any]]] = []
-    for job, outcome in held:
+    for job, outcome in accepted:
         if outcome.error:
             locked.add_error(job, outcome.error)
         columns: dict[str, Any] = {"note": outcome.note.encode()}
@@ -65,12 +75,12 @@ async def _apply(locked: LockedQueue, held: Held, worker: str) -> None:
             columns["attempts"] = max(0, job.attempts - 1)
         if outcome.verdict == "complete":
             locked.finish(job, "completed", outcome.keep, result=outcome.result, **columns)
-        elif outcome.verdict == "fail":
-            locked.finish(job, "failed", outcome.keep, **columns)
+        elif outcome.verdict in _FINAL_STATES:
+            locked.finish(job, _FINAL_STATES[outcome.verdict], outcome.keep, **columns)
         elif outcome.verdict == "release":
             released.append((job, columns))
-        elif job in superseded:
-            keys.supersede(locked, job, outcome.keep, **columns)
+        elif job in successors:
+            keys.supersede(locked, job, successors[job], **columns)
         elif outcome.verdict == "requeue":
             columns |= {"requeued_by": worker, "requeue_offset": outcome.offset}
             await locked.requeue(job, outcome.offset, ready_at=now, passed_at=None, **columns)
@@ -84,34 +94,34 @@ async def _apply(locked: LockedQueue, held: Held, worker: str) -> None:
         locked.to_front(job, **columns)
 
 
-async def _superseded(locked: LockedQueue, held: Held) -> set[JobRow]:
-    """The retries whose keys have a pending job. Other keyed ones are marked for a later one."""
+async def _successors(locked: LockedQueue, accepted: Accepted) -> dict[JobRow, JobRow]:
+    """For each retry that its key's pending job supersedes, that job. Other keyed retries are left
+    so that a later job can supersede them."""
     retries = []
-    for job, outcome in held:
-        if (extras := job.extras) and extras.key and not extras.has_journal and _is_retry(outcome):
-            extras.retrying, extras.keep_if_superseded = True, outcome.keep
-            locked.save_extras(job)
+    for job, outcome in accepted:
+        if job.key_name is not None and stats.is_retry(outcome) and not outcome.resumes:
+            locked.update(job, keep_later=NEVER if outcome.keep is None else outcome.keep)
             retries.append(job)
-    found = await keys.Keys.of(locked, retries)
-    return {job for job in retries if found.row(job).pending}
+    their_keys = await Sequences.of(locked, retries)
+    their_keys.save()
+    return {job: pending for job in retries if (pending := their_keys.pending(job))}
 
 
-async def _satisfied(locked: LockedQueue, held: Held) -> set[JobRow]:
+async def _satisfied(locked: LockedQueue, accepted: Accepted) -> set[JobRow]:
     """The jobs that already have what they ask to be suspended for."""
-    waits = [(job, outcome.suspension) for job, outcome in held if outcome.suspension]
-    topics = [(job.seq, topic) for job, wait in waits for topic in wait.wants]
-    lengths = await journal_reading.lengths(locked.db, topics)
+    waits = [(job, outcome.suspension) for job, outcome in accepted if outcome.suspension]
+    lengths = await journal_reading.lengths(locked.db, {j.seq: list(w.wants) for j, w in waits})
     return {
         job
         for job, wait in waits
         if (wait.until is not None and wait.until <= locked.now)
-        or any(lengths[job.seq, topic] >= length for topic, length in wait.wants.items())
+        or any(lengths[job.seq][topic] >= length for topic, length in wait.wants.items())
     }
 
 
-async def _start_holds(locked: LockedQueue, held: Held) -> None:
+async def _start_holds(locked: LockedQueue, accepted: Accepted) -> None:
     groups: dict[str, int] = {}
-    for job, outcome in held:
+    for job, outcome in accepted:
         if outcome.hold and outcome.verdict == "retry" and outcome.delay > 0:
             until = locked.now + outcome.delay
             if outcome.hold == "queue":
@@ -131,25 +141,3 @@ async def _add_followups(locked: LockedQueue, jobs: Sequence[NewJob]) -> None:
             fitting.append(job)
     if fitting:
         await adding.add_locked(locked, fitting)
-
-
-def _count_in_history(locked: LockedQueue, outcomes: Sequence[Outcome]) -> None:
-    ended = [each for each in outcomes if each.verdict in ("complete", "fail") or _is_retry(each)]
-    if not ended:
-        return
-    # The current minute is kept in the queue's row, which is written anyway.
-    tally, minute = Tally.unpack(locked.row.tally), locked.now // 60_000
-    if minute > tally.minute:
-        oldest = minute - HISTORY_MINUTES
-        locked.writes.execute(
-            "DELETE FROM {history} WHERE queue_key = :key AND at_minute < :at", at=oldest
-        )
-        if tally.minute >= oldest:
-            locked.writes.put(HISTORY, [{"at_minute": tally.minute, "tally": tally.pack()}])
-        tally = Tally(minute)
-    verdicts = [outcome.verdict for outcome in ended]
-    tally.completed += verdicts.count("complete")
-    tally.failed += verdicts.count("fail")
-    tally.retried += verdicts.count("retry") + verdicts.count("requeue")
-    tally.waited += sum(outcome.waited for outcome in ended)
-    locked.row.tally = tally.pack()

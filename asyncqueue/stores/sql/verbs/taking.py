@@ -1,4 +1,4 @@
-"""Locking the jobs that an exchange takes, and taking riders and wanted jobs out of turn."""
+"""Locking the jobs that an exchange takes, and taking batch items and wanted jobs out of turn."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from asyncqueue.stores.contract.records import ClaimedJob, Exchange, ExchangeResult, Fill
 from asyncqueue.stores.contract.store import BATCH, BATCH_BYTES, FILL_LOOKAHEAD
 from asyncqueue.stores.sql.schema.encoding import blob
-from asyncqueue.stores.sql.schema.rows import BY_SEQ, LANE, JobRow, job_columns
-from asyncqueue.stores.sql.verbs import finding, keys
+from asyncqueue.stores.sql.schema.rows import BY_SEQ, LANE, JobRow, columns
+from asyncqueue.stores.sql.verbs import finding
 from asyncqueue.stores.sql.verbs.limits import LimitChecks
 from asyncqueue.stores.sql.verbs.locked_queue import LockedQueue
 
@@ -23,21 +23,21 @@ CLAIM_BYTES = 4 * BATCH_BYTES
 class Candidate(JobRow):
     """A job with what it takes to hand it to a worker."""
 
-    meta: bytes | None
-    note: bytes | None
-    requeued_by: str | None
-    requeue_offset: int
-    passed_at: int | None
-    payload: bytes | None
-    payload_size: int | None
+    meta: bytes | None = None
+    note: bytes | None = None
+    requeued_by: str | None = None
+    requeue_offset: int = 0
+    passed_at: int | None = None
+    payload: bytes | None = None
+    payload_size: int | None = None
 
 
-CANDIDATE = job_columns(
+CANDIDATE = columns(
     Candidate,
     payload=f"CASE WHEN LENGTH(payload) <= {READ_AHEAD} THEN payload END",
     payload_size="LENGTH(payload)",
 )
-_RIDERS = (
+_BATCH_ITEMS = (
     f"SELECT seq FROM (SELECT seq, pos, task, attempts FROM {LANE} ORDER BY pos "
     f"LIMIT {FILL_LOOKAHEAD}) AS front WHERE task = :task AND attempts = :attempts "
     "ORDER BY pos LIMIT :most"
@@ -49,12 +49,11 @@ class Taker:
 
     def __init__(self, locked: LockedQueue, request: Exchange, answer: ExchangeResult) -> None:
         self.seqs: list[int] = []
-        self.checks = LimitChecks(locked.db, locked.key, locked.row, locked.now)
+        self.checks = LimitChecks.of_queue(locked)
         self._locked = locked
         self._answer = answer
         self._token = request.token
         self._locked_until = locked.now + request.lease
-        self._first_starts: list[JobRow] = []
         self._large: dict[int, tuple[ClaimedJob, int]] = {}
         self._large_bytes = 0
         self._expired = 0
@@ -64,37 +63,36 @@ class Taker:
         """Whether this exchange has done all the work that one may."""
         return self._large_bytes >= CLAIM_BYTES or self._expired >= BATCH
 
-    def take(self, job: Candidate, *, rider: bool = False) -> bool:
+    def take(self, job: Candidate, *, in_batch: bool = False) -> bool:
         """Lock a waiting job, or cancel it if it turns out to have expired."""
         locked, now = self._locked, self._locked.now
-        if extras := job.extras:
-            if extras.has_expired(now):
+        locked.adopt(job)
+        if job.start_by is not None:
+            if job.has_expired(now):
                 locked.expire(job)
                 self._expired += 1
                 return False
-            if extras.key and not extras.owns_key:
-                extras.owns_key = True
-                self._first_starts.append(job)
-            extras.expires_at, extras.retrying, extras.keep_if_superseded = None, False, None
-            locked.save_extras(job)
+            locked.update(job, start_by=None)
+        if job.key_name is not None:
+            locked.update(job, key_started_at=job.key_started_at or now, keep_later=None)
         job.attempts += 1
-        columns = {
+        changed = {
             "state_at": now,
             "started_at": now,
             "pos": locked.tick(),
             "attempts": job.attempts,
-            "token": self._token,
+            "locked_by": self._token,
             "locked_until": self._locked_until,
         }
         if job.requeued_by is not None:
             locked.writes.update(job.seq, {"requeued_by": None, "passed_at": None})
-        if rider:
-            columns["rider"] = job.rider = 1
-            locked.count("riders", 1)
+        if in_batch:
+            changed["in_batch"] = job.in_batch = 1
+            locked.count("batch_items", 1)
         else:
             self.checks.queue.started += 1
             self.checks.of(job.grp).started += 1
-        locked.move(job, "active", columns)
+        locked.move(job, "active", changed)
         self._hand_out(job)
         return True
 
@@ -110,7 +108,7 @@ class Taker:
             job.enqueued_at,
             job.ready_at,
             blob(job.note).decode(errors="replace") if job.note else "",
-            bool(job.rider),
+            bool(job.in_batch),
         )
         self._answer.jobs.append(claimed)
         self.seqs.append(job.seq)
@@ -121,7 +119,7 @@ class Taker:
     async def take_again(self, seqs: Sequence[int]) -> None:
         """Hand out, with fresh leases, those of an earlier answer's jobs that are still held."""
         for job in await self._read(seqs):
-            if job.token == self._token:
+            if job.locked_by == self._token:
                 self._locked.set_deadline(job, self._locked_until)
                 self._hand_out(job)
 
@@ -138,11 +136,11 @@ class Taker:
         while left and lane.size > 0 and not self.exhausted:
             expired = self._expired
             rows = await locked.fetch(
-                _RIDERS, task=fill.task, attempts=fill.attempts, most=left, **where
+                _BATCH_ITEMS, task=fill.task, attempts=fill.attempts, most=left, **where
             )
             for job in await self._read([seq for (seq,) in rows], " FOR UPDATE SKIP LOCKED"):
                 if not self.exhausted:
-                    left -= self.take(job, rider=True)
+                    left -= self.take(job, in_batch=True)
             await locked.flush()
             if expired == self._expired:
                 break
@@ -172,8 +170,6 @@ class Taker:
     async def save(self) -> None:
         locked = self._locked
         self.checks.save(locked)
-        if self._first_starts:
-            keys.start(locked, self._first_starts)
         if self.seqs:
             locked.row.next_expiry = min(locked.row.next_expiry, self._locked_until)
         for seqs in finding.capped((seq, size) for seq, (_, size) in self._large.items()):

@@ -10,23 +10,14 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
-from asyncqueue.stores.contract.store import BATCH, FORMAT
 from asyncqueue.stores.sql.dialects.base import Connection, T, Work
-from asyncqueue.stores.sql.schema import migrations
-from asyncqueue.stores.sql.schema.rows import INBOX, JobRow
-from asyncqueue.stores.sql.verbs import keys, limits, outbox
+from asyncqueue.stores.sql.schema.rows import FIRST_NEW, FIRST_STAGED, VERSION
+from asyncqueue.stores.sql.schema.version import refuse_newer
+from asyncqueue.stores.sql.verbs import admission, outbox, sequences, staged
+from asyncqueue.stores.sql.verbs.admission import ADMIT as ADMIT
 from asyncqueue.stores.sql.verbs.locked_queue import LockedQueue
 
-ADMIT = 2 * BATCH
-"""More than a producer can leave in the inbox, unless it used the caller's transaction."""
-
-FIRST_NEW = f"SELECT seq FROM {INBOX} ORDER BY seq LIMIT 1"
-OPENING = f"{{now}}, {migrations.VERSION}, ({FIRST_NEW})"
-# Each column that is read has its cost, and the others are the same for every job in the inbox.
-_ARRIVALS = (
-    "SELECT seq, id, task, tier, grp, enqueued_at, ready_at, watched, extras "
-    f"FROM {INBOX} AND seq >= :first ORDER BY seq LIMIT {ADMIT}"
-)
+OPENING = f"{{now}}, {VERSION}, ({FIRST_NEW}), ({FIRST_STAGED})"
 
 Verb = Callable[[LockedQueue], Awaitable[T]]
 
@@ -37,7 +28,7 @@ def locking(queue: str, verb: Verb[T]) -> Work[T]:
     async def work(db: Connection) -> T:
         locked = LockedQueue(db, queue)
         await locked.lock()
-        return await _run(locked, verb)
+        return await run(locked, verb)
 
     return work
 
@@ -48,18 +39,23 @@ def locking_existing(queue: str, verb: Verb[T], otherwise: T) -> Work[T]:
     async def work(db: Connection) -> T:
         locked = LockedQueue(db, queue)
         if not await locked.lock_existing():
-            # One statement, since another may admit the inbox and create the row meanwhile.
-            sql = f"SELECT ({FIRST_NEW}), (SELECT tick FROM {{queues}} WHERE queue_key = :key)"
-            [found] = await locked.fetch(sql)
-            if tuple(found) == (None, None):
+            if not await is_known(db, locked.key):
                 return otherwise
             await locked.lock()
-        return await _run(locked, verb)
+        return await run(locked, verb)
 
     return work
 
 
-async def _run(locked: LockedQueue, verb: Verb[T]) -> T:
+async def is_known(db: Connection, key: int) -> bool:
+    # One statement, since another may admit the inbox and create the row meanwhile.
+    sql = f"SELECT ({FIRST_NEW}), (SELECT tick FROM {{queuestate}} WHERE queue_key = :key)"
+    [found] = await db.fetch(sql, key=key)
+    return tuple(found) != (None, None)
+
+
+async def run(locked: LockedQueue, verb: Verb[T]) -> T:
+    """Run a verb on a queue whose lock has just been won."""
     [opening] = await locked.fetch(f"SELECT {OPENING}")
     await begin(locked, opening)
     answer = await verb(locked)
@@ -69,11 +65,14 @@ async def _run(locked: LockedQueue, verb: Verb[T]) -> T:
 
 async def begin(locked: LockedQueue, opening: Sequence[Any]) -> None:
     """Take in the columns of `OPENING`, which must have been read after the lock was won."""
-    locked.now, oldest, first_new = opening
-    migrations.refuse_newer(oldest)
-    locked.serves_format_1 = oldest < FORMAT
+    locked.now, version, first_new, first_staged = opening
+    refuse_newer(version)
+    if locked.row.revoked_locks:
+        await locked.revoked.load(locked.db, locked.key)
     if first_new is not None:
         await admit(locked, first_new)
+    if first_staged is not None:
+        locked.inbox_pending |= await staged.apply_entries(locked)
 
 
 async def end(locked: LockedQueue, worker: str = "") -> None:
@@ -84,11 +83,10 @@ async def end(locked: LockedQueue, worker: str = "") -> None:
 
 
 async def follow_through(locked: LockedQueue) -> None:
-    """Free the keys and slots of the jobs that have ended, and tell their followers."""
-    if ends := locked.ends:
-        locked.ends = []
-        await locked.flush()
-        await keys.release(locked, [each.job for each in ends if each.was_unfinished])
+    """Hand on the turns and slots of the jobs that have ended, and post their endings."""
+    if locked.ends or locked.revoked.ended:
+        await sequences.release(locked)
+        ends, locked.ends = locked.ends, []
         await outbox.post(locked, outbox.messages(ends))
         await locked.flush()
     await locked.hand_on_slots()
@@ -96,44 +94,9 @@ async def follow_through(locked: LockedQueue) -> None:
 
 async def admit(locked: LockedQueue, first: int = 0) -> None:
     """Give a batch of the jobs in the inbox their places."""
-    jobs = [
-        JobRow(seq, name, task, "new", tier, group, 0, 0, at, ready_at, None, None, watched, extras)
-        for seq, name, task, tier, group, at, ready_at, watched, extras in await locked.fetch(
-            _ARRIVALS, first=first
-        )
-    ]
-    locked.inbox_pending = len(jobs) == ADMIT
-    # Their producers have woken a worker. Only a listener that polls may have missed the inbox.
-    wake = locked.wake
-    locked.row.added += 1
-    await locked.lanes.load(job.grp for job in jobs)
-    resolver = keys.Resolver(locked)
-    await resolver.load(jobs)
-    for job in jobs:
-        extras = job.extras
-        if extras and extras.callbacks:
-            locked.row.followed = 1
-        if extras and extras.unresolved and extras.key:
-            resolver.resolve(job, extras.key)
-        elif job.state == "new":
-            _place(locked, job)
-    await resolver.save()
-    if locked.row.limits.group_limit.rate:
-        await limits.block_lanes(locked, [job for job in jobs if job.state == "waiting"])
-    locked.wake = wake
-    await outbox.follow(locked, resolver.follows)
-    await locked.flush()
+    await admission.admit_batch(locked, first)
     if locked.ends:
         await follow_through(locked)
-
-
-def _place(locked: LockedQueue, job: JobRow) -> None:
-    if job.ready_at > job.enqueued_at:
-        locked.schedule(job, job.ready_at)
-    else:
-        locked.to_back(job)
-    if job.extras and job.extras.expires_at is not None:
-        locked.set_deadline(job, job.extras.expires_at)
 
 
 async def inbox_pending(locked: LockedQueue) -> bool:
@@ -142,4 +105,5 @@ async def inbox_pending(locked: LockedQueue) -> bool:
 
 
 async def has_inbox(db: Connection, key: int) -> bool:
-    return bool(await db.fetch(FIRST_NEW, key=key))
+    [found] = await db.fetch(f"SELECT ({FIRST_NEW}), ({FIRST_STAGED})", key=key)
+    return tuple(found) != (None, None)

@@ -6,17 +6,23 @@ from collections.abc import Sequence
 from typing import Any
 
 from asyncqueue.errors import PayloadTooLarge
-from asyncqueue.stores.contract.journal import Handover
-from asyncqueue.stores.contract.records import Key
+from asyncqueue.stores.contract.records import Key, Suspension
+from asyncqueue.stores.contract.store import FAR_FUTURE
 from asyncqueue.stores.contract.transfer import JobCopy
 from asyncqueue.stores.sql.dialects.base import Connection, RowLocked
-from asyncqueue.stores.sql.schema.encoding import blob, pack_errors
-from asyncqueue.stores.sql.schema.extras import Extras
+from asyncqueue.stores.sql.schema.encoding import (
+    blob,
+    pack_callbacks,
+    pack_errors,
+    unpack_callbacks,
+    unpack_wants,
+)
 from asyncqueue.stores.sql.schema.rows import BY_ID, JobRow
-from asyncqueue.stores.sql.schema.tables import JOBS
-from asyncqueue.stores.sql.verbs import changing, finding, journal_reading, outbox, pruning
-from asyncqueue.stores.sql.verbs.keys import Keys
+from asyncqueue.stores.sql.schema.tables import JOBS, NEVER
+from asyncqueue.stores.sql.verbs import finding, journal_reading, pruning
+from asyncqueue.stores.sql.verbs.finding import FoundRow
 from asyncqueue.stores.sql.verbs.locked_queue import LockedQueue
+from asyncqueue.stores.sql.verbs.sequences import Sequences
 from asyncqueue.values.model import FINISHED
 
 Identity = tuple[str, bytes, int]
@@ -24,43 +30,33 @@ Identity = tuple[str, bytes, int]
 
 
 async def export(db: Connection, key: int, ids: Sequence[str]) -> list[JobCopy | None]:
-    rows = list((await finding.read(db, key, ids, finding.WHOLE)).values())
+    rows = list((await finding.read_as_committed(db, key, ids, finding.WHOLE)).values())
     journals = await journal_reading.topics_of(
-        db, [row.seq for row in rows if row.extras and row.extras.has_journal]
+        db, [row.seq for row in rows if row.last_order is not None]
     )
     copies = {}
     for row, job in zip(rows, await finding.describe(db, rows, finding.WHOLE), strict=True):
-        extras = row.with_extras()
+        keyed = row.key_name is not None and job.state not in FINISHED
+        until = None if row.ready_at == FAR_FUTURE else row.ready_at
+        suspension = Suspension(unpack_wants(row.wants), until, job.waiting_for)
         copies[job.id] = JobCopy(
             job=job,
             note=blob(row.note).decode(errors="replace"),
-            keep_until=row.expires_at,
-            key=None if job.state in FINISHED else extras.key,
-            owns_key=extras.owns_key,
-            suspension=extras.suspension,
-            callbacks=tuple(extras.callbacks),
+            keep_until=_keep_until(row),
+            key=Key(job.key or "", row.debounce, row.max_wait, row.throttle) if keyed else None,
+            owns_key=keyed and row.key_started_at is not None,
+            suspension=suspension if row.wants else None,
+            callbacks=tuple(unpack_callbacks(row.callbacks)),
             journal=journals.get(row.seq, {}),
         )
     return [copies.get(name) for name in ids]
 
 
-async def hand_over(locked: LockedQueue, handovers: Sequence[Handover]) -> list[bool] | None:
-    """None means that one of the jobs is still in the inbox: nothing was done, so ask again."""
-    jobs = await locked.jobs([each.id for each in handovers])
-    if any(job.state == "new" for job in jobs.values()):
-        return None
-    leaving, messages, answers = [], [], []
-    for each in handovers:
-        job = jobs.get(each.id)
-        expected = (each.state, each.attempts, each.enqueued_at)
-        fits = job and (job.state, job.attempts, job.enqueued_at) == expected
-        answers.append(bool(fits) and each.state != "active")
-        if answers[-1]:
-            leaving.append(jobs.pop(each.id))
-            messages.append(outbox.Message(each.data, each.id, "moved"))
-    await changing.delete(locked, leaving)
-    await outbox.post(locked, messages)
-    return answers
+def _keep_until(row: FoundRow) -> int | None:
+    """A job that blocks its sequence carries its retention as if that had begun at its failure."""
+    if row.blocks_sequence and row.keep_later is not None and row.keep_later != NEVER:
+        return (row.state_at or 0) + row.keep_later
+    return row.keep_until
 
 
 async def restore(locked: LockedQueue, copies: Sequence[JobCopy]) -> list[bool]:
@@ -68,10 +64,8 @@ async def restore(locked: LockedQueue, copies: Sequence[JobCopy]) -> list[bool]:
     there = await _identities(locked, ids)
     clashing = [c.job.id for c in copies if there.get(c.job.id) not in (None, _identity(c))]
     taken = there.keys() - await pruning.free_ids(locked, clashing)
-    keyed = [(c.job.task, c.key.name) for c in copies if c.key and c.job.state not in FINISHED]
-    keys = await Keys.load(locked, keyed)
-    await keys.load_lanes()
-    fresh = _choose(copies, taken, keys)
+    sequences = await Sequences.of(locked, [_outline(copy) for copy in copies])
+    fresh = _choose(copies, taken, sequences)
 
     if fresh:
         rows = [_columns(locked, copy) for copy in fresh]
@@ -83,8 +77,10 @@ async def restore(locked: LockedQueue, copies: Sequence[JobCopy]) -> list[bool]:
     jobs = await locked.jobs([copy.job.id for copy in fresh])
     await locked.lanes.load(job.grp for job in jobs.values())
     for copy in fresh:
-        _place(locked, jobs[copy.job.id], copy, keys)
-    keys.save()
+        locked.row.has_callbacks |= bool(copy.callbacks)
+        place = _place_finished if copy.job.state in FINISHED else _place_unfinished
+        place(locked, jobs[copy.job.id], copy, sequences)
+    sequences.save()
     locked.wake |= bool(fresh)
     there |= {copy.job.id: _identity(copy) for copy in fresh}
     return [there.get(copy.job.id) == _identity(copy) for copy in copies]
@@ -99,34 +95,37 @@ async def _identities(locked: LockedQueue, ids: Sequence[str]) -> dict[str, Iden
     return {name: (task, blob(meta), enqueued_at) for name, task, meta, enqueued_at in rows}
 
 
-def _choose(copies: Sequence[JobCopy], taken: set[str], keys: Keys) -> list[JobCopy]:
+def _outline(copy: JobCopy) -> JobRow:
+    """As much of a copy as names its key or sequence."""
+    job = copy.job
+    row = JobRow(0, job.id, job.task, job.state, 0, job.group, 0, 0, 0, 0)
+    row.key_name, row.sequence_name = copy.key.name if copy.key else job.key, job.sequence
+    return row
+
+
+def _choose(copies: Sequence[JobCopy], taken: set[str], keys: Sequences) -> list[JobCopy]:
     """The copies whose ids are free, and whose places in their keys are."""
-    places: set[tuple[str, str, bool]] = set()
+    places: set[tuple[str | None, bool]] = set()
     fresh = []
     for copy in copies:
-        if copy.job.id in taken:
+        job = _outline(copy)
+        if job.id in taken:
             continue
-        if copy.key and copy.job.state not in FINISHED:
-            row = keys.named(copy.job.task, copy.key.name)
-            place = (row.task, row.name, copy.owns_key)
-            if place in places or (row.running if copy.owns_key else row.pending):
+        if job.key_name is not None and job.state not in FINISHED:
+            place = (job.sequence_id, copy.owns_key)
+            if place in places or (keys.running(job) if copy.owns_key else keys.pending(job)):
                 continue
             places.add(place)
-        taken.add(copy.job.id)
+        taken.add(job.id)
         fresh.append(copy)
     return fresh
 
 
 def _columns(locked: LockedQueue, copy: JobCopy) -> dict[str, Any]:
-    job = copy.job
+    job, key = copy.job, copy.key or Key("")
     if reason := locked.db.dialect.refusal(job.payload + job.result):
         raise PayloadTooLarge(f"{job.task}(): job {job.id}, with its arguments and result {reason}")
-    extras = Extras(
-        key=copy.key or (None if job.key is None else Key(job.key)),
-        owns_key=copy.owns_key and job.state not in FINISHED,
-        expires_at=job.expires_at,
-        callbacks=list(copy.callbacks),
-    )
+    has_started = copy.owns_key and job.state not in FINISHED
     return {
         "queue_key": locked.key,
         "queue": locked.queue,
@@ -137,33 +136,56 @@ def _columns(locked: LockedQueue, copy: JobCopy) -> dict[str, Any]:
         "grp": job.group,
         "attempts": job.attempts,
         "enqueued_at": job.enqueued_at,
+        "entered_at": locked.now,
         "ready_at": job.ready_at,
         "started_at": job.started_at,
+        "start_by": job.expires_at,
         "note": copy.note.encode(),
         "meta": job.meta,
         "progress": job.progress,
         "errors": pack_errors(job.errors),
         "result": job.result,
         "payload": job.payload,
-        "extras": extras.pack(),
+        "key_name": _outline(copy).key_name,
+        "debounce": key.debounce,
+        "max_wait": key.max_wait,
+        "throttle": key.throttle,
+        "key_started_at": job.started_at or locked.now if has_started else None,
+        "superseded_by": job.superseded_by,
+        "sequence_name": job.sequence,
+        "owner": job.owner or None,
+        "callbacks": pack_callbacks(copy.callbacks),
     }
 
 
-def _place(locked: LockedQueue, job: JobRow, copy: JobCopy, keys: Keys) -> None:
-    stored = copy.job
-    if copy.callbacks:
-        locked.row.followed = 1
-    if stored.state in FINISHED:
-        finished_at = locked.now if stored.finished_at is None else stored.finished_at
-        columns = {"state_at": finished_at, "pos": locked.tick(), "expires_at": copy.keep_until}
-        locked.move(job, stored.state, columns)
-        return
-    locked.set_deadline(job, stored.expires_at)
-    if copy.suspension:
+def _place_finished(locked: LockedQueue, job: JobRow, copy: JobCopy, sequences: Sequences) -> None:
+    stored, keep_until = copy.job, copy.keep_until
+    finished_at = locked.now if stored.finished_at is None else stored.finished_at
+    # Only the job with the turn can block a sequence. Behind others, it counts as skipped.
+    if stored.blocks_sequence and sequences.current(job) is None:
+        sequences.join(job)
+        sequences.set_blocked(job, finished_at)
+        locked.update(job, keep_later=NEVER if keep_until is None else keep_until - finished_at)
+        keep_until = None
+    columns = {"state_at": finished_at, "pos": locked.tick(), "keep_until": keep_until}
+    locked.move(job, stored.state, columns)
+
+
+def _place_unfinished(
+    locked: LockedQueue, job: JobRow, copy: JobCopy, sequences: Sequences
+) -> None:
+    locked.set_deadline(job, job.start_by)
+    if job.key_started_at is not None:
+        sequences.join_as_running(job)
+    # A suspended job that has to wait anyway finds out for itself whether it can go on.
+    due = locked.now if copy.suspension else job.ready_at
+    if job.sequence_id is not None and job.turn is None and not sequences.join(job):
+        sequences.set_due(job, due)
+    elif locked.revoked.in_the_way_of(job):
+        locked.set_due(job, due)
+    elif copy.suspension:
         locked.suspend(job, copy.suspension)
-    elif stored.state == "scheduled":
+    elif copy.job.state == "scheduled":
         locked.schedule(job, job.ready_at)
     else:
         locked.to_back(job)
-    if copy.key:
-        keys.enrol(job, started_at=stored.started_at)

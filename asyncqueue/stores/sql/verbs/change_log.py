@@ -4,13 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from asyncqueue.stores.contract.records import Notification
 from asyncqueue.stores.sql.dialects.base import Connection, Statement
+from asyncqueue.stores.sql.notifications.subscribers import Notice
 
 KEEP = 60_000
 
 
-def entry(db: Connection, key: int, names: Iterable[str]) -> list[Statement]:
-    """What logs a change, unless nobody ever polls this database."""
+def note(db: Connection, key: int, names: Iterable[str]) -> list[Statement]:
+    """Leave the notice of a change, and return what logs it, unless nobody polls this database."""
+    names = tuple(names)
+    db.notices.append(Notice(key, Notification.CHANGED, names))
     if not db.dialect.shared:
         return []
     sql = "INSERT INTO {changes} (queue_key, noted_at, names) VALUES (:key, {now}, :names)"

@@ -10,7 +10,8 @@ from operator import attrgetter
 from asyncqueue.stores.contract.store import BATCH, LOCK_EXPIRED
 from asyncqueue.stores.sql.schema.encoding import pack
 from asyncqueue.stores.sql.schema.rows import BY_SEQ, JobRow
-from asyncqueue.stores.sql.verbs.locked_queue import LockedQueue
+from asyncqueue.stores.sql.verbs import staged, transaction
+from asyncqueue.stores.sql.verbs.locked_queue import LOCKED_ROW_RETRY, LockedQueue
 
 LOOKAHEAD = 40 * BATCH
 """How many due jobs an exchange looks through for those of a higher priority."""
@@ -21,7 +22,7 @@ DEADLINES = "{jobs@locks} WHERE queue_key = :key AND locked_until >= :expiry"
 _DUE = f"{SCHEDULED} AND state_at <= :now"
 
 
-async def tidy(locked: LockedQueue) -> bool:
+async def promote(locked: LockedQueue) -> bool:
     """Returns whether more deadlines had passed than fit in a batch."""
     row, now = locked.row, locked.now
     if min(row.next_expiry, row.next_due, row.next_reopening) > now:
@@ -29,11 +30,13 @@ async def tidy(locked: LockedQueue) -> bool:
     await locked.flush()
     if row.next_reopening <= now:
         await locked.reopen_lanes(now)
+    for lock in locked.revoked.expired_by(now):
+        locked.end_revoked_lock(lock.id, lock.locked_by)
     expired = await expire(locked, locks=True)
+    await transaction.follow_through(locked)
     if row.next_due <= now:
-        if expired:
-            await locked.flush()
-        await _promote(locked)
+        await locked.flush()
+        await _promote_due(locked)
     return expired == BATCH
 
 
@@ -50,18 +53,21 @@ async def expire(locked: LockedQueue, *, locks: bool) -> int:
         now=locked.now,
     )
     await locked.lanes.load(job.grp for job in jobs)
-    abandoned = [job for job in jobs if job.state == "active"]
     for job in jobs:
         if job.state != "active":
             locked.expire(job)
+    in_transaction = await staged.conclude(locked, jobs)
+    for job in in_transaction:
+        locked.set_deadline(job, locked.now + LOCKED_ROW_RETRY)
+    abandoned = [job for job in jobs if job.state == "active" and job not in in_transaction]
     for job in sorted(abandoned, key=attrgetter("pos"), reverse=True):
         locked.add_error(job, LOCK_EXPIRED)
-        locked.revoke(job)
+        locked.tell_worker(job)
         locked.to_front(job, ready_at=locked.now)
     return len(jobs)
 
 
-async def _promote(locked: LockedQueue) -> None:
+async def _promote_due(locked: LockedQueue) -> None:
     row = locked.row
     jobs = await locked.select(
         f"{_DUE} ORDER BY state_at, pos LIMIT {BATCH}", due=row.next_due, now=locked.now
