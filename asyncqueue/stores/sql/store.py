@@ -108,9 +108,9 @@ class SqlBackend(Backend):
     async def prepare_caller(self, store: SqlStore) -> Work[None]:
         """What checks a caller's connection, and makes it fit to add jobs with."""
 
-    async def run_aside(self, caller: Connection, work: Work[Any], own: adding.Aside) -> None:
+    async def run_aside(self, caller: Connection, work: Work[Any], own: adding.Aside) -> Any:
         """Run work that locks a queue, while the `caller`'s transaction stays open."""
-        await own(work)
+        return await own(work)
 
 
 class SqlStore(Runner):
@@ -126,7 +126,11 @@ class SqlStore(Runner):
         """Give every job its place, and apply every staged entry."""
         pending = await self._read(lambda db: transaction.has_inbox(db, key_of(queue)))
         while pending:
-            pending = await self.run(locking(queue, transaction.inbox_pending))
+            pending = await self._admit_once(queue)
+
+    async def _admit_once(self, queue: str) -> bool:
+        """Admit a batch, and say whether more is left."""
+        return await self.run(locking(queue, transaction.inbox_pending))
 
     async def _trim_changes(self) -> None:
         """Every verb that makes the log of changes grow calls this."""
@@ -206,10 +210,17 @@ class SqlStore(Runner):
             async def keep_answer(db: Connection) -> None:
                 answers.append(await work(db))
 
-            await self._backend.run_aside(db, keep_answer, lambda work: wait(self.run(work)))
+            if type(self._backend).run_aside is SqlBackend.run_aside:
+                answers.append(await wait(self._aside(work)))
+            else:
+                await self._backend.run_aside(db, keep_answer, self.run)
             return answers[-1]
 
         return Caller(db, queue, aside)
+
+    async def _aside(self, work: Work[T]) -> T:
+        """Take one of the steps in `verbs.aside`, or else read, for a caller's transaction."""
+        return await self.run(work)
 
     # Workers
 
@@ -378,7 +389,7 @@ class SqlStore(Runner):
         work = partial(inspecting.inspect, key=key_of(queue))
         state, should_admit = await self._read(work)
         if should_admit:
-            await self.run(locking(queue, transaction.inbox_pending))
+            await self._admit_once(queue)
             state, _ = await self._read(work)
         return state
 

@@ -24,7 +24,7 @@ def backend():
 
 @pytest.mark.stores(*DATABASES)
 async def test_an_urgent_job_overtakes_a_backlog_that_fell_due_before_it(store, monkeypatch):
-    monkeypatch.setattr(tidy, "LOOKAHEAD", 4 * BATCH)
+    monkeypatch.setattr(promotion, "LOOKAHEAD", 4 * BATCH)
     await add(store, *range(10 * BATCH), delay=1)
     await add(store, "urgent", priority=100, delay=1)
     await add(store, "after", delay=1)
@@ -35,7 +35,7 @@ async def test_an_urgent_job_overtakes_a_backlog_that_fell_due_before_it(store, 
 
 
 async def test_looking_ahead_keeps_every_lane_in_order(backend, monkeypatch):
-    monkeypatch.setattr(tidy, "LOOKAHEAD", 2 * BATCH)
+    monkeypatch.setattr(promotion, "LOOKAHEAD", 2 * BATCH)
     store, rng = backend.open(), random.Random(7)
     jobs = []
     for weights in ([99, 1, 0], [20, 80, 1], [1, 0, 0], [5, 5, 90], [90, 9, 1]):

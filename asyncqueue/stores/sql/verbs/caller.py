@@ -5,7 +5,6 @@ from __future__ import annotations
 import secrets
 from collections.abc import Awaitable, Sequence
 from functools import partial
-from itertools import compress
 from typing import Any, Protocol
 
 from asyncqueue.errors import PayloadTooLarge
@@ -14,12 +13,11 @@ from asyncqueue.stores.contract.records import Added, IdTaken, NewJob, Notificat
 from asyncqueue.stores.sql.dialects.base import Connection, T, Work
 from asyncqueue.stores.sql.notifications.subscribers import Notice
 from asyncqueue.stores.sql.schema.encoding import pack_callbacks, unpack_callbacks
-from asyncqueue.stores.sql.schema.rows import BY_ID, JOB, VERSION, JobRow
+from asyncqueue.stores.sql.schema.rows import VERSION
 from asyncqueue.stores.sql.schema.tables import JOBS, REGISTERS, STAGED, digest_of, key_of
 from asyncqueue.stores.sql.schema.version import refuse_newer
-from asyncqueue.stores.sql.verbs import adding, staged, transaction
-from asyncqueue.stores.sql.verbs.journal import Journals
-from asyncqueue.stores.sql.verbs.locked_queue import LockedQueue
+from asyncqueue.stores.sql.verbs import adding, journal
+from asyncqueue.stores.sql.verbs.aside import AllowAppend, ConfirmLocks, FreeIds, Share
 
 _STAGED_ROW = "{staged} WHERE tx_lock = :lock AND topic = :topic AND id = :id"
 
@@ -46,7 +44,7 @@ class Caller:
         # An insert that meets a duplicate would, on MySQL, lock the job that is there.
         existing = await adding.read_existing(db, key, jobs, now) if can_read else {}
         if ids := adding.outlived(jobs, existing):
-            await self._aside(adding.freeing(queue, ids))
+            await self._aside(FreeIds(queue, ids))
             existing = {name: job for name, job in existing.items() if name not in ids}
         existing = await adding.insert_missing(db, queue, jobs, now, existing, from_caller=True)
         if unseen := [job for job in jobs if job.id in existing and existing[job.id].meta is None]:
@@ -62,15 +60,8 @@ class Caller:
         connection can't see a job that this transaction has added, so that is changed here."""
         db = self._db
         ids = [*addition.shared, *(name for name, _ in addition.callbacks)]
-
-        async def committed(locked: LockedQueue) -> set[str]:
-            found = set(await locked.jobs(ids))
-            callbacks = [each for each in addition.callbacks if each[0] in found]
-            await adding.finish(locked, adding.Addition([], callbacks, addition.shared))
-            return found
-
-        found = await self._aside(transaction.locking(self._queue, committed))
-        own = await self._read_jobs([name for name in ids if name not in found])
+        found = await self._aside(Share(self._queue, addition.callbacks, addition.shared))
+        own = await journal.read_jobs(db, self._key, [name for name in ids if name not in found])
         for job in own.values():
             added = [callback for name, callback in addition.callbacks if name == job.id]
             callbacks = [*dict.fromkeys([*unpack_callbacks(job.callbacks), *added])]
@@ -87,9 +78,8 @@ class Caller:
         }
         now, can_read = await self._begin()
         unlocked = [each for each in appends if each.token is None]
-        journals = await (
-            self._look(unlocked, now) if can_read else self._look_aside(unlocked, now)
-        )
+        preview = partial(journal.preview, key=self._key, now=now, writes=unlocked)
+        journals = await (preview(self._db) if can_read else self._aside(preview))
         answers: list[Appended] = []
         for at, each in enumerate(appends):
             if at in conflicts:
@@ -115,11 +105,13 @@ class Caller:
             await self._db.dialect.hold_for_transaction(self._db, lock)
             outcome = {"data": each.result, "keep": each.keep, "waited": each.waited}
             inserts.append(await self._stage(lock, now, row | outcome))
-        held = await self._confirm([(each.id, each.token) for each in outcomes])
-        for each, inserted, holds in zip(outcomes, inserts, held, strict=True):
-            if inserted and not holds:
-                await self._unstage(self._tx_lock(each.id, each.token), "", "")
-        answers = [inserted and holds for inserted, holds in zip(inserts, held, strict=True)]
+        locks = {(each.id, each.token): self._tx_lock(each.id, each.token) for each in outcomes}
+        held = await self._aside(ConfirmLocks(self._queue, locks))
+        answers = []
+        for each, inserted in zip(outcomes, inserts, strict=True):
+            answers.append(inserted and (each.id, each.token) in held)
+            if inserted and not answers[-1]:
+                await self._unstage(locks[each.id, each.token], "", "")
         followups = [each.followups for each, ok in zip(outcomes, answers, strict=True) if ok]
         if jobs := [job for each in followups for job in each]:
             await self.add(jobs)
@@ -127,36 +119,21 @@ class Caller:
 
     async def _append_as_holder(self, append: Append, token: str, now: int) -> Appended:
         lock = self._tx_lock(append.job, token)
-        judge = partial(_judge, append=append, lock=lock)
-        missing: Appended = "missing"
+        allow = AllowAppend(self._queue, append, lock)
         # Asking first applies an earlier transaction's entry with this id. On MySQL, an insert that
         # met its row would lock that, and nobody could apply it until this transaction ended.
-        answer = await self._aside(transaction.locking_existing(self._queue, judge, missing))
+        answer = await self._aside(allow)
         if answer != "added":
             return answer
         await self._db.dialect.hold_for_transaction(self._db, lock)
         if not await self._stage(lock, now, self._entry(append)):
             return "repeated"
-        answer = await self._aside(transaction.locking_existing(self._queue, judge, missing))
+        answer = await self._aside(allow)
         if answer == "added" or await self._unstage(lock, append.topic, append.id):
             return answer
         # The row has gone, so it is this entry that was applied: the store's transaction was a
         # part of the caller's, as on SQLite, or the caller's connection commits each statement.
         return "added" if answer == "repeated" else answer
-
-    async def _confirm(self, locks: Sequence[tuple[str, str]]) -> list[bool]:
-        """Say which locks are held, and have those last for as long as this transaction."""
-
-        async def verb(locked: LockedQueue) -> list[bool]:
-            jobs = await locked.jobs([name for name, _ in locks])
-            held = [name in jobs and jobs[name].locked_by == token for name, token in locks]
-            for name, token in compress(locks, held):
-                locked.update(jobs[name], tx_lock=self._tx_lock(name, token))
-            return held
-
-        return await self._aside(
-            transaction.locking_existing(self._queue, verb, [False] * len(locks))
-        )
 
     async def _begin(self) -> tuple[int, bool]:
         """The store's time, and whether this transaction can read the tables."""
@@ -183,15 +160,6 @@ class Caller:
             await db.run_all([*db.dialect.insert(REGISTERS, columns, [row], replace=True)])
             sql = "DELETE FROM {registers} WHERE name = :name AND grp = :grp"
             await db.execute(sql, name=row[0], grp=name)
-
-    async def _read_jobs(self, ids: Sequence[str]) -> dict[str, JobRow]:
-        return await _read_jobs(self._db, self._key, ids)
-
-    async def _look(self, appends: Sequence[Append], now: int) -> Journals:
-        return await _read_journals(self._db, self._key, now, appends)
-
-    async def _look_aside(self, appends: Sequence[Append], now: int) -> Journals:
-        return await self._aside(lambda own: _read_journals(own, self._key, now, appends))
 
     def _tx_lock(self, job: str, token: str) -> int:
         return digest_of(f"{self._db.dialect.prefix}\n{self._queue}\n{job}\n{token}")
@@ -222,24 +190,3 @@ class Caller:
         for sql in db.dialect.announce(db.notices):
             await db.execute(sql)
         db.notices.clear()
-
-
-async def _read_jobs(db: Connection, key: int, ids: Sequence[str]) -> dict[str, JobRow]:
-    rows = await db.fetch(f"SELECT {JOB} FROM {BY_ID}", key=key, ids=ids) if ids else ()
-    return {job.id: job for job in (JobRow(*row) for row in rows)}
-
-
-async def _read_journals(db: Connection, key: int, now: int, appends: Sequence[Append]) -> Journals:
-    journals = Journals(db, key, now, await _read_jobs(db, key, [each.job for each in appends]))
-    await journals.load(appends)
-    return journals
-
-
-async def _judge(locked: LockedQueue, append: Append, lock: int) -> Appended:
-    """What an append would be answered. If it is allowed, the attempt gets its `tx_lock`."""
-    while locked.inbox_pending and await staged.apply_entries(locked):
-        pass
-    answer = (await _read_journals(locked.db, locked.key, locked.now, [append])).write(append)
-    if answer == "added":
-        locked.update((await locked.jobs([append.job]))[append.job], tx_lock=lock)
-    return answer

@@ -13,7 +13,7 @@ from asyncqueue.errors import PayloadTooLarge
 from asyncqueue.stores.contract.journal import Append, Appended, JournalWrite, Trim
 from asyncqueue.stores.sql.dialects.base import Connection, Statement
 from asyncqueue.stores.sql.schema.encoding import unpack_wants
-from asyncqueue.stores.sql.schema.rows import BY_SEQ, JobRow, TopicRow, values_of
+from asyncqueue.stores.sql.schema.rows import BY_ID, BY_SEQ, JOB, JobRow, TopicRow, values_of
 from asyncqueue.stores.sql.schema.tables import ENTRIES, JOBS, TOPICS
 from asyncqueue.stores.sql.verbs.journal_reading import read_topics
 from asyncqueue.stores.sql.verbs.locked_queue import LockedQueue
@@ -154,6 +154,18 @@ def _trim(topic: TopicRow, before: int | None) -> None:
     else:
         topic.trimmed = max(topic.trimmed, topic.base + before)
         topic.last_number = max(topic.last_number, topic.trimmed)
+
+
+async def read_jobs(db: Connection, key: int, ids: Sequence[str]) -> dict[str, JobRow]:
+    rows = await db.fetch(f"SELECT {JOB} FROM {BY_ID}", key=key, ids=ids) if ids else ()
+    return {job.id: job for job in (JobRow(*row) for row in rows)}
+
+
+async def preview(db: Connection, key: int, now: int, writes: Sequence[JournalWrite]) -> Journals:
+    """Journals that were read with no lock, to learn what writes would be answered. Don't save."""
+    journals = Journals(db, key, now, await read_jobs(db, key, [each.job for each in writes]))
+    await journals.load(writes)
+    return journals
 
 
 async def write(locked: LockedQueue, writes: Sequence[JournalWrite]) -> list[Appended]:
