@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from asyncqueue.stores.contract.store import Backend, Store, StoreOptions
 from asyncqueue.stores.redis.connection import endpoint
+from asyncqueue.stores.redis.migrations import migrate_on_first_use
 from asyncqueue.stores.redis.runner import Runner
 from asyncqueue.stores.redis.store import RedisStore
 
@@ -19,7 +20,7 @@ class RedisBackend(Backend):
         self.description = self._endpoint.description
 
     def open(self) -> Store:
-        return RedisStore(Runner(self._endpoint, self._options))
+        return RedisStore(Runner(self._endpoint, self._options, migrate_on_first_use))
 
 
 load = RedisBackend

@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
-from asyncqueue.stores.contract.journal import Ending, Entry
+from asyncqueue.stores.contract.journal import Ending, Entry, JournalPage
 from asyncqueue.stores.contract.records import (
     ClaimedJob,
     Failure,
@@ -26,8 +26,8 @@ from asyncqueue.values.model import FINISHED, AttemptError, State
 T = TypeVar("T")
 
 _STATES = {code.encode(): state for state, code in CODES.items()}
-_RIDER, _BEHIND = b"R", b"B"
-"""Two of the marks in lua/lib/mark.lua."""
+_IN_BATCH, _BEHIND_KEY, _BEHIND_SEQUENCE = b"R", b"B", b"T"
+"""Some of the flags in lua/lib/flag.lua."""
 _POINT = b"\xff"
 _POSITION_SIZE = 12
 
@@ -41,22 +41,32 @@ class Found(NamedTuple):
     progress: bytes | None
     payload: bytes | None
     result: bytes | None
-    key: bytes | None
-    expires_at: bytes | None
-    suspension: bytes | None
-    topics: list[Any]
+    place: bytes | None = None
+    owner: bytes | None = None
+    successor: bytes | None = None
+    expires_at: bytes | None = None
+    suspension: bytes | None = None
+    topics: Sequence[Any] = ()
+
+
+class _Place(NamedTuple):
+    """See lua/lib/lines.lua."""
+
+    key: Key | None = None
+    sequence: str | None = None
+    is_in_line: bool = False
 
 
 class _Record(NamedTuple):
     """See lua/lib/records.lua. One whose body alone is damaged still tells where its job is."""
 
-    state_and_marks: bytes
+    state_and_flags: bytes
     attempts: bytes
     position: bytes
     ready_at: bytes
     started_at: bytes
-    finished_at: bytes
-    token: bytes
+    since: bytes
+    extra: bytes
     note: bytes
     lane: bytes
     enqueued_at: bytes = b""
@@ -76,7 +86,7 @@ def pairs(flat: Sequence[T]) -> Iterator[tuple[T, T]]:
 def claimed(id: bytes, record: bytes, now: int) -> ClaimedJob:
     fields = record.split(b"\0", _SPLITS)
     try:
-        marks, attempt, _, ready_at, _, _, _, note, lane, enqueued_at, task, meta, payload = fields
+        flags, attempt, _, ready_at, _, _, _, note, lane, enqueued_at, task, meta, payload = fields
         return ClaimedJob(
             id.decode(),
             task.decode(),
@@ -88,7 +98,7 @@ def claimed(id: bytes, record: bytes, now: int) -> ClaimedJob:
             int(enqueued_at),
             int(ready_at or enqueued_at),
             note.decode(),
-            len(marks) > 1 and _RIDER in marks,
+            len(flags) > 1 and _IN_BATCH in flags,
         )
     except ValueError:
         return ClaimedJob(id.decode(), "", b"", b"", 1, 0, "", now, now, "")
@@ -98,8 +108,11 @@ def stored(found: Found, *, bodies: bool) -> StoredJob | None:
     """None if the record's head is unreadable."""
     try:
         record = _Record(*found.record.split(b"\0", _SPLITS))
-        state = _STATES[record.state_and_marks[:1]]
+        state = _STATES[record.state_and_flags[:1]]
         enqueued_at = int(record.enqueued_at) if record.enqueued_at.isdigit() else 0
+        started_at, place = _number(record.started_at), _place(found.place)
+        since = _number(record.since) or (state == "active" and started_at) or enqueued_at
+        finished_at = int(record.extra) if record.extra.isdigit() else since
         return StoredJob(
             id=found.id.decode(),
             task=record.task.decode(errors="replace"),
@@ -110,18 +123,24 @@ def stored(found: Found, *, bodies: bool) -> StoredJob | None:
             attempts=int(record.attempts),
             enqueued_at=enqueued_at,
             ready_at=int(record.ready_at or enqueued_at),
-            started_at=_number(record.started_at),
-            finished_at=_number(record.finished_at),
-            worker=record.token.partition(b":")[0].decode() if state == "active" else None,
+            started_at=started_at,
+            finished_at=finished_at if state in FINISHED else None,
+            worker=record.extra.partition(b":")[0].decode() if state == "active" else None,
             progress=found.progress or b"",
             errors=_errors(found.errors or b""),
             payload=(found.payload or record.payload) if bodies else b"",
             result=found.result or b"",
-            key=_key(found.key).name if found.key else None,
+            key=place.key.name if place.key else None,
             expires_at=_number(found.expires_at),
-            behind_key=_BEHIND in record.state_and_marks,
+            behind_key=_BEHIND_KEY in record.state_and_flags,
             waiting_for=(found.suspension or b"").partition(b"\0")[0],
             topics=_counts(found.topics),
+            since=since,
+            sequence=place.sequence,
+            behind_sequence=_BEHIND_SEQUENCE in record.state_and_flags,
+            blocks_sequence=state == "failed" and place.is_in_line,
+            owner=(found.owner or b"").decode(),
+            superseded_by=found.successor.decode() if found.successor else None,
         )
     except (ValueError, LookupError, TypeError):
         return None
@@ -150,11 +169,12 @@ def unreadable(id: str, state: State) -> StoredJob:
 
 
 def copy(exported: Sequence[Any]) -> JobCopy:
-    parts, keep_until, owns_key, callbacks, lengths = exported
+    parts, keep_until, callbacks, lengths = exported
     found = Found(*parts)
     job = stored(found, bodies=True)
     if job is None:
         return JobCopy(job=unreadable(found.id.decode(), "waiting"))
+    key = _place(found.place).key if job.state not in FINISHED else None
     suspension = None
     if found.suspension:
         reason, *wants, _ = found.suspension.split(b"\0")
@@ -164,8 +184,8 @@ def copy(exported: Sequence[Any]) -> JobCopy:
         job=job,
         note=_Record(*found.record.split(b"\0", _SPLITS)).note.decode(),
         keep_until=_number(keep_until),
-        key=_key(found.key) if found.key and job.state not in FINISHED else None,
-        owns_key=bool(owns_key),
+        key=key,
+        owns_key=key is not None and job.started_at is not None,
         suspension=suspension,
         callbacks=tuple(filter(None, callbacks.split(b"\0"))),
         journal=_counts(lengths),
@@ -195,16 +215,15 @@ def register(name: str, group: str, now: int, value: bytes | None) -> Register:
     return Register(name, group, now, revision.decode(), int(written_at), data)
 
 
-def entry(value: bytes) -> Entry:
-    at, id, data = value.split(b"\0", 2)
-    return Entry(id.decode(), data, int(at))
+def page(total: int, first: int, state: bytes | None, entries: list[bytes]) -> JournalPage:
+    return JournalPage(list(map(_entry, entries)), total, first, _STATES.get(state or b""))
 
 
-def ending(receipt: bytes, value: bytes) -> Ending:
+def ending(id: bytes, value: bytes) -> Ending:
     callback, job, state, error_line, result = value.split(b"\0", 4)
     errors = (Failure(each.type, each.message, each.traceback) for each in _errors(error_line))
     how = cast(Any, state.decode())
-    return Ending(receipt.decode(), callback, job.decode(), how, result, next(errors, None))
+    return Ending(id.decode(), callback, job.decode(), how, result, next(errors, None))
 
 
 def id_in(state: State, entry: bytes) -> str:
@@ -224,9 +243,20 @@ def _counts(flat: Sequence[Any]) -> dict[str, int]:
     return {name.decode(): int(count) for name, count in pairs(flat)}
 
 
-def _key(value: bytes) -> Key:
-    _, name, debounce, max_wait, throttle, *_ = value.split(b"\0")
-    return Key(name.decode(), _number(debounce), _number(max_wait), _number(throttle))
+def _entry(value: bytes) -> Entry:
+    stamp, id, data = value.split(b"\0", 2)
+    at, _, order = stamp.partition(b" ")
+    return Entry(id.decode(), data, int(at), int(order or 0))
+
+
+def _place(value: bytes | None) -> _Place:
+    if not value:
+        return _Place()
+    task, _, name, position, debounce, max_wait, throttle, *_ = value.split(b"\0")
+    if not task:
+        return _Place(None, name.decode(), bool(position))
+    key = Key(name.decode(), _number(debounce), _number(max_wait), _number(throttle))
+    return _Place(key, None, bool(position))
 
 
 def _errors(lines: bytes) -> tuple[AttemptError, ...]:

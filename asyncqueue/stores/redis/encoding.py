@@ -11,8 +11,16 @@ import struct
 from collections.abc import Iterable
 from typing import Any
 
-from asyncqueue.stores.contract.journal import Append
-from asyncqueue.stores.contract.records import Exchange, Failure, Key, NewJob, Outcome, Suspension
+from asyncqueue.stores.contract.journal import JournalWrite, Trim
+from asyncqueue.stores.contract.records import (
+    Amendment,
+    Exchange,
+    Failure,
+    Key,
+    NewJob,
+    Outcome,
+    Suspension,
+)
 from asyncqueue.stores.contract.store import FAR_FUTURE
 from asyncqueue.stores.contract.transfer import JobCopy
 from asyncqueue.values.limits import Limits, window_of
@@ -34,7 +42,6 @@ TOP_LANE = 101
 """A lane's first byte is this less the priority."""
 FIVE_DOUBLES = struct.Struct(">5d")
 
-_NO_KEY = Key("")
 _EMPTY_FRAME = bytes(4)
 
 
@@ -47,6 +54,8 @@ def has_options(job: NewJob) -> bool:
         job.delay
         or job.key
         or job.callback
+        or job.sequence
+        or job.owner
         or not (job.at is job.expires_in is job.expires_at is None)
     )
 
@@ -75,12 +84,12 @@ def pack_jobs(jobs: Iterable[NewJob]) -> list[bytes]:
 def pack_short_job(job: NewJob) -> tuple[bytes | str | int, ...] | None:
     """The arguments of short/add.lua; None for a job that it can't add."""
     is_timed = not (job.at is job.expires_in is job.expires_at is None)
-    if is_timed or job.callback or len(job.payload) > INLINE:
+    if is_timed or job.callback or job.sequence or job.owner or len(job.payload) > INLINE:
         return None
     lane = b"%c%b" % (TOP_LANE - job.priority, job.group.encode())
     body = b"%b\0%b\0%b" % (job.task.encode(), job.meta, job.payload)
     if job.key:
-        return (job.id, lane, body, job.delay, job.task, *_pack_key(job.key).split(b"\0")[:-1])
+        return (job.id, lane, body, job.delay, _pack_place(job.task, job.group, job.key))
     return (job.id, lane, body, job.delay) if job.delay else (job.id, lane, body)
 
 
@@ -88,6 +97,10 @@ def is_plain(outcome: Outcome) -> bool:
     return outcome.verdict == "complete" and not (
         outcome.error or outcome.refund or outcome.followups
     )
+
+
+def is_still_running(outcome: Outcome) -> bool:
+    return outcome.still_running and outcome.verdict in ("fail", "cancel")
 
 
 def pack_outcome(outcome: Outcome) -> bytes:
@@ -132,17 +145,32 @@ def pack_limits(limits: Limits) -> str:
     return " ".join(map(str, numbers)) + json.dumps([limit.rate for limit in both])
 
 
-def pack_append(append: Append) -> bytes:
-    finished_too = "1" if append.finished_too else None
-    address = _fields(append.job, append.topic, append.id)
-    return address + _fields(append.token, finished_too, append.limit, append.at) + append.data
+def pack_journal_write(write: JournalWrite) -> bytes:
+    """Job, topic, token and kind. A trim then has its position, and an append its options."""
+    address = _fields(write.job, write.topic, write.token)
+    if isinstance(write, Trim):
+        return address + _fields("trim", write.before)
+    finished_too = "1" if write.finished_too else None
+    options = _fields(write.id, finished_too, write.limit, write.unless, write.at, write.order)
+    return b"%bappend\0%b%b" % (address, options, write.data)
+
+
+def pack_amendment(amendment: Amendment) -> tuple[str | bytes, ...]:
+    """The six arguments that amend.lua takes for a job."""
+    payload, in_record, apart = amendment.payload, b"", b""
+    if payload is not None:
+        apart = payload if len(payload) > INLINE else b""
+        in_record = b"=" + (_stand_in(apart) if apart else payload)
+    changes = ("" if each is None else f"={each}" for each in (amendment.note, amendment.attempts))
+    return (amendment.id, amendment.token, *changes, in_record, apart)
 
 
 def pack_copy(copy: JobCopy) -> tuple[bytes, ...]:
-    """The six arguments that restore.lua takes for a job."""
+    """The six arguments that lua/lib/copies.lua takes for a job."""
     job, large = copy.job, len(copy.job.payload) > INLINE
     ready_at = job.ready_at
-    if job.behind_key and ready_at >= FAR_FUTURE:
+    was_held = job.behind_key or job.behind_sequence
+    if was_held and ready_at >= FAR_FUTURE:
         ready_at = job.enqueued_at
     record = b"%b%c%b%b\0%b" % (
         _fields(
@@ -168,13 +196,15 @@ def pack_copy(copy: JobCopy) -> tuple[bytes, ...]:
         "id": job.id,
         "keep_until": copy.keep_until,
         "expires_at": job.expires_at,
-        "owns_key": copy.owns_key,
-        "was_behind": job.behind_key,
+        "is_first": copy.owns_key or job.blocks_sequence,
+        "was_held": was_held,
         "suspension": copy.suspension and _pack_suspension(copy.suspension).decode(),
-        "followers": b"\0".join(copy.callbacks).decode(),
+        "callbacks": b"\0".join(copy.callbacks).decode(),
+        "owner": job.owner,
+        "successor": job.superseded_by,
     }
-    if key := copy.key or (Key(job.key) if job.key else None):
-        rest["key"] = [job.task, *_pack_key(key).decode().split("\0")[:-1]]
+    key = copy.key or (Key(job.key) if job.key else None)
+    rest["place"] = _pack_place(job.task, job.group, key, job.sequence or "").decode() or None
     given = json.dumps({name: value for name, value in rest.items() if value is not None})
     payload = job.payload if large else b""
     return record, payload, job.result, errors.encode(), job.progress, given.encode()
@@ -188,13 +218,17 @@ def _stand_in(payload: bytes) -> bytes:
     return b"%b%d" % (ELSEWHERE, len(payload))
 
 
-def _pack_key(key: Key) -> bytes:
-    return _fields(key.name, key.debounce, key.max_wait, key.throttle)
+def _pack_place(task: str, group: str, key: Key | None, sequence: str = "") -> bytes:
+    """A job's place before it has joined its line, or empty; see lua/lib/lines.lua."""
+    if key:
+        return _fields(task, group, key.name, "", key.debounce, key.max_wait, key.throttle, "", "")
+    return _fields("", "", sequence, *[""] * 6) if sequence else b""
 
 
 def _pack_options(job: NewJob) -> bytes:
     times = _fields(job.delay, job.at, job.expires_in, job.expires_at)
-    return b"%b%b\0%b" % (times, job.callback, _pack_key(job.key or _NO_KEY))
+    place = _pack_place(job.task, job.group, job.key, job.sequence)
+    return b"%b%b\0%b\0%b" % (times, job.callback, job.owner.encode(), place)
 
 
 def _pack_suspension(suspension: Suspension) -> bytes:
@@ -206,8 +240,10 @@ def _pack_details(outcome: Outcome) -> bytes:
     suspension = outcome.suspension
     until = suspension.until if suspension else 0
     return _fields(
+        "1" if is_still_running(outcome) else None,
         pack_failure(outcome.error) if outcome.error else None,
         "1" if outcome.refund else None,
+        "1" if outcome.resumes else None,
         outcome.delay,
         outcome.offset,
         outcome.hold if outcome.verdict == "retry" else None,

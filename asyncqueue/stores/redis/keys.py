@@ -7,6 +7,8 @@ from urllib.parse import quote
 
 from redis.crc import key_slot
 
+FORMAT = 3
+"""The layout of the keys; see docs/internals/redis.md."""
 SLOTS = 16384
 
 
@@ -16,19 +18,14 @@ def stem(prefix: str, queue: str) -> bytes:
     return f"{prefix}:{{{quote(queue, safe='')}}}:".encode()
 
 
-def registry(prefix: str) -> bytes:
-    """The set of queue names. It is older than `store_stem`, and has no hash tag."""
-    return f"{prefix}:queues".encode()
-
-
 def store_stem(prefix: str) -> bytes:
-    """What the other keys that belong to no queue start with. They share the registry's slot."""
-    return b"%b:{%b}:" % (prefix.encode(), registry(prefix))
+    """What the keys that belong to no queue start with. They share the slot of `prefix:queues`."""
+    return f"{prefix}:{{{prefix}:queues}}:".encode()
 
 
 def key(prefix: str, stem: bytes, name: str) -> bytes:
-    """The key that the Lua calls `K.name`."""
-    return registry(prefix) if name == "queues" else stem + name.encode()
+    """The key that the Lua calls `K.name`. One has no hash tag; see migrations/lua/begin.lua."""
+    return f"{prefix}:queues".encode() if name == "old_queues" else stem + name.encode()
 
 
 @lru_cache(maxsize=4096)

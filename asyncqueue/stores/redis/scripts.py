@@ -5,10 +5,11 @@ it is passed costs time, used or not. A script is therefore linked from only wha
 
 - `Lanes.push` is the function of that name in lua/lib/lanes.lua. A script gets the functions that
   it reaches. A library file's own `local` names are private to it.
-- A name in capitals is a constant, and is replaced by its value. `Contract.X` comes from Python.
+- A name in capitals is a constant, and is replaced by its value. `Contract.X` and `Build.X` come
+  from Python.
 - `K.name` is one of the queue's keys, and a script is passed exactly those that it names.
-- `if USES.name ...` guards the code for a feature of the queue, or for a part of the request. A
-  build without that name drops the whole statement, and with it whatever only it reaches.
+- `if USES.name ...` guards the code for a feature of the queue, and `if WITH.name ...` the code for
+  a part of the request. A build without it drops the statement, and whatever only that reaches.
 """
 
 from __future__ import annotations
@@ -23,6 +24,7 @@ from typing import NamedTuple
 from asyncqueue.stores.contract import store as contract
 from asyncqueue.stores.contract.records import Failure
 from asyncqueue.stores.redis.encoding import pack_failure
+from asyncqueue.stores.redis.keys import FORMAT
 
 _COMMENT = re.compile(r"^ *--.*\n", re.MULTILINE)
 _DEFINITION = re.compile(
@@ -31,21 +33,28 @@ _DEFINITION = re.compile(
     re.MULTILINE,
 )
 _GUARDED = re.compile(
-    r"^( *)if USES\.(?P<name>\w+)(?: and .*)? then(?: .* end|(?:\n(?:\1 .*)?)*\n\1end)$",
+    r"^( *)if (?P<name>(?:USES|WITH)\.\w+)(?: and .*)? then(?: .* end|(?:\n(?:\1 .*)?)*\n\1end)$",
     re.MULTILINE,
 )
-_USES = re.compile(r"\bUSES\.(\w+)")
+_SWITCH = re.compile(r"\b(?:USES|WITH)\.\w+")
 _NAME = re.compile(r"(?<![\w.'])(?:[A-Z][a-z]+\.)?[A-Za-z_]\w*")
 _KEY = re.compile(r"\bK\.(\w+)")
+_STORE_WIDE = ("store/", "migrations/survey", "migrations/begin", "migrations/finish")
+_DAMAGED_MOVE = Failure(
+    "DamagedMove", "the record of this job's move was damaged; the other queue may have it too"
+)
 
 
 class Build(NamedTuple):
     """What a script is tailored to. It refuses to run on a queue that has other `features`."""
 
-    features: str
-    """As the queue has them stored; see lua/enrol.lua."""
+    features: str | None
+    """As the queue has them stored; see lua/lib/features.lua. None for all, and for any queue."""
     parts: frozenset[str] = frozenset()
-    """Whatever else `USES` may name."""
+    """What `WITH` may name."""
+
+
+GENERAL = Build(None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,13 +72,13 @@ class _Definition:
 
 @cache
 def script(verb: str, build: Build | None = None) -> Script:
-    """A verb's script. Without a `build` it has the code for everything, and runs on any queue."""
     shebang, _, body = _read(f"{verb}.lua").partition("\n")
     prelude = _read("prelude/clock.lua")
-    if not verb.startswith("store/"):
-        prelude += _read("prelude/queue.lua")
+    if not verb.startswith(_STORE_WIDE):
+        is_migration = verb.startswith("migrations/")
+        prelude += _read("migrations/prelude.lua" if is_migration else "prelude/queue.lua")
 
-    linker = _Linker(build)
+    linker = _Linker(build or GENERAL)
     prelude, body = linker.link(prelude), linker.link(body)
     code = prelude + linker.definitions() + body
     keys = _queue_keys() if "unpack(KEYS)" in code else tuple(dict.fromkeys(_KEY.findall(code)))
@@ -86,19 +95,23 @@ def needs_room(verb: str) -> bool:
 @cache
 def key_commands() -> list[str]:
     """Every hash and sorted-set command that the scripts use."""
-    code = "".join(_sources("") + _sources("lib") + _sources("store"))
+    code = "".join(_sources("", "lib", "move", "store"))
     return sorted(set(re.findall(r"'([HZ][A-Z]{3,}|EXISTS)'", code)))
 
 
 class _Linker:
-    def __init__(self, build: Build | None) -> None:
+    def __init__(self, build: Build) -> None:
         self._build = build
-        self._uses = {"tailored", *build.features.split(), *build.parts} if build else None
+        self._constants: dict[str, str | Failure] = {
+            "FEATURES": build.features or "",
+            "FORMAT": str(FORMAT),
+            "DAMAGED_MOVE": _DAMAGED_MOVE,
+        }
         self._linked: dict[str, str] = {}
 
     def link(self, code: str, module: str = "") -> str:
         """Resolve the names in some code, and gather the definitions that it needs."""
-        code = _USES.sub(lambda uses: str(self._has(uses[1])).lower(), self._drop_unused(code))
+        code = _SWITCH.sub(lambda each: str(self._has(each[0])).lower(), self._drop_unused(code))
         return _NAME.sub(lambda name: self._resolve(name[0], module), code)
 
     def definitions(self) -> str:
@@ -107,8 +120,11 @@ class _Linker:
         assignments = (f"{name} = {code}\n" for name, code in self._linked.items())
         return f"local {', '.join(self._linked)}\n{''.join(assignments)}"
 
-    def _has(self, name: str) -> bool:
-        return name != "tailored" if self._uses is None else name in self._uses
+    def _has(self, switch: str) -> bool:
+        (kind, name), features = switch.split("."), self._build.features
+        if kind == "USES":
+            return features is None or name in features.split()
+        return features is not None if name == "tailored" else name in self._build.parts
 
     def _drop_unused(self, code: str) -> str:
         def keep_or_drop(statement: re.Match[str]) -> str:
@@ -122,8 +138,8 @@ class _Linker:
         owner, dot, member = name.rpartition(".")
         if owner == "Contract":
             return _literal(getattr(contract, member))
-        if name == "Build.FEATURES":
-            return _literal(self._build.features if self._build else "")
+        if owner == "Build":
+            return _literal(self._constants[member])
         definition = _library(owner.lower())[name] if dot else _library(module).get(name)
         if definition is None:
             return name
@@ -154,15 +170,22 @@ def _library(module: str) -> dict[str, _Definition]:
 
 
 def _queue_keys() -> tuple[str, ...]:
-    names = set(_KEY.findall("".join(_sources("") + _sources("lib") + _sources("prelude"))))
+    names = set(_KEY.findall("".join(_sources("", "lib", "move", "prelude"))))
     return tuple(sorted(names - set(_KEY.findall(_read("lib/format.lua")))))
 
 
-def _sources(folder: str) -> list[str]:
-    entries = files(__package__).joinpath("lua", folder).iterdir()
-    return [_read(f"{folder}/{each.name}".lstrip("/")) for each in entries if each.is_file()]
+def _sources(*folders: str) -> list[str]:
+    return [
+        _read(f"{folder}/{each.name}".lstrip("/"))
+        for folder in folders
+        for each in files(__package__).joinpath("lua", folder).iterdir()
+        if each.is_file()
+    ]
 
 
 @cache
 def _read(name: str) -> str:
-    return _COMMENT.sub("", files(__package__).joinpath("lua", name).read_text(encoding="utf-8"))
+    """A file of lua/ without its comments. Migrations have their own folder."""
+    _, found, rest = name.partition("migrations/")
+    path = f"migrations/lua/{rest}" if found else f"lua/{name}"
+    return _COMMENT.sub("", files(__package__).joinpath(path).read_text(encoding="utf-8"))

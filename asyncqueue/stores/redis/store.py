@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from asyncqueue.stores.contract.records import StoreFormat
-from asyncqueue.stores.contract.store import FORMAT
+import asyncio
+
+from asyncqueue.stores.redis import keys, migrations
 from asyncqueue.stores.redis.connection import doctor
 from asyncqueue.stores.redis.verbs.jobs import JobVerbs
 from asyncqueue.stores.redis.verbs.journals import JournalVerbs
@@ -21,16 +22,29 @@ class RedisStore(JobVerbs, WorkVerbs, ReadingVerbs, QueueVerbs, JournalVerbs, Re
     async def remove(self, queue: str) -> bool:
         return await self._catalog.remove(queue)
 
-    async def format(self) -> StoreFormat:
-        return await self._catalog.format()
-
-    async def migrate(self, *, finish: bool = False) -> int:
-        await self._catalog.migrate(finish=finish)
-        return FORMAT
+    async def migrate(self) -> int:
+        await migrations.migrate(self._runner)
+        return keys.FORMAT
 
     async def diagnose(self) -> list[Finding]:
-        stem = self._runner.stem("default")
-        return await doctor.examine(lambda command: self._runner.router.call(stem, command), stem)
+        router, stem = self._runner.router, self._runner.stem("default")
+        findings = await doctor.examine(lambda command: router.call(stem, command), stem)
+        return findings + await self._damaged_moves()
 
     async def close(self) -> None:
         await self._runner.router.close()
+
+    async def _damaged_moves(self) -> list[Finding]:
+        """It migrates nothing, and passes over a Cluster's nodes that are down."""
+        runner, router = self._runner, self._runner.router
+        registry = runner.stem(None) + b"queues"
+        names = await router.attempt(router.call(registry, ("SMEMBERS", registry))) or ()
+        places = {name: runner.stem(name) + b"damaged" for name in sorted(map(bytes.decode, names))}
+        found = await asyncio.gather(
+            *(router.attempt(router.call(key, ("EXISTS", key))) for key in places.values())
+        )
+        return [
+            doctor.damaged_moves(queue, key.decode())
+            for (queue, key), exists in zip(places.items(), found, strict=True)
+            if exists
+        ]

@@ -7,13 +7,12 @@ from redis.asyncio.connection import AbstractConnection
 
 from asyncqueue import ConfigurationError, IncompatibleStore
 from asyncqueue.stores import StoreOptions, load_backend
-from asyncqueue.stores.contract.journal import Append, Handover, JournalRead
+from asyncqueue.stores.contract.journal import Append, JournalRead
 from asyncqueue.stores.contract.records import (
     Amendment,
     Key,
     ScheduleWrite,
     StoredSchedule,
-    StoreFormat,
     TaskStats,
 )
 from asyncqueue.stores.contract.store import BATCH, BATCH_BYTES
@@ -47,12 +46,6 @@ def scripts_run(redis):
     return sum(each.get("calls", 0) - each.get("failed_calls", 0) for each in ran)
 
 
-def make_old_queue(redis, prefix, queue):
-    """All that the code of format 1 stores for an empty queue."""
-    redis.command("SADD", f"{prefix}:queues", queue)
-    redis.command("HSET", key(prefix, "meta", queue), "format", 1)
-
-
 async def test_no_request_has_more_arguments_than_hosted_servers_take(redis, store):
     redis.command("CONFIG", "SET", "slowlog-log-slower-than", 0, "slowlog-max-len", 100_000)
     worker = Claimer(store)
@@ -65,7 +58,10 @@ async def test_no_request_has_more_arguments_than_hosted_servers_take(redis, sto
     hooks = {id: [job(f"{id}-{number}") for number in range(4)] for id in IDS}
     await worker.exchange(*(worker.outcome(id, "fail", followups=hooks[id]) for id in IDS))
     await store.restore("copies", await store.export(QUEUE, IDS))
-    await store.hand_over(QUEUE, [Handover(id, "failed", 1, 0, b"1") for id in IDS])
+    await store.move(QUEUE, "moved", IDS, only="failed")
+    starts = [Append(id, "topic", "1", b"{}", start=job(id)) for id in IDS]
+    await store.append("started", starts)
+    await store.change("started", "cancel", IDS, journal=starts)
     await store.add_task_stats(QUEUE, [TaskStats(id, 1) for id in IDS])
     writes = [ScheduleWrite(id, None, StoredSchedule(id, "r", 0, b"{}"), hooks[id]) for id in IDS]
     assert await store.write_schedules("ticks", writes) == [True] * BATCH
@@ -132,7 +128,7 @@ async def test_a_long_journal_goes_in_short_steps_and_leaves_nothing(redis, stor
     assert page.total == 0
     assert (await Claimer(store).exchange(presence=LIVE)).prunable
     await store.prune(QUEUE)
-    names = ("journals", "topics", "entries", "entry_ids", "discarded")
+    names = ("details", "topics", "entries", "entry_ids", "discarded")
     assert redis.command("EXISTS", *(key(prefix, name, QUEUE) for name in names)) == 0
 
 
@@ -159,39 +155,6 @@ async def test_a_removed_queue_leaves_no_key_and_is_listed_when_used(redis, stor
     assert redis.command("KEYS", f"*{{{QUEUE}}}*") == []
     await add(store, "again")
     assert await store.queues() == [QUEUE]
-
-
-async def test_an_old_store_stays_at_format_1_until_it_is_finished(
-    redis, store, open_store, prefix
-):
-    def formats():
-        return [int(redis.command("HGET", key(prefix, "meta", q), "format")) for q in ("new", "b")]
-
-    make_old_queue(redis, prefix, "old")
-    assert await store.remove("old")
-    for queue in ("new", "b"):
-        await add(store, "job", queue=queue)
-    await store.migrate()
-    assert (await store.format(), formats()) == (StoreFormat(2, 1), [1, 1])
-
-    await open_store().migrate(finish=True)
-
-    assert (await store.format(), formats()) == (StoreFormat(2, 2), [2, 2])
-    assert await Claimer(store, queue="new").take() == ["job"]
-
-
-async def test_a_shared_queue_holds_nothing_that_format_1_cannot_read(redis, store, prefix):
-    make_old_queue(redis, prefix, QUEUE)
-    worker = Claimer(store)
-    await add(store, *range(10))
-    await add(store, "later", delay=HOUR, priority=5)
-    await store.find(QUEUE, ["5", "later"], bodies=False, watch=True)
-    await worker.settle(await worker.take(), "requeue", offset=2)
-
-    with redis.client(decode_responses=False) as client:
-        records = [record.split(b"\0") for record in client.hvals(key(prefix, "jobs", QUEUE))]
-    assert {(len(state), len(position)) for state, _, position, *_ in records} == {(1, 12)}
-    assert (await listed(store))[:5] == ["1", "2", "3", "0", "4"]
 
 
 async def test_a_store_of_a_newer_format_gets_no_new_queue(redis, store, prefix):

@@ -127,7 +127,7 @@ async def test_an_add_whose_reply_is_lost_makes_one_job(proxy, connect, cut, id)
     app = connect(impatient(proxy.url, 0.5))
     task, _ = echo(app)
     await task.options(queue="loads the script").enqueue()
-    rule = proxy.drop_reply(request("add"), cut=cut)
+    rule = proxy.drop_reply(request("short/add"), cut=cut)
 
     job = await task.options(id=id).enqueue()
 

@@ -110,7 +110,7 @@ async def test_a_replay_is_not_confirmed_while_the_replica_lacks_it(redis, repli
         app = connect(proxy.url, replicas=1, store_timeout=WAIT)
         await app.enqueue("echo")
         replica.freeze()
-        rule = proxy.drop_reply(request("add"))
+        rule = proxy.drop_reply(request("short/add"))
 
         with pytest.raises(StoreUnavailable, match="0 of the 1 replicas"):
             await connect(proxy.url, replicas=1, store_timeout=3).enqueue("echo")

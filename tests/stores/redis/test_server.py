@@ -113,7 +113,7 @@ async def test_a_reply_never_seen_before_costs_no_loop_and_no_slot(redis, proxy,
 
 async def test_an_error_never_seen_before_reaches_the_producer_by_name(proxy, connect):
     app = connect(proxy.url)
-    proxy.answer(request("add"), b"-NOVEL never seen before\r\n")
+    proxy.answer(request("short/add"), b"-NOVEL never seen before\r\n")
 
     with pytest.raises(StoreError, match="NOVEL never seen before"):
         await app.enqueue("echo")

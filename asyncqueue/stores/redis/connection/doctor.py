@@ -27,6 +27,15 @@ async def examine(ask: Ask, channel: bytes) -> list[Finding]:
     return [*findings, _finding("channels", "ok", "this user may publish wake-ups")]
 
 
+def damaged_moves(queue: str, key: str) -> Finding:
+    return _finding(
+        "moves",
+        "warning",
+        f"some moves from queue {queue!r} were damaged, and are set aside in the hash {key} under "
+        "their jobs' ids; see which queue has each job, retry or enqueue it, and delete that key",
+    )
+
+
 def _version(info: dict[str, str]) -> Finding:
     if version := info.get("valkey_version"):
         return _finding("version", "ok", f"Valkey {version}")

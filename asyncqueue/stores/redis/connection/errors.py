@@ -15,8 +15,8 @@ from asyncqueue.errors import (
     StoreFull,
     StoreUnavailable,
 )
-from asyncqueue.stores.contract.store import FORMAT
 from asyncqueue.stores.redis.connection.endpoint import Address, Endpoint, show
+from asyncqueue.stores.redis.keys import FORMAT
 
 _PASSING = ("BUSY ", "LOADING", "MISCONF", "NOREPLICAS", "MASTERDOWN", "CLUSTERDOWN", "UNBLOCKED")
 _PASSING_KINDS = (exceptions.AskError, exceptions.TryAgainError, exceptions.ClusterDownError)
@@ -26,6 +26,14 @@ _DENIED = ("NOPERM", "ACL failure", "The user executing the script")
 
 class FeaturesChanged(StoreUnavailable):
     """A script that was built for a queue's features found others there, and did nothing."""
+
+
+class EarlierFormat(IncompatibleStore):
+    """A script found the store or its queue still to be migrated, and did nothing."""
+
+
+class DifferentSlots(StoreError):
+    """A script was given the keys of two queues, and the server keeps those apart."""
 
 
 def is_demoted(error: Exception) -> bool:
@@ -80,10 +88,15 @@ def _refusal(error: exceptions.ResponseError, server: str, text: str) -> AsyncQu
         return FeaturesChanged(f"this queue has just changed on {server}")
     if text.startswith(("QUEUEFORMAT", "STOREFORMAT")):
         what = "this queue" if text.startswith("QUEUE") else "its queues"
+        found = text.split()[1].partition("-")[0]
+        if found.isdecimal() and int(found) <= FORMAT:
+            return EarlierFormat(f"{server} hasn't migrated {what} yet; run: asyncqueue migrate")
         return IncompatibleStore(
-            f"{server} holds {what} in format {text.split()[1]}, and this release of "
+            f"{server} holds {what} in format {found}, and this release of "
             f"asyncqueue knows format {FORMAT}; upgrade asyncqueue"
         )
+    if isinstance(error, exceptions.ClusterCrossSlotError) or "CROSSSLOT" in text:
+        return DifferentSlots(f"{server} can't reach the keys of two queues in one script")
     if isinstance(error, exceptions.OutOfMemoryError) or text.startswith("OOM"):
         return StoreFull(
             f"{server} is over its maxmemory; let workers drain it, or raise the limit"

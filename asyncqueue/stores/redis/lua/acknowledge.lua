@@ -1,7 +1,7 @@
 #!lua flags=allow-oom
 -- Removes endings from the outbox.
 --
--- In:  receipts
+-- In:  their ids
 
 Util.bulk('ZREM', K.outbox, ARGV)
 Util.bulk('HDEL', K.endings, ARGV)

@@ -1,16 +1,22 @@
 #!lua flags=allow-oom
--- Sets the note and the count of attempts of locked jobs.
+-- Sets the note, the count of attempts or the payload of locked jobs.
 --
--- In:  id, token, note, attempts, id...
+-- In:  for each: id, token; then note, attempts and the record's payload, each after a '=' or else
+--      empty if it stays; and the payload again if it is kept apart
 -- Out: for each, whether its token holds the lock
 
 local applied = {}
-for at = 1, #ARGV, 4 do
-  local id, token, note, attempts = unpack(ARGV, at, at + 3)
+for at = 1, #ARGV, 6 do
+  local id, token, note, attempts, payload, large_payload = unpack(ARGV, at, at + 5)
   local job = Records.load(id)
   local is_held = job ~= nil and job.state == State.ACTIVE and job.token == token
   if is_held then
-    job.note, job.attempts = note, attempts
+    if note ~= '' then job.note = string.sub(note, 2) end
+    if attempts ~= '' then job.attempts = string.sub(attempts, 2) end
+    if payload ~= '' then
+      job.body = (string.match(job.body, '^%Z*%z%Z*%z%Z*%z') or '') .. string.sub(payload, 2)
+      Records.set_large_payload(job, large_payload)
+    end
     Records.save({job})
   end
   applied[#applied + 1] = is_held

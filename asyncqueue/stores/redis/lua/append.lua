@@ -1,45 +1,48 @@
 #!lua flags=allow-oom
--- Appends to journals. It runs on a full server, where workflows must still get to their ends.
+-- Appends to journals, and trims them. It runs on a full server, where workflows must still get to
+-- their ends. The part `start` lets a write add its job first.
 --
--- In:  for each entry: job, topic, id, token, finished_too, limit and time, each ending in NUL and
---      empty if not given; and then its data
+-- In:  the writes (see encoding.py); with `start`, each is followed by its framed job, or by empty
 -- Out: for each, what `Appended` lists
 
-local journals, grown = {}, {}
+local journals, ids = {}, {}
 
--- The job, with its journal's `number` and the `topics` met so far; nil if there is no such job.
+-- Returns nil if there is no such job, or if it has set out for another queue.
 local function journal_of(id)
   if not journals[id] then
     local job = Records.load(id)
-    journals[id] = job and {job = job, number = Journal.number(job), topics = {}}
+    journals[id] = job and not Flag.has(job, Flag.MOVING) and Journal.open(job) or nil
+    ids[#ids + 1] = id
   end
   return journals[id]
 end
 
-local function append(request)
-  local job_id, name, id, token, finished_too, limit, at, data_at =
-    struct.unpack('sssssss', request)
-  local journal = journal_of(job_id)
-  if not journal then return 'missing' end
-  local job = journal.job
-  if token ~= '' and job.token ~= token then return 'unlocked' end
-  local topic = journal.topics[name] or Journal.topic(journal.number, name)
-  if Journal.has_entry(topic, id) then return 'repeated' end
-  if finished_too == '' and State.is_final(job.state) then return 'finished' end
-  if topic.length >= (tonumber(limit) or math.huge) then return 'full' end
+local function close(id)
+  local journal = journals[id]
+  journals[id] = nil
+  if not (journal and journal.has_changed) then return end
+  Journal.close(journal)
+  if not Suspension.resume_if_met(journal) then Notifications.changed({journal.job}) end
+end
 
-  if not journal.number then
-    journal.number = Journal.create(job)
-    topic = Journal.topic(journal.number, name)
+local function write(request, start)
+  local id = struct.unpack('s', request)
+  if WITH.start and start ~= '' then
+    -- Adding a job may change this one, or others.
+    for _, each in ipairs(ids) do close(each) end
+    ids = {}
+    if type(Insert.jobs(Util.unframe(start))[1]) == 'table' then return 'conflict' end
   end
-  Journal.append(topic, id, string.sub(request, data_at), tonumber(at) or now)
-  journal.topics[name] = topic
-  if not journal.has_grown then journal.has_grown, grown[#grown + 1] = true, job end
-  return 'added'
+  local journal = journal_of(id)
+  return journal and Journal.write(journal, request) or 'missing'
 end
 
 local answers = {}
-for i, request in ipairs(ARGV) do answers[i] = append(request) end
-for _, job in ipairs(grown) do Suspension.review(job) end
-Signals.send()
+for at = 1, #ARGV, WITH.start and 2 or 1 do
+  answers[#answers + 1] = write(ARGV[at], ARGV[at + 1])
+  -- A replay writes too, because WAIT covers only what came before its connection's last write.
+  if answers[#answers] == 'repeated' then redis.call('HSET', K.meta, 'format', Build.FORMAT) end
+end
+for _, id in ipairs(ids) do close(id) end
+Notifications.send()
 return answers

@@ -1,21 +1,44 @@
 #!lua flags=allow-oom
--- Cancels, retries or deletes jobs. A record says where its job is indexed, so nothing is searched.
+-- Cancels, retries, skips or deletes jobs. A record says where its job is indexed, so nothing is
+-- searched. The part `journal` writes to the journals of the jobs that change.
 --
--- In:  action, the only state to act on (or empty), retention (or empty), request (or empty), ids
+-- In:  action; then, each empty if not given: the only state to act on, retention, request, the
+--      latest `since`, '=' and the owner, the framed journal writes; and then ids
 -- Out: how many jobs changed
 
-local action, only, keep, request = unpack(ARGV, 1, 4)
-local ids = {unpack(ARGV, 5)}
+local action, only, keep, request, before, owner, writes = unpack(ARGV, 1, 7)
+local ids = {unpack(ARGV, 8)}
 
-local earlier_count = request ~= '' and Memos.get(Memos.CHANGED .. request)
+local earlier_count = request ~= '' and Recent.get(Recent.CHANGED .. request)
 if earlier_count then return tonumber(earlier_count) end
 
+local function meets_conditions(job)
+  return (only == '' or job.state == only)
+    and (before == '' or Records.since(job) <= tonumber(before))
+    and (owner == '' or owner == '=' .. (Details.get(job, Flag.OWNER) or ''))
+    and not Flag.has(job, Flag.MOVING)
+end
+
+-- The keys whose pending job this script is about to make.
+local revived_lines = {}
+
+local function can_retry(job)
+  if job.state == State.SCHEDULED then return not Flag.has(job, Flag.BEHIND) end
+  if not State.is_final(job.state) or (job.state == State.COMPLETED and only == '') then
+    return false
+  end
+  local place = Lines.place_of(job)
+  if not (place and place.is_key) then return true end
+  if revived_lines[place.line] or Keys.holders(place.line) then return false end
+  revived_lines[place.line] = true
+  return true
+end
+
 local function fits(job)
-  if only ~= '' and job.state ~= only then return false end
   if action == 'cancel' then return not State.is_final(job.state) end
-  if action == 'delete' then return true end
-  return job.state == State.FAILED or job.state == State.CANCELLED
-    or (job.state == State.SCHEDULED and not Mark.has(job, Mark.BEHIND))
+  if action == 'retry' then return can_retry(job) end
+  if action == 'skip' then return Lines.is_blocking(job) end
+  return true
 end
 
 -- What is left of a job without a readable record can only be deleted.
@@ -27,30 +50,28 @@ local function remains_of(id, record)
   return job
 end
 
--- Makes a failed or cancelled job new again, unless its key has a pending job, and says whether.
-local function revive(job)
-  local key = Keys.of(job)
-  if key and not Keys.make_pending(job, key) then return false end
-  redis.call('ZREM', Finished.index(job.state), job.id)
-  redis.call('ZREM', K.expiry, job.id)
-  redis.call('HDEL', K.progress, job.id)
-  job.state, job.attempts, job.note = State.WAITING, '0', ''
-  job.started_at, job.finished_at = '', ''
-  -- Another job of this key may be next, and must find that this one is pending.
-  if key then Records.save({job}) end
-  return true
+local function write_journals(jobs)
+  local journals = {}
+  for _, job in ipairs(jobs) do journals[job.id] = Journal.open(job) end
+  for _, write in ipairs(Util.unframe(writes)) do
+    local journal = journals[(struct.unpack('s', write))]
+    if journal then Journal.write(journal, write) end
+  end
+  for _, job in ipairs(jobs) do Journal.close(journals[job.id]) end
 end
 
-local function retry(jobs)
-  local retried = {}
-  for _, job in ipairs(jobs) do
-    if job.state == State.SCHEDULED then Scheduled.remove({job}) end
-    if job.state == State.SCHEDULED or revive(job) then
-      job.ready_at, retried[#retried + 1] = NOW, job
-    end
+-- Makes a finished job new again. One that blocks its sequence is still at the front of it.
+local function revive(job)
+  for _, key in ipairs({Finished.index(job.state), K.expiry, K.blocked}) do
+    redis.call('ZREM', key, job.id)
   end
-  Backlog.add(retried)
-  return retried
+  redis.call('HDEL', K.progress, job.id)
+  redis.call('HDEL', K.results, job.id)
+  Details.drop(job, Flag.SUCCESSOR)
+  job.attempts, job.note, job.started_at, job.finished_at = '0', '', '', ''
+  local place = Lines.place_of(job)
+  if place and place.position == '' then Lines.join(job) end
+  Lines.hold_back(job)
 end
 
 local records, jobs, met = Records.read(ids), {}, {}
@@ -60,11 +81,12 @@ for i, id in ipairs(ids) do
     local job = Records.parse(id, records[i])
     if not job then
       jobs[#jobs + 1] = remains_of(id, records[i])
-    elseif fits(job) then
+    elseif meets_conditions(job) and fits(job) then
       jobs[#jobs + 1] = job
     end
   end
 end
+if WITH.journal then write_journals(jobs) end
 
 if action == 'delete' then
   Erase.on_request(jobs)
@@ -73,13 +95,15 @@ elseif action == 'cancel' then
   Erase.unlist(jobs)
   for _, job in ipairs(jobs) do job.keep = keep end
   Finished.add(jobs, State.CANCELLED)
+elseif action == 'skip' then
+  Lines.skip(jobs)
 else
-  jobs = retry(jobs)
+  for _, job in ipairs(jobs) do
+    if job.state == State.SCHEDULED then Scheduled.remove({job}) else revive(job) end
+    job.ready_at = NOW
+  end
+  Backlog.add(jobs)
 end
-if request ~= '' and queue.exists then
-  -- A queue without workers is never pruned, so each memo clears away a few older ones.
-  Memos.prune(4)
-  Memos.set(Memos.CHANGED .. request, #jobs, Contract.REPEAT_TIME)
-end
-Signals.send()
+if request ~= '' and queue.exists then Recent.answer(Recent.CHANGED .. request, #jobs) end
+Notifications.send()
 return #jobs

@@ -6,7 +6,7 @@
 
 local depth, found, total = ARGV[1], {}, 0
 for at = 2, #ARGV do
-  local parts, _, size = Reading.job_or_absorber(ARGV[at], depth)
+  local parts, _, size = Reading.job_or_merged(ARGV[at], depth)
   found[at - 1], total = parts, total + size
   if total >= Contract.BATCH_BYTES then break end
 end

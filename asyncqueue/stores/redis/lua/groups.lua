@@ -7,17 +7,12 @@
 --      ready_at, how many of its group's jobs are active}
 
 local lane, step, most = ARGV[1], tonumber(ARGV[2]), tonumber(ARGV[3])
-local SHORT = 16
 
-local total = redis.call('ZCARD', K.waiting)
-
-local function rank_of(member)
-  return Index.rank(K.waiting, member, 0, total)
-end
+local total, _, revoked = redis.call('ZCARD', K.waiting), Revoked.count()
 
 local function next_lane()
   if step == 1 then return Lanes.after(lane) end
-  local rank = math.ceil(rank_of(lane .. '\1') / step) * step
+  local rank = math.ceil(Index.rank(K.waiting, lane .. '\1', 0, total) / step) * step
   local entry = redis.call('ZRANGE', K.waiting, rank, rank)[1]
   return entry and (struct.unpack('s', entry))
 end
@@ -26,9 +21,8 @@ local lanes = {}
 while #lanes < most do
   lane = next_lane()
   if not lane then break end
-  local length = #Index.under(K.waiting, lane, SHORT)
-  if length == SHORT then length = rank_of(lane .. '\1') - rank_of(lane .. '\0') end
-  local active = Locks.active_in(string.sub(lane, 2))
+  local length = Index.count_under(K.waiting, lane)
+  local active = Locks.active_in(string.sub(lane, 2), revoked)
   lanes[#lanes + 1] = {lane, length, Lanes.front_ready_at(lane), active}
 end
 return {total, lanes}

@@ -5,9 +5,9 @@
 
 local held = redis.call(
   'ZRANGEBYSCORE', K.holds, '(' .. NOW, '+inf', 'WITHSCORES', 'LIMIT', '0', Contract.BATCH)
-local holds = {}
+local holds, _, revoked = {}, Revoked.count()
 for at = 1, #held, 2 do
   local group = held[at]
-  holds[#holds + 1] = {group, tonumber(held[at + 1]), Locks.active_in(group)}
+  holds[#holds + 1] = {group, tonumber(held[at + 1]), Locks.active_in(group, revoked)}
 end
 return holds

@@ -1,9 +1,9 @@
 #!lua flags=no-writes
 -- Reads a queue's counts, settings and live workers.
 --
--- Out: now, {count by state}, how many are suspended, and behind their keys, the oldest ready_at
---      at the front of a lane, and of a lane that may start a job, paused, until when, declared
---      limits, overriding limits, {worker, badge...}
+-- Out: now, {count by state}, {how many are suspended, behind their keys, behind in sequences, and
+--      blocking sequences}, the oldest ready_at at the front of a lane, and of a lane that may
+--      start a job, paused, until when, declared limits, overriding limits, {worker, its info...}
 
 local MOST_LANES = 100
 
@@ -11,6 +11,20 @@ local counts = {}
 for i, key in ipairs({K.scheduled, K.waiting, K.active, K.completed, K.failed, K.cancelled}) do
   counts[i] = redis.call('ZCARD', key)
 end
+counts[3] = counts[3] - Revoked.count()
+for _, move in ipairs(Moves.under_way()) do
+  if move.state == State.SCHEDULED then counts[1] = counts[1] + 1 end
+  if move.state == State.WAITING then counts[2] = counts[2] + 1 end
+end
+
+local function scheduled_at(score)
+  return redis.call('ZCOUNT', K.scheduled, Util.text(score), Util.text(score))
+end
+
+local held_up = {
+  redis.call('ZCARD', K.suspended), scheduled_at(Scheduled.BEHIND_KEY),
+  scheduled_at(Scheduled.BEHIND_SEQUENCE), redis.call('ZCARD', K.blocked),
+}
 
 local stopped_until = Limits.settings().stopped_until
 local is_open = not queue.paused and not stopped_until and Limits.room(Limits.of_queue()) > 0
@@ -39,12 +53,11 @@ end
 
 local workers = {}
 for _, worker in ipairs(redis.call('ZRANGEBYSCORE', K.workers, '(' .. NOW, '+inf')) do
-  Util.append_pair(workers, worker, redis.call('HGET', K.badges, worker) or '0 ')
+  Util.append_pair(workers, worker, redis.call('HGET', K.worker_info, worker) or '0 ')
 end
 
 local declared, override = unpack(redis.call('HMGET', K.meta, 'declared', 'override'))
 return {
-  now, counts, redis.call('ZCARD', K.suspended), redis.call('ZCARD', K.behind_key),
-  oldest, oldest_claimable, (queue.paused or stopped_until) and true,
+  now, counts, held_up, oldest, oldest_claimable, (queue.paused or stopped_until) and true,
   not queue.paused and stopped_until, declared, override, workers,
 }

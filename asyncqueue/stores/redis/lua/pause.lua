@@ -13,4 +13,4 @@ elseif duration then
 else
   redis.call('HSET', K.meta, 'paused', '1')
 end
-Signals.wake_one()
+Notifications.wake_one()

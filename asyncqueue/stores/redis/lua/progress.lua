@@ -9,6 +9,6 @@ local id, token, data = ARGV[1], ARGV[2], ARGV[3]
 local job = Records.load(id)
 if not job or job.state ~= State.ACTIVE or job.token ~= token then return false end
 redis.call('HSET', K.progress, id, data)
-Signals.changed({job})
-Signals.tell_watchers()
+Notifications.changed({job})
+Notifications.tell_watchers()
 return true

@@ -2,7 +2,7 @@
 -- Deletes jobs that outlived their retention, and stale bookkeeping. Cancels jobs that expired.
 --
 -- In:  the most jobs to delete
--- Out: how many jobs it deleted, whether sweep.lua has more to do
+-- Out: how many jobs it deleted, whether sweep.lua has more to do, whether a move is under way
 
 local ids, jobs = Index.due(K.expiry, ARGV[1]), {}
 for i, record in ipairs(Records.read(ids)) do
@@ -15,5 +15,5 @@ for i, record in ipairs(Records.read(ids)) do
 end
 Erase.jobs(jobs)
 Expiry.cancel_due()
-Signals.send()
-return {#jobs, Tidy.sweep()}
+Notifications.send()
+return {#jobs, Upkeep.sweep(), redis.call('EXISTS', K.moves)}

@@ -10,8 +10,8 @@ if limits == '' then
 else
   redis.call('HSET', K.meta, layer, limits)
 end
-if redis.call('EXISTS', K.parked) == 1 then
+if redis.call('EXISTS', K.limited) == 1 then
   redis.call('HSET', K.meta, 'rescan', '0')
   Deadline.lower(now)
 end
-Signals.wake_one()
+Notifications.wake_one()

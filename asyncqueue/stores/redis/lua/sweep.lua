@@ -3,4 +3,4 @@
 --
 -- Out: whether there may be more
 
-return Tidy.sweep()
+return Upkeep.sweep()

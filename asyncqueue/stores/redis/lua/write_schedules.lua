@@ -24,6 +24,6 @@ for at = 1, #ARGV, 6 do
   end
   done[#done + 1] = current == expected or current == revision
 end
-Signals.work_added()
-Signals.send()
+Notifications.work_added()
+Notifications.send()
 return done

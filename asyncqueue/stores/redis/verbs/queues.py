@@ -1,4 +1,4 @@
-"""A queue as a whole: its counts, groups, history, settings and schedules."""
+"""A queue as a whole: its counts, groups, sequences, stats, settings and schedules."""
 
 from __future__ import annotations
 
@@ -10,17 +10,17 @@ from asyncqueue.stores.contract.records import (
     GroupState,
     QueueState,
     ScheduleWrite,
+    SequenceState,
     StoredSchedule,
     StoredWorker,
     TaskStats,
 )
 from asyncqueue.stores.contract.store import BATCH
 from asyncqueue.stores.redis import decoding, encoding
-from asyncqueue.stores.redis.catalog import Feature
+from asyncqueue.stores.redis.catalog import ANY_JOB, Feature, features_of
 from asyncqueue.stores.redis.connection.pipeline import Argument
 from asyncqueue.stores.redis.encoding import FIVE_DOUBLES
 from asyncqueue.stores.redis.verbs.base import Verbs
-from asyncqueue.stores.redis.verbs.jobs import ANY_INSERT, features_of
 from asyncqueue.values import checks
 from asyncqueue.values.limits import Limits
 from asyncqueue.values.model import STATES, Sample
@@ -41,19 +41,13 @@ class _Lane(NamedTuple):
 
 class QueueVerbs(Verbs):
     async def inspect(self, queue: str) -> QueueState:
-        (
-            now,
-            counts,
-            suspended,
-            behind_key,
-            oldest,
-            oldest_claimable,
-            *settings,
-        ) = await self._runner.script("inspect", queue)
-        paused, paused_until, declared, override, badges = settings
+        found = await self._runner.script("inspect", queue)
+        now, counts, held_up, oldest, oldest_claimable, *settings, heartbeats = found
+        suspended, behind_key, behind_sequence, blocked_sequences = held_up
+        paused, paused_until, declared, override = settings
         workers = []
-        for id, badge in decoding.pairs(badges):
-            seen_at, info = badge.split(b" ", 1)
+        for id, heartbeat in decoding.pairs(heartbeats):
+            seen_at, info = heartbeat.split(b" ", 1)
             workers.append(StoredWorker(id.decode(), info, int(seen_at)))
         return QueueState(
             now=now,
@@ -66,8 +60,19 @@ class QueueVerbs(Verbs):
             paused_until=paused_until,
             suspended=suspended,
             behind_key=behind_key,
+            behind_sequence=behind_sequence,
+            blocked_sequences=blocked_sequences,
             oldest_claimable_at=oldest_claimable,
         )
+
+    async def sequences(
+        self, queue: str, *, names: Sequence[str] | None = None, limit: int = BATCH
+    ) -> list[SequenceState]:
+        asked = (limit,) if names is None else ("", *names)
+        return [
+            SequenceState(name=name.decode(), job=id.decode(), blocked=bool(blocked), behind=behind)
+            for name, id, blocked, behind in await self._runner.script("sequences", queue, asked)
+        ]
 
     async def groups(self, queue: str, limit: int) -> list[GroupState]:
         lanes: dict[bytes, _Lane] = {}
@@ -87,7 +92,7 @@ class QueueVerbs(Verbs):
         return sorted(groups.values(), key=lambda group: (-group.waiting, group.name))[:limit]
 
     async def queue_stats(self, queue: str, minutes: int) -> list[Sample]:
-        now, packed = await self._runner.script("history", queue)
+        now, packed = await self._runner.script("queue_stats", queue)
         samples = sorted(map(FIVE_DOUBLES.unpack, packed))
         return [
             Sample(
@@ -106,18 +111,20 @@ class QueueVerbs(Verbs):
         for each in tallies:
             numbers = (each.completed, each.failed, each.retried, each.ran, each.longest)
             arguments += (each.task, each.minute, FIVE_DOUBLES.pack(*numbers))
-        await self._catalog.write("add_tallies", queue, arguments)
+        await self._catalog.write("add_task_stats", queue, arguments)
 
     async def task_stats(self, queue: str, task: str, minutes: int) -> list[TaskStats]:
-        first, tallies = await self._runner.script("task_history", queue, (task, minutes))
+        first, packed = await self._runner.script("task_stats", queue, (task, minutes))
         return [
-            TaskStats(task, minute, *map(int, FIVE_DOUBLES.unpack(tally)))
-            for minute, tally in enumerate(tallies, first)
-            if tally
+            TaskStats(task, minute, *map(int, FIVE_DOUBLES.unpack(numbers)))
+            for minute, numbers in enumerate(packed, first)
+            if numbers
         ]
 
     async def tasks_with_stats(self, queue: str) -> list[str]:
-        return sorted(name.decode() for name in await self._runner.script("tallied_tasks", queue))
+        return sorted(
+            name.decode() for name in await self._runner.script("tasks_with_stats", queue)
+        )
 
     async def set_paused(self, queue: str, paused: bool, duration: int | None = None) -> None:
         needs: list[Feature] = ["limits"] if paused and duration is not None else []
@@ -156,7 +163,7 @@ class QueueVerbs(Verbs):
             arguments += (write.id, write.expect or "", new.revision, new.due_at, new.data, jobs)
         needs = features_of(job for write in writes for job in write.jobs)
         done = await self._catalog.write(
-            "write_schedules", queue, arguments, needs=needs, parts=ANY_INSERT
+            "write_schedules", queue, arguments, needs=needs, parts=ANY_JOB
         )
         return list(map(bool, done))
 

@@ -14,7 +14,7 @@ class RegisterVerbs(Verbs):
         topic = register_topic(name)
         arguments: Command = (group,)
         if write:
-            await self._catalog.check_rights(topic)
+            await self._runner.check_rights(topic)
             await self._catalog.list_register(name)
             channel = self._runner.stem(topic) + b"changed" if write.signal else b""
             arguments += (write.expect, write.revision, write.data, write.keep, channel)

@@ -1,4 +1,4 @@
-"""What a worker asks: exchanges, locks and signals."""
+"""What a worker asks: exchanges, locks and notifications."""
 
 from __future__ import annotations
 
@@ -15,14 +15,13 @@ from asyncqueue.stores.contract.records import (
 )
 from asyncqueue.stores.contract.store import BATCH_BYTES, Listener
 from asyncqueue.stores.redis import decoding, encoding
-from asyncqueue.stores.redis.catalog import Feature
+from asyncqueue.stores.redis.catalog import ANY_JOB, Feature, features_of
 from asyncqueue.stores.redis.connection.pipeline import Argument, Command
 from asyncqueue.stores.redis.verbs.base import Verbs
-from asyncqueue.stores.redis.verbs.jobs import ANY_INSERT, features_of
 
-_SIGNALS = {signal.value.encode(): signal for signal in Notification}
+_NOTIFICATIONS = {each.value.encode(): each for each in Notification}
 _EARLY = 0.05
-"""An exchange brings the code for tidying from this many seconds before it may be needed."""
+"""An exchange brings the code for promoting from this many seconds before it may be needed."""
 
 
 class WorkVerbs(Verbs):
@@ -42,8 +41,7 @@ class WorkVerbs(Verbs):
 
         if known := self._catalog.known(queue):
             wait = inf if result.wait is None else result.wait / 1000
-            is_unknown = result.schedules_due or known.is_shared
-            known.quiet_until = 0 if is_unknown else sent_at + wait - _EARLY
+            known.quiet_until = 0 if result.schedules_due else sent_at + wait - _EARLY
         if large := [job for job in result.jobs if job.payload[:1] == encoding.ELSEWHERE]:
             await self._fetch_payloads(queue, large, request, result.jobs)
         return result
@@ -56,9 +54,7 @@ class WorkVerbs(Verbs):
         return [locks[number - 1] for number in lost]
 
     async def amend(self, queue: str, amendments: Sequence[Amendment]) -> list[bool]:
-        arguments: list[Argument] = []
-        for each in amendments:
-            arguments += (each.id, each.token, each.note, each.attempts)
+        arguments = [part for each in amendments for part in encoding.pack_amendment(each)]
         return list(map(bool, await self._runner.script("amend", queue, arguments)))
 
     async def progress(self, queue: str, job: str, token: str, data: bytes) -> bool:
@@ -69,7 +65,7 @@ class WorkVerbs(Verbs):
             if message is None:
                 listener(Notification.RESET, ())
             elif worker:
-                listener(_SIGNALS.get(message, Notification.ADDED), ())
+                listener(_NOTIFICATIONS.get(message, Notification.ADDED), ())
             else:
                 ids = message.decode(errors="replace").split("\0") if message else ()
                 listener(Notification.CHANGED, ids)
@@ -162,7 +158,7 @@ def _requirements(request: Exchange) -> tuple[set[Feature], set[str]]:
     if request.fills or request.wanted:
         parts.add("picks")
     if request.fills:
-        needs.add("riders")
+        needs.add("batches")
     for outcome in request.outcomes:
         if encoding.is_plain(outcome):
             continue
@@ -171,9 +167,11 @@ def _requirements(request: Exchange) -> tuple[set[Feature], set[str]]:
             needs.add("requeue")
         if outcome.suspension:
             needs.add("suspension")
+        if encoding.is_still_running(outcome):
+            needs.add("lines")
         if outcome.hold:
             needs.add("limits")
         if outcome.followups:
             needs |= features_of(outcome.followups)
-            parts |= {"followups", *ANY_INSERT}
+            parts |= {"followups", *ANY_JOB}
     return needs, parts

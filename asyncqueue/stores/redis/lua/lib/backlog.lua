@@ -4,7 +4,7 @@ function Backlog.add(jobs)
   local ready, later = {}, {}
   for _, job in ipairs(jobs) do
     local due = job.ready_at == '' or tonumber(job.ready_at) <= now
-    if USES.keys and job.marks ~= '' and Mark.has(job, Mark.BEHIND) then due = false end
+    if USES.lines and job.flags ~= '' and Flag.has(job, Flag.BEHIND) then due = false end
     table.insert(due and ready or later, job)
   end
   Lanes.push(ready)

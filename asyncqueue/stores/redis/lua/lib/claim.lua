@@ -46,7 +46,7 @@ local function take_turn(lane, has_rival, most, claim)
     allowance = Limits.of_group(group)
     most = math.min(most, Limits.room(allowance))
     if most <= 0 then
-      Parking.park(lane, Limits.reopens_at(allowance))
+      Rotation.leave(lane, Limits.reopens_at(allowance))
       return 0, false
     end
   end
@@ -57,7 +57,7 @@ local function take_turn(lane, has_rival, most, claim)
     Limits.spend(allowance, taken)
     local reopens_at = is_open and Limits.reopens_at(allowance)
     if reopens_at then
-      Parking.park(lane, reopens_at)
+      Rotation.leave(lane, reopens_at)
       return taken, false
     end
   end
@@ -100,7 +100,7 @@ function Claim.take(worker, count, picks)
 
   local room = math.huge
   if USES.limits then claim.allowance = Limits.of_queue() end
-  if USES.picks then Picks.take(picks, claim) end
+  if WITH.picks then Picks.take(picks, claim) end
   if USES.limits then room = Limits.room(claim.allowance) end
   local taken, is_open = rotate(math.min(count, room), claim)
   claim.more = is_open and room > taken
@@ -114,6 +114,10 @@ function Claim.take(worker, count, picks)
   if USES.requeue then
     for _, each in ipairs(claim.passed_over) do Requeue.put_behind(each.job, each.offset) end
   end
-  if USES.expiry then Expiry.cancel(claim.expired) end
+  if USES.expiry and claim.expired[1] then
+    Expiry.cancel(claim.expired)
+    -- The jobs that waited for those may be in their lanes now.
+    claim.more = claim.more or redis.call('EXISTS', K.lanes) == 1
+  end
   return claim
 end

@@ -1,9 +1,7 @@
 -- `queue.deadline` is no later than the first moment at which time alone changes something: a job
--- falls due or expires, a lock expires, a parked group reopens or a schedule ticks. An exchange
+-- falls due or expires, a lock expires, a limited group reopens or a schedule ticks. An exchange
 -- before that moment looks at none of those indexes. Whoever adds to one lowers the deadline, and
--- only Tidy raises it.
---
--- The code of format 1 doesn't keep it, so on a shared queue it is always 0.
+-- only Upkeep raises it.
 
 function Deadline.lower(time)
   if time < queue.deadline then
@@ -13,7 +11,6 @@ function Deadline.lower(time)
 end
 
 function Deadline.reset(time)
-  if queue.shared then return end
   queue.deadline = math.min(time, Contract.FAR_FUTURE)
   redis.call('HSET', K.meta, 'deadline', Util.text(queue.deadline))
 end

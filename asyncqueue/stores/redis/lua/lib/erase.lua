@@ -3,10 +3,10 @@
 -- Deletes all that is kept about jobs that are finished or in no index. A placeholder will do for
 -- a job without a readable record.
 function Erase.jobs(jobs)
-  local ids, marked_ids = {}, {}
+  local ids, flagged, flagged_ids = {}, {}, {}
   for i, job in ipairs(jobs) do
     ids[i] = job.id
-    if job.marks ~= '' then marked_ids[#marked_ids + 1] = job.id end
+    if job.flags ~= '' then flagged[#flagged + 1], flagged_ids[#flagged + 1] = job, job.id end
   end
   for _, key in ipairs({K.jobs, K.payloads, K.results, K.errors, K.progress}) do
     Util.bulk('HDEL', key, ids)
@@ -14,15 +14,13 @@ function Erase.jobs(jobs)
   for _, key in ipairs({K.completed, K.failed, K.cancelled, K.expiry}) do
     Util.bulk('ZREM', key, ids)
   end
-  if not marked_ids[1] then return end
+  if not flagged[1] then return end
 
-  if USES.keys then Keys.ended(jobs) end
-  Journal.discard(jobs)
-  for _, key in ipairs({K.job_keys, K.followers, K.suspensions}) do
-    Util.bulk('HDEL', key, marked_ids)
-  end
-  for _, key in ipairs({K.expiring, K.suspended, K.behind_key}) do
-    Util.bulk('ZREM', key, marked_ids)
+  if USES.lines then Lines.leave(flagged) end
+  Journal.discard(flagged)
+  Details.erase(flagged)
+  for _, key in ipairs({K.expiring, K.suspended, K.blocked}) do
+    Util.bulk('ZREM', key, flagged_ids)
   end
 end
 
@@ -40,10 +38,10 @@ function Erase.unlist(jobs)
   Locks.revoke(active)
 end
 
--- Deletes jobs in any state because someone asked, and tells whoever watches or follows them.
+-- Deletes jobs in any state because someone asked, and tells their watchers and their callbacks.
 function Erase.on_request(jobs)
   Erase.unlist(jobs)
-  Signals.changed(jobs, true)
-  Followers.notify(jobs, 'deleted')
+  Notifications.changed(jobs, true)
+  Callbacks.notify(jobs, 'deleted')
   Erase.jobs(jobs)
 end

@@ -1,7 +1,7 @@
 -- K.expiring has the ids of the jobs that expire unless they start, scored by when.
 
 function Expiry.add(job, expires_at)
-  Mark.add(job, Mark.EXPIRING)
+  Flag.add(job, Flag.EXPIRING)
   redis.call('ZADD', K.expiring, Util.text(expires_at), job.id)
   Deadline.lower(expires_at)
 end
@@ -10,13 +10,19 @@ end
 function Expiry.forget(jobs)
   local ids = {}
   for i = 1, #jobs do
-    if Mark.drop(jobs[i], Mark.EXPIRING) then ids[#ids + 1] = jobs[i].id end
+    if Flag.drop(jobs[i], Flag.EXPIRING) then ids[#ids + 1] = jobs[i].id end
   end
   Util.bulk('ZREM', K.expiring, ids)
 end
 
+-- Gives a job the later of its expiry and another. Nil is the latest. The caller saves it.
+function Expiry.extend(job, expires_at)
+  if not expires_at then return Expiry.forget({job}) end
+  redis.call('ZADD', K.expiring, 'XX', 'GT', Util.text(expires_at), job.id)
+end
+
 function Expiry.has_passed(job)
-  return job.marks ~= '' and Mark.has(job, Mark.EXPIRING)
+  return job.flags ~= '' and Flag.has(job, Flag.EXPIRING)
     and (tonumber(redis.call('ZSCORE', K.expiring, job.id)) or math.huge) <= now
 end
 
@@ -29,7 +35,7 @@ function Expiry.cancel_due()
   local ids, jobs = Index.due(K.expiring), {}
   for i, record in ipairs(Records.read(ids)) do
     local job = Records.parse(ids[i], record)
-    if job and Mark.drop(job, Mark.EXPIRING) then jobs[#jobs + 1] = job end
+    if job and Flag.drop(job, Flag.EXPIRING) then jobs[#jobs + 1] = job end
   end
   Util.bulk('ZREM', K.expiring, ids)
   Backlog.remove(jobs)

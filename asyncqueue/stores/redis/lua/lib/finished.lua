@@ -11,7 +11,8 @@ function Finished.add(jobs, state)
   local entries, expiries, keep, kept_until = {}, {}, nil, nil
   for i = 1, #jobs do
     local job = jobs[i]
-    job.state, job.finished_at = state, NOW
+    job.state, job.since = state, NOW
+    if USES.lines and state == State.FAILED and job.flags ~= '' then Lines.block(job) end
     entries[2 * i - 1], entries[2 * i] = NOW, job.id
     if job.keep ~= '' then
       if job.keep ~= keep then keep, kept_until = job.keep, Util.text(now + job.keep) end
@@ -19,13 +20,13 @@ function Finished.add(jobs, state)
       expiries[size + 1], expiries[size + 2] = kept_until, job.id
     end
   end
-  Signals.changed(jobs, true)
+  Notifications.changed(jobs, true)
   if USES.expiry then Expiry.forget(jobs) end
   Records.save(jobs)
   Util.bulk('ZADD', Finished.index(state), entries)
   Util.bulk('ZADD', K.expiry, expiries)
-  if USES.followers then Followers.notify(jobs) end
-  if USES.keys then Keys.ended(jobs) end
+  if USES.callbacks then Callbacks.notify(jobs) end
+  if USES.lines then Lines.leave(jobs) end
 end
 
 -- Cancels jobs that are in no index, for a reason of the store's own.

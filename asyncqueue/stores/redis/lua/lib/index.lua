@@ -37,3 +37,12 @@ function Index.rank(key, member, low, high)
   end
   return low
 end
+
+-- How many members start with `name` and a NUL. Most such ranges are short, and need no search.
+function Index.count_under(key, name)
+  local SHORT = 16
+  local count = #Index.under(key, name, SHORT)
+  if count < SHORT then return count end
+  local size = redis.call('ZCARD', key)
+  return Index.rank(key, name .. '\1', 0, size) - Index.rank(key, name .. '\0', 0, size)
+end

@@ -19,6 +19,10 @@ function Lanes.reserve(count)
   return redis.call('HINCRBY', K.meta, 'back', count) - count
 end
 
+function Lanes.position(number)
+  return string.format('%012x', Lanes.MIDDLE + number)
+end
+
 function Lanes.turn_score(lane, turn)
   return string.format('%d', string.byte(lane) * TURNS + turn)
 end
@@ -42,6 +46,7 @@ function Lanes.push(jobs, at_front)
   local entries, turns, lanes = {}, {}, {}
   for i = 1, #jobs do
     local job = jobs[i]
+    if job.state ~= State.WAITING then job.since = NOW end
     job.state, job.position = State.WAITING, string.format('%012x', Lanes.MIDDLE + before + i)
     entries[2 * i - 1], entries[2 * i] = '0', Lanes.entry(job)
     if not lanes[job.lane] then
@@ -52,9 +57,15 @@ function Lanes.push(jobs, at_front)
   Records.save(jobs)
   Util.bulk('ZADD', K.waiting, entries)
   redis.call('ZADD', K.lanes, 'NX', unpack(turns))
-  if USES.limits then Limits.park_if_spent(lanes) end
-  Signals.changed(jobs)
-  Signals.work_added()
+  if USES.limits then Limits.stop_spent_lanes(lanes) end
+  Notifications.changed(jobs)
+  Notifications.work_added()
+end
+
+-- Returns a job to the position that it had in its lane. The caller has saved it.
+function Lanes.put_back(job)
+  redis.call('ZADD', K.waiting, '0', Lanes.entry(job))
+  redis.call('ZADD', K.lanes, 'NX', Lanes.turn_score(job.lane, Lanes.reserve(1) + 1), job.lane)
 end
 
 -- Removes the first `count` of the entries at a lane's front, and returns their jobs.

@@ -9,8 +9,6 @@
 --   window      its rate's window, if it has a rate
 --   held_until  the end of its hold, if it has one
 
-local cache = {}
-
 local function limit_of(concurrency, starts, period)
   return {
     concurrency = concurrency > 0 and concurrency or math.huge, starts = starts, period = period,
@@ -18,9 +16,9 @@ local function limit_of(concurrency, starts, period)
 end
 
 -- Returns the limits of the `queue` and of each `group`; `stopped_until`, the end of a timed pause
--- or a hold on the whole queue; whether `some_group_held`; and `rescan`, for which see parking.lua.
+-- or a hold on the whole queue; whether `some_group_held`; and `rescan`, for which see rotation.lua.
 function Limits.settings()
-  if cache.settings then return cache.settings end
+  if queue.limits then return queue.limits end
   local declared, override, rescan, paused_until, held_until, last_hold_ends = unpack(redis.call(
     'HMGET', K.meta, 'declared', 'override', 'rescan', 'paused_until', 'held_until',
     'last_hold_ends'))
@@ -28,14 +26,14 @@ function Limits.settings()
     override or declared or '0 0 0 0 0 0', '^(%d+) (%d+) (%d+) (%d+) (%d+) (%d+)')}
   for i = 1, 6 do numbers[i] = tonumber(numbers[i]) end
   local stopped_until = math.max(paused_until or 0, held_until or 0)
-  cache.settings = {
+  queue.limits = {
     queue = limit_of(unpack(numbers, 1, 3)),
     group = limit_of(unpack(numbers, 4, 6)),
     stopped_until = stopped_until > now and stopped_until,
     some_group_held = tonumber(last_hold_ends or 0) > now,
     rescan = rescan,
   }
-  return cache.settings
+  return queue.limits
 end
 
 function Limits.of_queue()
@@ -43,7 +41,7 @@ function Limits.of_queue()
   local allowance = {slots = limit.concurrency}
   if limit.concurrency < math.huge then
     allowance.slots = limit.concurrency - redis.call('ZCARD', K.active)
-    if USES.riders then allowance.slots = allowance.slots + Locks.riders() end
+    if USES.batches then allowance.slots = allowance.slots + Locks.batch_items() end
   end
   if limit.starts > 0 then allowance.window = Windows.open('', limit) end
   return allowance
@@ -83,13 +81,13 @@ function Limits.spend(allowance, starts)
   if allowance.window then Windows.spend(allowance.window, starts) end
 end
 
--- Parks those of a set of lanes whose groups have met their rate. Left in the rotation, any number
--- of them could pile up ahead of a lane that may start a job.
-function Limits.park_if_spent(lanes)
+-- Takes those of a set of lanes whose groups have met their rate out of the rotation. Left in it,
+-- any number of them could pile up ahead of a lane that may start a job.
+function Limits.stop_spent_lanes(lanes)
   for lane in pairs(lanes) do
     if #lane > 1 and Limits.settings().group.starts > 0 then
       local window = Windows.open(string.sub(lane, 2), Limits.settings().group)
-      if window.room <= 0 then Parking.park(lane, Windows.reopens_at(window)) end
+      if window.room <= 0 then Rotation.leave(lane, Windows.reopens_at(window)) end
     end
   end
 end
@@ -108,5 +106,5 @@ function Limits.hold(scope, group, ends_at)
     redis.call('ZADD', K.holds, 'GT', Util.text(ends_at), group)
     raise('last_hold_ends', ends_at)
   end
-  cache.settings = nil
+  queue.limits = nil
 end

@@ -2,69 +2,77 @@
 -- its lock, so a crashed worker's slots return when its locks expire.
 --
 --   K.active   started_at NUL lane NUL kind NUL id, scored by the lock's expiry
---   K.running  group -> how many of its jobs are active, riders aside
---   K.riders   group, or ALL_GROUPS -> how many riders are active
+--   K.running  a group -> how many locks its jobs have, batch items aside
+--              ITEMS_OF and a group, or ALL_ITEMS -> how many locks batch items have
 --
 -- An entry says all that freeing its slot takes, in case the job's record is lost. Its kind is
 -- padded past 64 bytes, so that Redis keeps the set as a skip list. It would otherwise keep up to
 -- 128 entries in a flat one, and searching that is slow.
 
 Locks.ORDINARY = '                                        '
-local RIDER = 'rider                                   '
-local ALL_GROUPS = '\0'
+Locks.BATCH_ITEM = 'batch item                              '
+Locks.ITEMS_OF = '\0g'
+Locks.ALL_ITEMS = '\0*'
 
 local function kind_of(job)
-  if USES.riders and job.marks ~= '' and Mark.has(job, Mark.RIDER) then return RIDER end
+  if USES.batches and job.flags ~= '' and Flag.has(job, Flag.IN_BATCH) then
+    return Locks.BATCH_ITEM
+  end
   return Locks.ORDINARY
 end
 
-local function entry_of(job)
+function Locks.entry(job)
   return job.started_at .. '\0' .. job.lane .. '\0' .. kind_of(job) .. '\0' .. job.id
 end
 
-local function count_down(key, group)
-  if redis.call('HINCRBY', key, group, '-1') <= 0 then redis.call('HDEL', key, group) end
+local function count_down(field)
+  if redis.call('HINCRBY', K.running, field, '-1') <= 0 then
+    redis.call('HDEL', K.running, field)
+  end
 end
 
-function Locks.riders(group)
-  return tonumber(redis.call('HGET', K.riders, group or ALL_GROUPS) or 0)
+function Locks.batch_items()
+  return tonumber(redis.call('HGET', K.running, Locks.ALL_ITEMS) or 0)
 end
 
-function Locks.active_in(group)
-  return (redis.call('HGET', K.running, group) or 0) + Locks.riders(group)
+-- How many of a group's jobs are active. `revoked` is the table from Revoked.count.
+function Locks.active_in(group, revoked)
+  local ordinary, items = unpack(redis.call('HMGET', K.running, group, Locks.ITEMS_OF .. group))
+  return math.max((ordinary or 0) + (items or 0) - (revoked[group] or 0), 0)
 end
 
-function Locks.count_riders(group, count)
-  redis.call('HINCRBY', K.riders, group, count)
-  redis.call('HINCRBY', K.riders, ALL_GROUPS, count)
+function Locks.count_batch_items(group, count)
+  redis.call('HINCRBY', K.running, Locks.ITEMS_OF .. group, count)
+  redis.call('HINCRBY', K.running, Locks.ALL_ITEMS, count)
 end
 
-local function free_slot(lane, kind)
-  if USES.riders and kind == RIDER then
-    count_down(K.riders, string.sub(lane, 2))
-    return count_down(K.riders, ALL_GROUPS)
+function Locks.free_slot(lane, kind)
+  if USES.batches and kind == Locks.BATCH_ITEM then
+    count_down(Locks.ITEMS_OF .. string.sub(lane, 2))
+    return count_down(Locks.ALL_ITEMS)
   end
   if #lane == 1 then return end
   local group = string.sub(lane, 2)
-  count_down(K.running, group)
-  if USES.limits then Parking.slot_freed(group) end
+  count_down(group)
+  if USES.limits then Rotation.slot_freed(group) end
 end
 
 -- Starts an attempt of each job. The claim has counted their slots. Returns id, record, id...
 function Locks.acquire(jobs, token, lease)
   if not jobs[1] then return {} end
+  if USES.keys then Keys.starting(jobs) end
   local locks, ends_at = {}, Util.text(now + lease)
   for i = 1, #jobs do
     local job = jobs[i]
     job.attempts = job.attempts == '0' and '1' or Util.text(job.attempts + 1)
-    job.state, job.token, job.pass_over, job.started_at = State.ACTIVE, token, '', NOW
-    locks[2 * i - 1], locks[2 * i] = ends_at, entry_of(job)
+    job.state, job.token, job.pass_over = State.ACTIVE, token, ''
+    job.started_at, job.since = NOW, ''
+    locks[2 * i - 1], locks[2 * i] = ends_at, Locks.entry(job)
   end
   if USES.expiry then Expiry.forget(jobs) end
-  if USES.keys then Keys.started(jobs) end
   Util.bulk('ZADD', K.active, locks)
   Deadline.lower(now + lease)
-  Signals.changed(jobs)
+  Notifications.changed(jobs)
   return Records.save(jobs)
 end
 
@@ -72,24 +80,24 @@ function Locks.release(jobs)
   local entries = {}
   for i = 1, #jobs do
     local job = jobs[i]
-    entries[i], job.token = entry_of(job), ''
-    if job.marks ~= '' or #job.lane > 1 then
-      free_slot(job.lane, kind_of(job))
-      if USES.riders then Mark.drop(job, Mark.RIDER) end
+    entries[i], job.token = Locks.entry(job), ''
+    if job.flags ~= '' or #job.lane > 1 then
+      Locks.free_slot(job.lane, kind_of(job))
+      if USES.batches then Flag.drop(job, Flag.IN_BATCH) end
     end
   end
   Util.bulk('ZREM', K.active, entries)
 end
 
--- Releases locks under their holders, and tells those.
+-- Revokes the locks of active jobs, and tells their workers.
 function Locks.revoke(jobs)
+  if jobs[1] then Features.add('lines') end
   local told = {}
   for _, job in ipairs(jobs) do
     local worker = string.match(job.token, '^[^:]*')
-    told[worker] = told[worker] or Signals.publish('added:' .. worker, 'revoked')
-    Signals.work_added()
+    told[worker] = told[worker] or Notifications.publish('added:' .. worker, 'revoked')
+    Revoked.add(job)
   end
-  Locks.release(jobs)
 end
 
 -- Extends the locks that are still held, each job's by its own token.
@@ -100,7 +108,7 @@ function Locks.renew(ids, tokens, lease)
   for i, id in ipairs(ids) do
     local job = Records.parse(id, records[i])
     if job and job.state == State.ACTIVE and job.token == tokens[i] then
-      Util.append_pair(locks, ends_at, entry_of(job))
+      Util.append_pair(locks, ends_at, Locks.entry(job))
       Util.append_pair(held, id, records[i])
     else
       lost[#lost + 1] = i
@@ -112,22 +120,29 @@ function Locks.renew(ids, tokens, lease)
 end
 
 -- Sends a batch of the jobs whose locks have expired to the front of their lanes.
+-- Returns the ids of the expired locks that are revoked ones, for the caller to finish.
 function Locks.take_over_expired()
-  local entries, jobs = Index.due(K.active), {}
+  local entries, jobs, revoked = Index.due(K.active), {}, {}
   for _, entry in ipairs(entries) do
     local _, lane, kind, id_at = struct.unpack('sss', entry)
-    local id = string.sub(entry, id_at)
-    free_slot(lane, kind)
-    local job = Records.load(id)
-    if not job or job.state == State.ACTIVE then
-      job = job or Records.placeholder(id, lane)
-      job.token, job.ready_at = '', NOW
-      Mark.drop(job, Mark.RIDER)
-      Errors.add(job, Contract.LOCK_EXPIRED)
-      jobs[#jobs + 1] = job
+    local id, is_revoked = string.sub(entry, id_at), false
+    if USES.lines then is_revoked = Revoked.holds(id) end
+    if is_revoked then
+      revoked[#revoked + 1] = id
+    else
+      Locks.free_slot(lane, kind)
+      local job = Records.load(id)
+      if not job or job.state == State.ACTIVE then
+        job = job or Records.placeholder(id, lane)
+        job.token, job.ready_at = '', NOW
+        Flag.drop(job, Flag.IN_BATCH)
+        Errors.add(job, Contract.LOCK_EXPIRED)
+        jobs[#jobs + 1] = job
+      end
     end
   end
   Util.bulk('ZREM', K.active, entries)
   table.sort(jobs, Requeue.stood_ahead)
   Lanes.push(jobs, true)
+  return revoked
 end

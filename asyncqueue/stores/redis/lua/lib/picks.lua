@@ -1,4 +1,4 @@
--- Jobs that a claim takes out of turn: riders for a batch, and the jobs that a worker asks for.
+-- Jobs that a claim takes out of turn: items for a batch, and the jobs that a worker asks for.
 
 local LOOK_AT_ONCE = 100
 
@@ -20,17 +20,17 @@ local function candidates(lane, fill)
   return jobs
 end
 
-local function take_riders(fill, claim)
+local function take_batch_items(fill, claim)
   if fill.count == 0 then return end
   if USES.limits and Limits.held_until(fill.group) then return end
   local jobs = candidates(string.char(fill.priority_byte) .. fill.group, fill)
   if not jobs[1] then return end
   Lanes.remove(jobs)
   for _, job in ipairs(jobs) do
-    Mark.add(job, Mark.RIDER)
+    Flag.add(job, Flag.IN_BATCH)
     table.insert(claim.jobs, job)
   end
-  Locks.count_riders(fill.group, #jobs)
+  Locks.count_batch_items(fill.group, #jobs)
 end
 
 local function take_wanted(job, claim)
@@ -57,8 +57,8 @@ local function take_wanted(job, claim)
 end
 
 function Picks.take(picks, claim)
-  if USES.riders then
-    for _, fill in ipairs(picks.fills) do take_riders(fill, claim) end
+  if USES.batches then
+    for _, fill in ipairs(picks.fills) do take_batch_items(fill, claim) end
   end
   claim.held_back = {}
   for _, id in ipairs(picks.wanted) do

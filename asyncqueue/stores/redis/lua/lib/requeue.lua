@@ -35,15 +35,16 @@ function Requeue.put_behind(job, offset)
   local neighbours = offset > 0 and Index.under(K.waiting, lane, '2', offset) or {}
   if not neighbours[2] then return Lanes.push({job}) end
 
-  local position = not queue.shared
-    and between(Lanes.split_entry(lane, neighbours[1]), (Lanes.split_entry(lane, neighbours[2])))
+  local position =
+    between(Lanes.split_entry(lane, neighbours[1]), (Lanes.split_entry(lane, neighbours[2])))
   if position then
+    if job.state ~= State.WAITING then job.since = NOW end
     job.state, job.position = State.WAITING, position
     Records.save({job})
     redis.call('ZADD', K.waiting, '0', Lanes.entry(job))
-    Signals.changed({job})
+    Notifications.changed({job})
   else
-    -- The gap is full, or format 1 can't read a fraction. The jobs ahead get new positions.
+    -- The gap is full, so the jobs ahead get new positions.
     local jobs = Lanes.pop(lane, Index.under(K.waiting, lane, offset + 1), offset + 1)
     jobs[#jobs + 1] = job
     Lanes.push(jobs, true)

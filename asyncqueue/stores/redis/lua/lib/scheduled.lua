@@ -2,13 +2,21 @@
 --
 --   K.scheduled              position id, scored by due time
 --   K.scheduled_by_priority  priority byte, due time in hex, position and id, all with score 0
---   K.behind_key             the ids of those that wait for their key, for counting
 --
 -- The second index lets an urgent job pass a crowd that fell due just before it. It starts with the
 -- first job whose priority isn't 0, so a queue without priorities never has it.
 
+-- A job that waits for another is never due. Its score says why, so that such jobs can be counted.
+Scheduled.BEHIND_KEY = Contract.FAR_FUTURE + 1
+Scheduled.BEHIND_SEQUENCE = Contract.FAR_FUTURE + 2
+Scheduled.BEHIND_ID = Contract.FAR_FUTURE + 3
+
 local function due_at(job)
-  if job.marks ~= '' and Mark.has(job, Mark.BEHIND) then return Contract.FAR_FUTURE end
+  if USES.lines and job.flags ~= '' then
+    if Flag.has(job, Flag.BEHIND_KEY) then return Scheduled.BEHIND_KEY end
+    if Flag.has(job, Flag.BEHIND_SEQUENCE) then return Scheduled.BEHIND_SEQUENCE end
+    if Flag.has(job, Flag.BEHIND_ID) then return Scheduled.BEHIND_ID end
+  end
   return Records.ready_at(job)
 end
 
@@ -19,14 +27,14 @@ end
 -- Writes jobs that have their positions to both indexes. Returns the earliest due time.
 local function index(jobs)
   local entries, ranked, first = {}, {}, math.huge
-  local ranking = not queue.shared and redis.call('EXISTS', K.scheduled_by_priority) == 1
+  local ranking = redis.call('EXISTS', K.scheduled_by_priority) == 1
   for i, job in ipairs(jobs) do
     local due = due_at(job)
     entries[2 * i - 1], entries[2 * i] = Util.text(due), job.position .. job.id
     first = math.min(first, due)
-    ranking = ranking or (not queue.shared and string.sub(job.lane, 1, 1) ~= Lanes.DEFAULT)
+    ranking = ranking or string.sub(job.lane, 1, 1) ~= Lanes.DEFAULT
     if ranking and due < Contract.FAR_FUTURE then
-      Mark.add(job, Mark.RANKED)
+      Flag.add(job, Flag.RANKED)
       Util.append_pair(ranked, '0', ranked_entry(job))
     end
   end
@@ -34,43 +42,41 @@ local function index(jobs)
   Util.bulk('ZADD', K.scheduled, entries)
   Util.bulk('ZADD', K.scheduled_by_priority, ranked)
   Deadline.lower(first)
-  Signals.changed(jobs)
+  Notifications.changed(jobs)
   return first
 end
 
--- Keeps jobs until their ready_at; one that is behind its key, until further notice.
+-- Keeps jobs until their ready_at; one that waits for another job, until further notice.
 function Scheduled.add(jobs)
   if not jobs[1] then return end
   local before = Lanes.reserve(#jobs)
   for i, job in ipairs(jobs) do
-    job.state, job.position = State.SCHEDULED, string.format('%012x', Lanes.MIDDLE + before + i)
-    if USES.keys and Mark.has(job, Mark.BEHIND) then
-      redis.call('ZADD', K.behind_key, '0', job.id)
-    end
+    if job.state ~= State.SCHEDULED and not job.is_new then job.since = NOW end
+    job.state, job.position = State.SCHEDULED, Lanes.position(before + i)
   end
   -- Workers already sleep until the earliest due time, so only an earlier one is news.
   local earliest = math.min(Index.earliest(K.scheduled), Contract.FAR_FUTURE)
-  if index(jobs) < earliest then Signals.work_added() end
+  if index(jobs) < earliest then Notifications.work_added() end
 end
 
 -- Gives a scheduled job another due time, and saves it.
 function Scheduled.move(job, due)
   local old_due = due_at(job)
-  if Mark.drop(job, Mark.RANKED) then
+  if Flag.drop(job, Flag.RANKED) then
     redis.call('ZREM', K.scheduled_by_priority, ranked_entry(job))
   end
   job.ready_at = Util.text(due)
-  if index({job}) < old_due then Signals.work_added() end
+  if index({job}) < old_due then Notifications.work_added() end
 end
 
 -- Forgets why jobs that have left K.scheduled were there.
-local function unmark(jobs)
+local function clear_flags(jobs)
   local ranked = {}
   for _, job in ipairs(jobs) do
-    if job.marks ~= '' then
-      if Mark.drop(job, Mark.RANKED) then ranked[#ranked + 1] = ranked_entry(job) end
-      if USES.keys and Mark.drop(job, Mark.BEHIND) then redis.call('ZREM', K.behind_key, job.id) end
-      if USES.suspension and Mark.drop(job, Mark.SUSPENDED) then Suspension.forget(job.id) end
+    if job.flags ~= '' then
+      if Flag.drop(job, Flag.RANKED) then ranked[#ranked + 1] = ranked_entry(job) end
+      if USES.lines then Flag.drop(job, Flag.BEHIND) end
+      if USES.suspension then Suspension.forget(job) end
     end
   end
   Util.bulk('ZREM', K.scheduled_by_priority, ranked)
@@ -80,7 +86,7 @@ function Scheduled.remove(jobs)
   local entries = {}
   for i, job in ipairs(jobs) do entries[i] = job.position .. job.id end
   Util.bulk('ZREM', K.scheduled, entries)
-  unmark(jobs)
+  clear_flags(jobs)
 end
 
 -- Sends the jobs of these entries of K.scheduled to their lanes, and returns them.
@@ -92,7 +98,7 @@ local function promote(entries)
   end
   Util.bulk('ZREM', K.scheduled, entries)
   local jobs = Records.load_indexed(ids, State.SCHEDULED, positions)
-  unmark(jobs)
+  clear_flags(jobs)
   Lanes.push(jobs)
   return jobs
 end

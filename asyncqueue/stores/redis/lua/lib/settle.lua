@@ -2,8 +2,8 @@
 
 -- Deals with any outcome but a plain completion. It adds the job to one of `sorted`'s lists.
 local function sort_outcome(sorted, job, verdict, waited, details)
-  local failure, refund, delay, offset, hold, due_at, suspension, followups =
-    struct.unpack('>ssssssI4c0I4c0', details)
+  local _, failure, refund, resumes, delay, offset, hold, due_at, suspension, followups =
+    struct.unpack('>ssssssssI4c0I4c0', details)
   if failure ~= '' then Errors.add(job, failure) end
   if refund ~= '' then job.attempts = Util.text(job.attempts - 1) end
   if followups ~= '' then table.insert(sorted.followups, followups) end
@@ -13,6 +13,8 @@ local function sort_outcome(sorted, job, verdict, waited, details)
   if verdict == 'complete' or verdict == 'fail' then
     sorted.waited = sorted.waited + waited
     list = verdict == 'complete' and sorted.completed or sorted.failed
+  elseif verdict == 'cancel' then
+    list = sorted.cancelled
   elseif verdict == 'release' then
     list = sorted.released
   else
@@ -24,7 +26,10 @@ local function sort_outcome(sorted, job, verdict, waited, details)
     list = job.ready_at == NOW and sorted.again or sorted.later
     if verdict ~= 'suspend' and refund == '' then
       sorted.retried, sorted.waited = sorted.retried + 1, sorted.waited + waited
-      if USES.keys and Keys.supersedes_retry(job, job.keep) then list = sorted.superseded end
+      if USES.keys and resumes == '' and job.flags ~= '' then
+        job.successor = Keys.successor_of_retry(job)
+        if job.successor then list = sorted.superseded end
+      end
     end
   end
   list[#list + 1] = job
@@ -32,10 +37,9 @@ end
 
 local function place_the_rest(sorted, worker)
   Finished.add(sorted.failed, State.FAILED)
+  Finished.add(sorted.cancelled, State.CANCELLED)
   if USES.keys then
-    for _, job in ipairs(sorted.superseded) do
-      Finished.cancel({job}, Contract.SUPERSEDED, job.keep)
-    end
+    for _, job in ipairs(sorted.superseded) do Keys.supersede(job, job.successor, job.keep) end
   end
   Scheduled.add(sorted.later)
   for _, job in ipairs(sorted.again) do
@@ -43,7 +47,7 @@ local function place_the_rest(sorted, worker)
     if not job.offset then Lanes.push({job}) end
   end
   Lanes.push(sorted.released, true)
-  if USES.followups then
+  if WITH.followups then
     for _, followups in ipairs(sorted.followups) do Insert.jobs(Util.unframe(followups)) end
   end
 end
@@ -57,21 +61,28 @@ function Settle.outcomes(list, first, worker)
   end
   local records = Records.read(ids)
 
-  local held, results, completed = {}, {}, {}
+  local held, results, completed, stopped = {}, {}, {}, nil
   local sorted = {completed = completed, failed = {}, retried = 0, waited = 0}
-  if USES.verdicts then
+  if WITH.verdicts then
     sorted.later, sorted.again, sorted.released = {}, {}, {}
-    sorted.superseded, sorted.followups = {}, {}
+    sorted.cancelled, sorted.superseded, sorted.followups = {}, {}, {}
   end
   for i = 1, #ids do
     local outcome = list[first + i - 1]
     local id, token, verdict, keep, waited, note, details, result_at =
       struct.unpack('>ssssssI4c0', outcome)
     local job = Records.parse(id, records[i])
+    local is_running = USES.lines and string.sub(details, 1, 1) == '1'
     if not job or job.state ~= State.ACTIVE or job.token ~= token then
       rejected[#rejected + 1] = id
+      if USES.lines and not is_running then
+        stopped = stopped or {}
+        stopped[#stopped + 1] = {id = id, lock = Revoked.find(id, token)}
+      end
     else
-      held[#held + 1], job.note, job.keep = job, note, keep
+      job.note, job.keep = note, keep
+      if USES.lines and is_running then Revoked.add(job) end
+      if not is_running then held[#held + 1] = job end
       if verdict == 'complete' then
         job.result = string.sub(outcome, result_at)
         if job.result ~= '' then
@@ -82,7 +93,7 @@ function Settle.outcomes(list, first, worker)
       if details == '' then
         completed[#completed + 1], sorted.waited = job, sorted.waited + waited
       end
-      if USES.verdicts and details ~= '' then
+      if WITH.verdicts and details ~= '' then
         sort_outcome(sorted, job, verdict, waited, details)
       end
     end
@@ -91,7 +102,12 @@ function Settle.outcomes(list, first, worker)
   Locks.release(held)
   Util.bulk('HSET', K.results, results)
   Finished.add(completed, State.COMPLETED)
-  if USES.verdicts then place_the_rest(sorted, worker) end
-  History.add(#completed, #sorted.failed, sorted.retried, sorted.waited)
+  if WITH.verdicts then place_the_rest(sorted, worker) end
+  if USES.lines and stopped then
+    for _, each in ipairs(stopped) do
+      if each.lock then Revoked.finish(each.id, each.lock) end
+    end
+  end
+  Stats.add(#completed, #sorted.failed, sorted.retried, sorted.waited)
   return rejected
 end

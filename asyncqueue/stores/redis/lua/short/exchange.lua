@@ -4,10 +4,12 @@
 -- nil, having changed nothing, if it meets anything else. It edits records as text, so as to build
 -- no table for a job; see lib/records.lua for their fields.
 --
--- In:  worker, sequence, count, lease, then outcomes
+-- In:  worker, number, count, lease, then outcomes
 -- Out: now, more, wait (or -1), outbox, then id, record... A nested reply would cost more.
+--
+-- It makes a job cost Redis a quarter to two fifths fewer instructions than exchange.lua does.
 
-local worker, sequence, count, lease = ARGV[1], ARGV[2], tonumber(ARGV[3]), ARGV[4]
+local worker, number, count, lease = ARGV[1], ARGV[2], tonumber(ARGV[3]), ARGV[4]
 local FIRST_OUTCOME = 5
 local unpack_fields, sub = struct.unpack, string.sub
 
@@ -18,7 +20,7 @@ if queue.deadline <= now or queue.paused then return false end
 local ids, settled = {nil, nil}, #ARGV - FIRST_OUTCOME + 1
 if settled == 0 then
   local receipt = redis.call('HGET', K.receipts, worker)
-  if receipt and sequence - string.match(receipt, '^%d+') <= 0 then return false end
+  if receipt and number - string.match(receipt, '^%d+') <= 0 then return false end
 end
 
 -- The ids of the outcomes, and then those at the front of the first lane.
@@ -29,7 +31,7 @@ local lanes = redis.call('ZRANGE', K.lanes, '0', '1')
 local lane, next_lane = lanes[1], lanes[2]
 local entries, taken, lane_is_open = nil, 0, lane ~= nil
 if lane and count > 0 then
-  -- Without limits no lane is parked, so a lone lane is the whole set, and needs no search.
+  -- Without limits no lane leaves the rotation, so a lone lane is the whole set, and needs no search.
   if not next_lane then
     entries = redis.call('ZRANGE', K.waiting, '0', ARGV[3])
   elseif string.byte(next_lane) ~= string.byte(lane) then
@@ -56,7 +58,7 @@ for i = 1, settled do
     pcall(unpack_fields, 'sssssssss', record)
   if not ok or its_token ~= token then return false end
   if state ~= State.ACTIVE then
-    if state ~= State.ACTIVE .. Mark.AWAITED then return false end
+    if state ~= State.ACTIVE .. Flag.AWAITED then return false end
     awaited = awaited and awaited .. '\0' .. id or id
   end
   if #its_lane > 1 then
@@ -81,14 +83,14 @@ for i = 1, settled do
   end
 end
 
-local token, lock_ends_at = worker .. ':' .. sequence, now + lease
+local token, lock_ends_at = worker .. ':' .. number, now + lease
 local locks, lock_score = {nil, nil}, string.format('%d', lock_ends_at)
 local reply = {now, 0, -1, 0, nil, nil}
 for i = 1, taken do
   local id, record = ids[settled + i], records[settled + i]
   local ok, state, attempts, position, ready_at, _, _, pass_over, note, its_lane, body_at =
     pcall(unpack_fields, 'sssssssss', record)
-  if not ok or (state ~= State.WAITING and state ~= State.WAITING .. Mark.AWAITED)
+  if not ok or (state ~= State.WAITING and state ~= State.WAITING .. Flag.AWAITED)
     or pass_over ~= '' or its_lane ~= lane
     or position ~= sub(entries[i], #lane + 2, #lane + 1 + Lanes.POSITION_SIZE)
     or (attempts ~= '0' and not tonumber(attempts))
@@ -96,7 +98,7 @@ for i = 1, taken do
     return false
   end
 
-  record = (state == State.WAITING and State.ACTIVE or State.ACTIVE .. Mark.AWAITED) .. '\0'
+  record = (state == State.WAITING and State.ACTIVE or State.ACTIVE .. Flag.AWAITED) .. '\0'
     .. (attempts == '0' and '1' or attempts + 1) .. '\0' .. position .. '\0' .. ready_at .. '\0'
     .. NOW .. '\0\0' .. token .. '\0' .. note .. '\0' .. lane .. sub(record, body_at - 1)
   reply[2 * i + 3], reply[2 * i + 4] = id, record
@@ -127,16 +129,16 @@ if settled > 0 then
       redis.call('HDEL', K.running, groups[i])
     end
   end
-  History.add(settled, 0, 0, waited_in_all)
-  if awaited then Signals.publish('changed', awaited) end
+  Stats.add(settled, 0, 0, waited_in_all)
+  if awaited then Notifications.publish('changed', awaited) end
 end
-redis.call('HSET', K.receipts, worker, sequence .. '\n\n' .. table.concat(ids, '\0', settled + 1))
+redis.call('HSET', K.receipts, worker, number .. '\n\n' .. table.concat(ids, '\0', settled + 1))
 
 local more = lane_is_open or next_lane ~= nil
-Signals.after_claim(worker, more, more, taken >= count)
+Notifications.after_claim(worker, more, more, taken >= count)
 if more then reply[2] = 1 end
 if queue.deadline < Contract.FAR_FUTURE then
   reply[3] = queue.deadline > now and queue.deadline - now or 0
 end
-if USES.followers then reply[4] = redis.call('EXISTS', K.outbox) end
+if USES.callbacks then reply[4] = redis.call('EXISTS', K.outbox) end
 return reply

@@ -1,7 +1,6 @@
 #!lua flags=no-writes
--- Reads the store's format.
---
--- Out: the current format, the oldest one whose code may work on the store
+-- Refuses a store that holds queues in another format. An empty store passes.
 
-local current, oldest = Format.read()
-return {current, oldest}
+local refusal = Format.refusal()
+if refusal and redis.call('EXISTS', K.format, K.old_queues) > 0 then return refusal end
+return true

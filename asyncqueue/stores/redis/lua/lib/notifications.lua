@@ -6,13 +6,13 @@
 local MOST_TRIES = 32
 local REFUSAL_COUNTS_FOR = 600000
 local FULL_PENALTY = 60000
-local EITHER_WATCH = '[' .. Mark.WATCHED .. Mark.AWAITED .. ']'
+local EITHER_WATCH = '[' .. Flag.WATCHED .. Flag.AWAITED .. ']'
 
 local news = {ids = {}, work = false, refused = false}
 
 -- A user without channel rights is refused here, after the script's writes, which must stand.
 -- Returns false if nobody was listening.
-function Signals.publish(channel, message)
+function Notifications.publish(channel, message)
   local heard = redis.pcall('PUBLISH', string.sub(K.meta, 1, -#'meta' - 1) .. channel, message)
   if type(heard) == 'number' then return heard > 0 end
   news.refused = true
@@ -23,68 +23,64 @@ function Signals.publish(channel, message)
 end
 
 -- Whether workers must poll, because some producer can't wake them.
-function Signals.were_lately_refused()
+function Notifications.were_lately_refused()
   return now - (redis.call('HGET', K.meta, 'muted_at') or 0) < REFUSAL_COUNTS_FOR
 end
 
-function Signals.refused()
+function Notifications.refused()
   return news.refused
 end
 
--- Notes the jobs that somebody watches. The waiters of format 1 leave no mark, so on a shared
--- queue that is every job.
-function Signals.changed(jobs, ended)
+-- Notes the jobs that somebody watches.
+function Notifications.changed(jobs, ended)
   local ids = news.ids
   for i = 1, #jobs do
     local job = jobs[i]
-    if queue.shared then
-      if not job.is_new then ids[#ids + 1] = job.id end
-    elseif job.marks ~= '' then
-      if string.find(job.marks, Mark.WATCHED) or (ended and string.find(job.marks, Mark.AWAITED))
-      then
-        ids[#ids + 1] = job.id
-      end
-      if ended then job.marks = string.gsub(job.marks, EITHER_WATCH, '') end
+    if job.flags ~= '' then
+      if string.find(job.flags, ended and EITHER_WATCH or Flag.WATCHED) then ids[#ids + 1] = job.id end
+      if ended then job.flags = string.gsub(job.flags, EITHER_WATCH, '') end
     end
   end
 end
 
-function Signals.work_added()
+function Notifications.work_added()
   news.work = true
 end
 
 -- Wakes one idle worker, which wakes the next if it leaves work behind. A second stands by, in
 -- case the first is frozen. A channel that nobody hears may be a dead worker's (or, on a cluster,
 -- be heard on another node), so the next is tried.
-function Signals.wake_one()
+function Notifications.wake_one()
   for _ = 1, MOST_TRIES do
     local worker = redis.call('ZPOPMAX', K.idle)[1]
     if not worker then return end
     -- Redis writes to the last subscriber first, and the standby is in no hurry.
     local standby = redis.call('ZRANGE', K.idle, '-1', '-1')[1]
-    if standby then Signals.publish('added:' .. standby, 'standby') end
-    if Signals.publish('added:' .. worker, 'added') then return end
+    if standby then Notifications.publish('added:' .. standby, 'standby') end
+    if Notifications.publish('added:' .. worker, 'added') then return end
   end
 end
 
 -- Passes work on to another worker if need be, and lists this one as idle if it has no more to do.
-function Signals.after_claim(worker, has_more, wakes_another, is_full)
+function Notifications.after_claim(worker, has_more, wakes_another, is_full)
   -- While every worker is busy there is nobody to wake, and one look shows that.
   if wakes_another and redis.call('EXISTS', K.idle) == 1 then
     redis.call('ZREM', K.idle, worker)
-    Signals.wake_one()
+    Notifications.wake_one()
   end
   -- The latest to go idle is woken first, as the likeliest to be alive; a full one, last.
   if not has_more then redis.call('ZADD', K.idle, is_full and now - FULL_PENALTY or NOW, worker) end
 end
 
-function Signals.tell_watchers()
-  if news.ids[1] then Signals.publish('changed', table.concat(news.ids, '\0')) end
+function Notifications.tell_watchers()
+  if news.ids[1] then Notifications.publish('changed', table.concat(news.ids, '\0')) end
 end
 
--- Returns whether there was new work.
-function Signals.send()
-  Signals.tell_watchers()
-  if news.work then Signals.wake_one() end
-  return news.work
+-- Sends the news so far, and returns whether there was new work.
+function Notifications.send()
+  Notifications.tell_watchers()
+  local has_work = news.work
+  if has_work then Notifications.wake_one() end
+  news.ids, news.work = {}, false
+  return has_work
 end

@@ -1,12 +1,12 @@
--- K.history is a ring with one field for each minute of the day.
+-- K.queue_stats is a ring with one field for each minute of the day.
 
 local SAMPLE = '>ddddd'
 
-function History.add(completed, failed, retried, waited)
+function Stats.add(completed, failed, retried, waited)
   if completed + failed + retried == 0 then return end
   local minute = math.floor(now / 60000)
   local field = Util.text(minute % Contract.HISTORY_MINUTES)
-  local old = redis.call('HGET', K.history, field)
+  local old = redis.call('HGET', K.queue_stats, field)
   if old then
     local old_minute, old_completed, old_failed, old_retried, old_waited =
       struct.unpack(SAMPLE, old)
@@ -16,5 +16,5 @@ function History.add(completed, failed, retried, waited)
     end
   end
   local sample = struct.pack(SAMPLE, minute, completed, failed, retried, waited)
-  redis.call('HSET', K.history, field, sample)
+  redis.call('HSET', K.queue_stats, field, sample)
 end
