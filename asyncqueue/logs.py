@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import logging
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partialmethod
 from typing import Any
@@ -95,9 +95,21 @@ def _reported(event: str, cause: BaseException | None, fields: dict[str, Any]) -
                 if cause is None:
                     sentry.capture_message(event, level="error")
                 else:
-                    _drop_variables(cause, set())
+                    drop_variables(cause)
                     sentry.capture_exception(cause)
                 scope.add_event_processor(lambda event, hint: None)
+        yield
+
+
+@contextmanager
+def reported_already(loggers: Collection[str]) -> Iterator[None]:
+    """Keep Sentry from making a second event of what these loggers say about a job's failure."""
+    sentry = sys.modules.get("sentry_sdk")
+    with sentry.new_scope() if sentry else nullcontext() as scope:
+        if scope is not None:
+            scope.add_event_processor(
+                lambda event, hint: None if event.get("logger") in loggers else event
+            )
         yield
 
 
@@ -112,24 +124,27 @@ def _record(level: int, event: str, cause: BaseException | None, fields: dict[st
     for key, value in fields.items():
         vars(record).setdefault(key, value)
     if cause is not None:
-        _drop_variables(cause, set())
+        drop_variables(cause)
         record.exc_info = type(cause), cause, cause.__traceback__
     record.exc_text = "\n".join(blocks) or None
     logger.handle(record)
 
 
-def _drop_variables(error: BaseException | None, seen: set[int]) -> None:
+def drop_variables(error: BaseException) -> None:
     """Give an error, and those that led to it, tracebacks that hold only files and lines."""
-    if error is None or id(error) in seen:
-        return
-    seen.add(id(error))
-    if error.__traceback__ is not None:
-        from tblib import Traceback
+    from tblib import Traceback
 
-        BaseException.with_traceback(error, Traceback(error.__traceback__).as_traceback())
-    members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
-    for related in (error.__cause__, error.__context__, *members):
-        _drop_variables(related, seen)
+    pending: list[BaseException | None] = [error]
+    seen: set[int] = set()
+    while pending:
+        each = pending.pop()
+        if each is None or id(each) in seen:
+            continue
+        seen.add(id(each))
+        if each.__traceback__ is not None:
+            BaseException.with_traceback(each, Traceback(each.__traceback__).as_traceback())
+        members = each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+        pending += [each.__cause__, each.__context__, *members]
 
 
 log = _Log()

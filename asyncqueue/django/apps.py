@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from django.apps import AppConfig
+from django.apps import apps as global_apps
 from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
-from django.db import connections
+from django.db import connections, router
 from django.db.models.signals import post_migrate
 from django.utils.module_loading import autodiscover_modules
 
@@ -30,6 +31,27 @@ class AsyncQueueConfig(AppConfig):
             task_backends[alias].register_discovered()
         checks.register(check_store)
         post_migrate.connect(create_sqlite_tables)
+        post_migrate.connect(create_permissions)
+
+
+def create_permissions(using: str, apps: Any = global_apps, **_: Any) -> None:
+    """The dashboard's permissions. Jobs have no model, so Django doesn't make them itself."""
+    try:
+        permission = apps.get_model("auth", "Permission")
+        content_type = apps.get_model("contenttypes", "ContentType")
+    except LookupError:  # not installed, or not migrated yet
+        return
+    if not router.allow_migrate_model(using, permission):
+        return
+    kind, _created = content_type.objects.using(using).get_or_create(
+        app_label="asyncqueue", model="job"
+    )
+    for verb in ("view", "change"):
+        permission.objects.using(using).get_or_create(
+            content_type=kind,
+            codename=f"{verb}_job",
+            defaults={"name": f"Can {verb} jobs in the dashboard"},
+        )
 
 
 def create_sqlite_tables(using: str, **_: Any) -> None:

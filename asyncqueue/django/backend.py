@@ -6,6 +6,7 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
+from datetime import UTC, datetime
 from typing import Any
 
 from django.apps import apps
@@ -14,12 +15,20 @@ from django.utils import timezone
 
 from asyncqueue.api.app import state_of
 from asyncqueue.api.call import spec_of
+from asyncqueue.api.task import Enqueuer
 from asyncqueue.client import blocking
 from asyncqueue.django import project, results
-from asyncqueue.django.framework import BaseTaskBackend, Task, TaskResultDoesNotExist, signals
-from asyncqueue.django.handlers import as_enqueued, handler_for
+from asyncqueue.django.framework import (
+    BaseTaskBackend,
+    Task,
+    TaskResultDoesNotExist,
+    signals,
+    task_backends,
+)
+from asyncqueue.django.handlers import as_enqueued, handler_for, send_failure
+from asyncqueue.durable.control.current import DURABLE, refuse_in_workflow
 from asyncqueue.errors import ConfigurationError, JobNotFound
-from asyncqueue.values import checks, meta
+from asyncqueue.values import checks
 from asyncqueue.values.checks import Duration
 from asyncqueue.values.model import JobInfo
 from asyncqueue.values.retry import Requeue, Retry
@@ -67,19 +76,17 @@ class Backend(BaseTaskBackend):
                     self._register(value)
 
     def enqueue(self, task: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        self.validate_task(task)
-        app, at = project.project_app(), task.run_after
-        result = results.new_result(task, meta.new_id(), *results.as_json([args, kwargs]))
-        enqueuer = app.tasks[task.module_path].options(
-            id=result.id,
-            queue=task.queue_name,
-            priority=int(task.priority),
-            at=timezone.make_aware(at) if at and timezone.is_naive(at) else at,
-        )
+        if DURABLE.get():
+            raise ConfigurationError(
+                f"{task.name}.enqueue() in a workflow would add its job again on each replay; "
+                f"use `await {task.name}.aenqueue()`, or move it into a step"
+            )
+        app, result = project.project_app(), self._new_result(task, args, kwargs)
+        enqueuer = _enqueuer(task).options(id=result.id)
 
         def send(tx: object = None) -> None:
             enqueuer.options(tx=tx).enqueue_sync(result.args, result.kwargs)
-            results.update(result, enqueued_at=timezone.now())
+            results.update(result, enqueued_at=results.enqueued_at(result.id, datetime.now(UTC)))
             signals.task_enqueued.send(type(self), task_result=result)
 
         transactions = [each for each in connections.all(initialized_only=True) if _is_open(each)]
@@ -93,10 +100,31 @@ class Backend(BaseTaskBackend):
             send()
         return result
 
+    async def aenqueue(self, task: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """In a workflow's own code, the job is the workflow's child, and is added only once."""
+        if DURABLE.get() is None:
+            return await super().aenqueue(task, args, kwargs)
+        result = self._new_result(task, args, kwargs)
+        job = await _enqueuer(task).enqueue(result.args, result.kwargs)
+        results.update(result, id=job.id)
+        return result
+
     def get_result(self, result_id: str) -> Any:
-        job = blocking.run(_find(result_id))
+        refuse_in_workflow("get_result(), unlike `await aget_result()`,")
+        return self._result_of(result_id, blocking.run(_find(result_id)))
+
+    async def aget_result(self, result_id: str) -> Any:
+        if DURABLE.get() is None:
+            return await super().aget_result(result_id)
+        return self._result_of(result_id, await _find(result_id))
+
+    def _new_result(self, task: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        self.validate_task(task)
+        return results.new_result(task, results.new_id(), *results.as_json([args, kwargs]))
+
+    def _result_of(self, id: str, job: JobInfo | None) -> Any:
         if job is None or job.task not in _tasks:
-            raise TaskResultDoesNotExist(result_id)
+            raise TaskResultDoesNotExist(id)
         task = as_enqueued(_tasks[job.task], self, job.queue, job.priority)
         if not job.errors and job.run_at > job.enqueued_at:
             task = replace(task, run_after=results.local(job.run_at))
@@ -105,15 +133,33 @@ class Backend(BaseTaskBackend):
     def _register(self, task: Any) -> None:
         app = project.project_app()
         own = {field.name: getattr(task, field.name) for field in fields(task)}
-        options: dict[str, Any] = {
-            name: value
-            for source in (self.options, own)
-            for name in project.TASK_OPTIONS
-            if (value := source.get(name)) is not None
-        }
-        handler = handler_for(task, self, state_of(app))
-        app.task(handler, name=task.module_path, queue=task.queue_name, **options)
+        # Every option is given, so that one alias's defaults never reach another's tasks.
+        options: dict[str, Any] = {**dict.fromkeys(project.TASK_OPTIONS), "isolate": False}
+        for source in (self.options, own):
+            options |= {name: source[name] for name in options if source.get(name) is not None}
+        if not options["isolate"] and own.get("max_memory") is None:
+            options["max_memory"] = None
+        handler = handler_for(task, self, app)
+        declared = app.task(handler, name=task.module_path, queue=task.queue_name, **options)
+        declared.on_failure(task_finished)
         _tasks[task.module_path] = task
+
+
+def task_finished(job: JobInfo) -> None:
+    """The `on_failure` hook of every `django.tasks` task."""
+    alias, ours = _tasks[job.task].backend, project.backends()
+    backend = task_backends[alias if alias in ours else next(iter(ours))]
+    send_failure(backend, backend._result_of(job.id, job), job)
+
+
+def _enqueuer(task: Any) -> Enqueuer[..., Any]:
+    at = task.run_after
+    declared = project.project_app().tasks[task.module_path]
+    return declared.options(
+        queue=task.queue_name,
+        priority=int(task.priority),
+        at=timezone.make_aware(at) if at and timezone.is_naive(at) else at,
+    )
 
 
 def _is_open(connection: Any) -> bool:

@@ -1,4 +1,8 @@
-"""A `django.tasks` task as a handler that a worker runs, with Django's context and signals."""
+"""A `django.tasks` task as a handler that a worker runs, with Django's context and signals.
+
+A handler can't know that its job has failed for good: it may time out, be killed, or never start.
+So a failure's `task_finished` is sent by an `on_failure` hook, once the store has the outcome.
+"""
 
 from __future__ import annotations
 
@@ -9,40 +13,42 @@ from typing import Any
 
 from django.utils import timezone
 
-from asyncqueue.api.context import CURRENT
-from asyncqueue.api.dependencies import Overrides, inject
-from asyncqueue.api.state import AppState
+from asyncqueue import logs
+from asyncqueue.api.app import App, state_of
+from asyncqueue.api.context import current_job, running_job
+from asyncqueue.api.dependencies import injector_for
+from asyncqueue.api.handlers import prepare
+from asyncqueue.client import blocking
 from asyncqueue.django import project, results
-from asyncqueue.django.framework import TaskContext, TaskError, TaskResultStatus, signals
-from asyncqueue.errors import InvalidResult
+from asyncqueue.django.framework import TaskContext, TaskResultStatus, signals
+from asyncqueue.errors import InvalidResult, JobFailed
+from asyncqueue.values.model import JobInfo
 from asyncqueue.worker import outcomes
 
+_DJANGOS_LOGGERS = ("django.tasks", "django_tasks")
 
-def handler_for(task: Any, backend: Any, app: AppState) -> Callable[..., Any]:
+
+def handler_for(task: Any, backend: Any, app: App) -> Callable[..., Any]:
     """Its two parameters are a job's payload. Nothing changes their defaults."""
 
     def plain(args: list[Any] = [], kwargs: dict[str, Any] = {}) -> Any:  # noqa: B006
-        attempt = _Attempt(task, backend, args, kwargs)
+        attempt = _Attempt(task, backend, app, args, kwargs)
+        if attempt.shows_errors:
+            blocking.run(attempt.read_errors())
         signals.task_started.send(**attempt.signal)
-        try:
-            value = attempt.succeed(attempt.call(app.overrides))
-        except Exception as error:
-            if attempt.fail(error):
-                signals.task_finished.send_robust(**attempt.signal)
-            raise
-        signals.task_finished.send_robust(**attempt.signal)
+        value = attempt.succeed(attempt.call())
+        if not attempt.job.interrupted:  # a thread runs on after a timeout or a cancel
+            signals.task_finished.send_robust(**attempt.signal)
         return value
 
     async def awaited(args: list[Any] = [], kwargs: dict[str, Any] = {}) -> Any:  # noqa: B006
-        attempt = _Attempt(task, backend, args, kwargs)
+        attempt = _Attempt(task, backend, app, args, kwargs)
+        if attempt.shows_errors:
+            await attempt.read_errors()
         await signals.task_started.asend(**attempt.signal)
-        try:
-            value = attempt.succeed(await attempt.call(app.overrides))
-        except Exception as error:
-            if attempt.fail(error):
-                await signals.task_finished.asend_robust(**attempt.signal)
-            raise
-        await signals.task_finished.asend_robust(**attempt.signal)
+        value = attempt.succeed(await attempt.call())
+        if running_job(attempt.job).interruption != "lost":
+            await signals.task_finished.asend_robust(**attempt.signal)
         return value
 
     handler = awaited if inspect.iscoroutinefunction(task.func) else plain
@@ -51,62 +57,78 @@ def handler_for(task: Any, backend: Any, app: AppState) -> Callable[..., Any]:
     return handler
 
 
-class _Attempt:
-    """The running job's `TaskResult`, kept without asking the store."""
+def send_failure(backend: Any, result: Any, job: JobInfo) -> None:
+    """Django's own receiver logs the exception that is being handled, so one is raised for it."""
+    failure = JobFailed(str(job.error or "the job failed"), job.error)
+    if job.error and job.error.traceback:
+        failure.add_note(job.error.traceback.rstrip())
+    try:
+        raise failure
+    except JobFailed:
+        logs.drop_variables(failure)
+        with logs.reported_already(_DJANGOS_LOGGERS):
+            signals.task_finished.send_robust(type(backend), task_result=result)
 
-    def __init__(self, task: Any, backend: Any, args: list[Any], kwargs: dict[str, Any]) -> None:
-        self._running = CURRENT.get()
-        job, now = self._running.handle, timezone.now()
+
+class _Attempt:
+    """The running job's `TaskResult`."""
+
+    def __init__(
+        self, task: Any, backend: Any, app: App, args: list[Any], kwargs: dict[str, Any]
+    ) -> None:
+        self._app = app
+        self.job = job = current_job()
+        enqueued_at = results.enqueued_at(job.id, job.enqueued_at)
+        now = max(timezone.now(), enqueued_at)
         self._result = results.new_result(
             as_enqueued(task, backend, job.queue, job.priority),
             job.id,
             args,
             kwargs,
             status=TaskResultStatus.RUNNING,
-            enqueued_at=results.local(job.enqueued_at),
+            enqueued_at=enqueued_at,
             started_at=now,
             last_attempted_at=now,
             worker_ids=results.worker_ids(job.attempt),
         )
         self.signal = {"sender": type(backend), "task_result": self._result}
+        self.shows_errors = task.takes_context and job.attempt > 1
 
-    def call(self, overrides: Overrides) -> Any:
+    async def read_errors(self) -> None:
+        info = await self._app.queue(self.job.queue).job(self.job.id).info()
+        results.update(self._result, errors=results.errors_of(info))
+
+    def call(self) -> Any:
         result, task = self._result, self._result.task
         context = [TaskContext(task_result=result)] if task.takes_context else []
-        return inject(task.func, overrides)(*context, *result.args, **result.kwargs)
+        function, overrides = task.func, state_of(self._app).overrides
+        if injector_for(function, overrides):  # its dependencies must share the ORM's thread
+            function = prepare(function, overrides)
+        return function(*context, *result.args, **result.kwargs)
 
     def succeed(self, returned: Any) -> Any:
+        """Refuses now what the worker would refuse later, after the success had been announced."""
+        state = state_of(self._app)
         try:
             value = results.as_json(returned)
+            state.tasks[self.job.task].codec.encode_result(value, state.producer.max_payload)
         except (TypeError, ValueError, RecursionError) as error:
-            raise _UnfitResult(self._result.task.module_path, error) from None
+            raise _UnfitResult(error) from None
+        now = max(timezone.now(), self._result.started_at)
         status = TaskResultStatus.SUCCESSFUL
-        results.update(self._result, status=status, finished_at=timezone.now(), _return_value=value)
+        results.update(self._result, status=status, finished_at=now, _return_value=value)
         return value
-
-    def fail(self, error: Exception) -> bool:
-        """Returns whether that is the end of the job, and not only of this attempt."""
-        job = self._running
-        assert job.task is not None
-        outcome = outcomes.raised(job.claimed, job.token, job.task, error)
-        if outcome.verdict != "fail" or outcome.error is None:
-            return False
-        path = results.path_of(type(error))
-        self._result.errors.append(
-            TaskError(exception_class_path=path, traceback=outcome.error.traceback)
-        )
-        results.update(self._result, status=TaskResultStatus.FAILED, finished_at=timezone.now())
-        return True
 
 
 class _UnfitResult(InvalidResult):
-    """Running the task again would repeat its effects, and return the same."""
+    """Running the task again would repeat its effects, and return the same. What is stored is the
+    error that Django raised, as with its own backends."""
 
     final = True
 
-    def __init__(self, task: str, error: Exception) -> None:
-        super().__init__(f"{task}(): what it returned can't be encoded as JSON ({error})")
-        self.stored_failure = outcomes.describe(InvalidResult(*self.args), trace=False)
+    def __init__(self, error: Exception) -> None:
+        super().__init__(f"the task's result can't be stored ({error})")
+        self.stored_failure = outcomes.describe(error)
 
 
 def as_enqueued(task: Any, backend: Any, queue: str, priority: int) -> Any:

@@ -30,10 +30,18 @@ def project_app() -> App:
     state = state_of(app)
     state.client.retarget(_store)
     state.loader = load_app
+    state.task_defaults.update(_task_defaults())
     state.queues += [
         name for entry in backends().values() for name in entry.get("QUEUES", ["default"])
     ]
     return app
+
+
+def _task_defaults() -> dict[str, Any]:
+    """For the app's own decorators, which name no alias: those of "default", or of the first."""
+    ours = backends()
+    options = (ours.get("default") or next(iter(ours.values()), {})).get("OPTIONS", {})
+    return {name: options[name] for name in TASK_OPTIONS if options.get(name) is not None}
 
 
 def load_app() -> App:

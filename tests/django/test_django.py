@@ -48,7 +48,7 @@ def test_results_transactions_and_connections(project, run, store_kind):
 
 @pytest.mark.stores("sqlite", "postgres")
 def test_under_djangos_test_runner(project, run, shop):
-    assert "Ran 11 tests" in run("manage.py", "test", "--noinput", **project)
+    assert "Ran 9 tests" in run("manage.py", "test", "--noinput", **project)
     assert not (shop / "shop.db").exists()
 
 

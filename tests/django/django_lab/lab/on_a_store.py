@@ -98,7 +98,53 @@ class Results(Case):
         work()
         result.refresh()
         assert (result.status, tasks.ran) == ("FAILED", ["unstorable"])
-        assert result.errors[0].exception_class.__name__ == "InvalidResult"
+        assert result.errors[0].exception_class.__name__ == "TypeError"
+
+    def test_a_failure_that_the_task_never_sees_is_announced_once_and_never_as_a_success(self):
+        heard = []
+
+        def hear(task_result, **_):
+            heard.append((task_result.id, task_result.status, task_result.errors[-1:]))
+
+        signals.task_finished.connect(hear)
+        app.tasks["lab.tasks.overrun"].timeout = 0.3
+        late, large = tasks.overrun.enqueue(), tasks.verbose.enqueue()
+
+        async def until_both_threads_have_ended():
+            async with Worker(app, log_jobs=False), asyncio.timeout(30):
+                while len(heard) < 2 or len(tasks.ran) < 2:
+                    await asyncio.sleep(0.02)
+
+        asyncio.run(until_both_threads_have_ended())
+        assert sorted(
+            (id, status, [error.exception_class.__name__ for error in errors])
+            for id, status, errors in heard
+        ) == sorted(
+            [(late.id, "FAILED", ["TimeoutError"]), (large.id, "FAILED", ["InvalidResult"])]
+        )
+
+    def test_a_fetched_result_equals_the_one_that_enqueue_returned(self):
+        result = tasks.echo.enqueue(1, two=2)
+        assert tasks.echo.get_result(result.id) == result
+        work()
+
+    def test_the_projects_defaults_apply_to_the_apps_own_decorator_too(self):
+        job = tasks.typed_and_broken.enqueue_sync()
+        work()
+        info = asyncio.run(job.info())
+        assert (info.state, info.attempts) == ("failed", 2)
+
+    def test_a_workflow_enqueues_a_task_once_however_often_it_replays(self):
+        async def run():
+            async with Worker(app, log_jobs=False):
+                with self.assertRaisesRegex(JobFailed, "aenqueue"):
+                    await (await tasks.welcome_blocking.enqueue()).result(30)
+                id, argument = await (await tasks.welcome.enqueue()).result(30)
+                await app.queue().job(id).result(30)
+                assert (await tasks.echo.aget_result(id)).args == [argument]
+
+        asyncio.run(run())
+        assert tasks.ran == [("once",)]
 
     def test_an_id_that_is_unknown_or_another_kind_of_jobs_has_no_result(self):
         for id in ("nosuch", "", "x" * 300, None, tasks.count.enqueue_sync().id):
@@ -180,6 +226,7 @@ class Transactions(Case):
 
     def test_a_plain_dependency_and_the_async_orm_share_a_transaction(self):
         undone, kept = (tasks.order_atomically.enqueue_sync(fail) for fail in (True, False))
+        tasks.order_and_fail.enqueue()
         work()
         kept.result_sync(0)
         with self.assertRaisesRegex(JobFailed, "OutOfStock"):

@@ -10,6 +10,7 @@ from shop.tasks import task
 
 from asyncqueue import Depends, Retry, current_job
 from asyncqueue.django import app
+from asyncqueue.workflows import sleep
 
 ran = []
 
@@ -40,6 +41,7 @@ def echo(*args, **kwargs):
 async def flaky(context):
     if context.attempt == 1:
         raise OutOfStock("first time")
+    assert [error.exception_class for error in context.task_result.errors] == [OutOfStock]
     return [context.attempt, context.task_result.id, current_job().state]
 
 
@@ -52,6 +54,36 @@ def broken():
 def unstorable():
     ran.append("unstorable")
     return {1, 2}
+
+
+@task
+def verbose():
+    return "x" * 20_000
+
+
+@task
+def overrun():
+    while not current_job().interrupted:
+        time.sleep(0.01)
+    ran.append("overrun")
+
+
+@app.task
+def typed_and_broken() -> None:
+    raise OutOfStock
+
+
+@app.workflow
+async def welcome() -> tuple[str, str]:
+    result = await echo.aenqueue("once")
+    await sleep(0.01)
+    await result.arefresh()
+    return result.id, result.args[0]
+
+
+@app.workflow(retry=Retry(attempts=1))
+async def welcome_blocking() -> None:
+    echo.enqueue("never")
 
 
 @task(backend="dummy")
@@ -89,6 +121,12 @@ async def cut_off() -> int:
         query = "SELECT 1 AS id FROM pg_terminate_backend(pg_backend_pid())"
         [row async for row in Order.objects.raw(query)]
     return await Order.objects.acount()
+
+
+@task
+async def order_and_fail(_=Depends(transaction.atomic)):
+    await Order.objects.acreate(email="undone@example.com", total=1)
+    raise OutOfStock
 
 
 @app.task(retry=Retry(attempts=1))

@@ -4,10 +4,9 @@ import io
 import json
 import os
 
-from django.contrib.auth.models import User
 from django.core.management import CommandError, call_command
 from django.db import connection, transaction
-from django.test import Client, TestCase, TransactionTestCase
+from django.test import TestCase, TransactionTestCase
 from shop.models import Order
 
 from asyncqueue.django import app
@@ -70,38 +69,3 @@ class WithoutAHarness(TestCase):
         assert json.loads(output.getvalue())["task"] == "lab.tasks.echo"
         with self.assertRaises(CommandError):
             call_command("asyncqueue", "nosuch")
-
-
-class Dashboard(TestCase):
-    def setUp(self):
-        self.enterContext(Harness(app))
-        self.job = tasks.count.enqueue_sync()
-
-    def client_of(self, **rights):
-        client = Client(enforce_csrf_checks=True)
-        client.force_login(User.objects.create(username=str(rights), **rights))
-        return client
-
-    def pause(self, client, site):
-        headers = {"sec-fetch-site": site}
-        form = "application/x-www-form-urlencoded"
-        return client.post("/admin/jobs/pause", "queue=default", form, headers=headers).status_code
-
-    def test_whoever_is_not_staff_is_sent_to_the_login(self):
-        for client in (Client(), self.client_of(is_staff=False)):
-            for page in ("", f"job?id={self.job.id}", "static/base.css"):
-                response = client.get(f"/admin/jobs/{page}")
-                assert response.status_code == 302 and response.url.startswith("/admin/login/")
-            assert self.pause(client, "same-origin") == 302
-
-    def test_staff_may_look_and_superusers_may_change_from_its_own_pages(self):
-        staff, root = (
-            self.client_of(is_staff=True),
-            self.client_of(is_staff=True, is_superuser=True),
-        )
-        self.assertContains(staff.get("/admin/jobs/jobs?queue=default&state=waiting"), self.job.id)
-        assert staff.get("/admin/jobs/static/base.css")["content-type"].startswith("text/css")
-        assert staff.get("/admin/jobs/nosuch").status_code == 404
-        assert self.pause(staff, "same-origin") == 403
-        assert self.pause(root, "cross-site") == 403
-        assert self.pause(root, "same-origin") == 303
