@@ -4,7 +4,16 @@ from __future__ import annotations
 
 import asyncio
 import inspect
-from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterator, Mapping
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Generator,
+    Hashable,
+    Iterator,
+    Mapping,
+)
 from concurrent.futures import Executor
 from contextlib import (
     AbstractAsyncContextManager,
@@ -25,8 +34,9 @@ from typing import Any, TypeVar, get_origin, overload
 
 from pydantic.fields import FieldInfo
 
-from asyncqueue.api.bridges import Exit, SideThread, enter_in_thread, enter_on_loop
+from asyncqueue.api.bridges import Exit, enter_in_thread, enter_on_loop
 from asyncqueue.api.context import CURRENT
+from asyncqueue.api.side_threads import SideThread
 from asyncqueue.client import blocking
 from asyncqueue.errors import ConfigurationError
 from asyncqueue.values import checks, signatures
@@ -92,10 +102,10 @@ class _Provider:
         """Call the function. Returns a value, or a context manager and True."""
         needs = {name: made[provider] for name, provider in self.needs.items()}
         value = self.function(**self.defaults, **needs)
-        if inspect.isasyncgen(value):
-            return asynccontextmanager(lambda: value)(), True
         if inspect.isgenerator(value):
-            return contextmanager(lambda: value)(), True
+            return _managed(value), True
+        if inspect.isasyncgen(value):
+            return _async_managed(value), True
         if inspect.iscoroutine(value):
             return _awaited(value), True
         return value, isinstance(value, _MANAGERS) and (self.enters or self._is_a_wrapper(value))
@@ -123,6 +133,16 @@ class _Provider:
         with suppress(TypeError):  # Any, a protocol, or a generic type
             return not isinstance(value, self.wanted)
         return False
+
+
+@contextmanager
+def _managed(generator: Generator[T]) -> Generator[T]:
+    return generator
+
+
+@asynccontextmanager
+def _async_managed(generator: AsyncGenerator[T]) -> AsyncGenerator[T]:
+    return generator
 
 
 @asynccontextmanager

@@ -15,9 +15,9 @@ from contextvars import copy_context
 from functools import partial
 from typing import Any
 
-from asyncqueue.api.bridges import SideThread
 from asyncqueue.api.context import JobContext, Middleware
 from asyncqueue.api.dependencies import Function, Injector, Overrides, injector_for
+from asyncqueue.api.side_threads import SideThread
 from asyncqueue.values import signatures
 
 
@@ -59,7 +59,8 @@ def _wrap(function: Function, injector: Injector | None, *, django: bool) -> Fun
         result = _as_request(loop, call)
         return _as_async_request(lambda _: result) if inspect.iscoroutine(result) else result
 
-    return call_async if signatures.is_async(function) else call_plain
+    is_async = injector.is_async if injector else signatures.is_async(function)
+    return call_async if is_async else call_plain
 
 
 def prepare_middleware(middleware: Middleware) -> Middleware:
@@ -86,7 +87,7 @@ def in_django_transaction() -> bool:
 
 
 def under_django_tests() -> bool:
-    """Django has no flag for a test run, but its `setup_test_environment` leaves these marks."""
+    """Django has no flag for a test run, but its `setup_test_environment` leaves these traces."""
     return (
         "django.test.utils" in sys.modules
         and hasattr(sys.modules.get("django.core.mail"), "outbox")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import os
 from collections.abc import Iterator, Sequence
 
 from asyncqueue import App, AsyncQueueError, ConfigurationError, JobContext, QueueInfo
@@ -16,6 +17,7 @@ try:
     import prometheus_client
     from prometheus_client import CollectorRegistry, Counter, Histogram
     from prometheus_client.core import GaugeMetricFamily, Metric
+    from prometheus_client.multiprocess import MultiProcessCollector
     from prometheus_client.registry import Collector
 except ImportError:
     raise missing_extra("exporting metrics", "prometheus") from None
@@ -27,19 +29,32 @@ _OUTCOMES = ("completed", "retried", "failed", "snoozed", "suspended", "released
 
 
 def enable(app: App, registry: CollectorRegistry | None) -> None:
+    """An app's attempts are counted once, however many registries report them."""
     registry = prometheus_client.REGISTRY if registry is None else registry
-    if any(
-        isinstance(each, _Metrics) and each.registry is registry for each in state_of(app).observers
-    ):
-        return
-    metrics = _Metrics(app, registry)
-    try:
-        registry.register(metrics)
-    except ValueError:
-        raise ConfigurationError(
-            "this registry already has another app's metrics; give each app its own registry="
-        ) from None
-    state_of(app).observers.append(metrics)
+    for collector in _collectors(registry):
+        if isinstance(collector, _Metrics):
+            if collector.app is app:
+                return
+            raise ConfigurationError(
+                "this registry already has another app's metrics; give each app its own registry="
+            )
+    observers = state_of(app).observers
+    attempts = next((each for each in observers if isinstance(each, _Attempts)), None)
+    if attempts is None:
+        folder = os.environ.get("PROMETHEUS_MULTIPROC_DIR")
+        if folder is not None and not os.path.isdir(folder):
+            raise ConfigurationError(
+                f"PROMETHEUS_MULTIPROC_DIR is {folder!r}, which is not a folder; create it, or "
+                "unset the variable"
+            )
+        observers.append(attempts := _Attempts(app))
+    attempts.start_at_zero()
+    registry.register(_Metrics(app, attempts, registry))
+
+
+def _collectors(registry: CollectorRegistry) -> list[Collector]:
+    """prometheus_client has no public way to ask what a registry holds."""
+    return list(getattr(registry, "_collector_to_names", ()))
 
 
 def serve(app: App, *, host: str = "127.0.0.1", port: int) -> None:
@@ -57,9 +72,10 @@ def serve(app: App, *, host: str = "127.0.0.1", port: int) -> None:
     log.info("serving metrics", host=host, port=server.server_port)
 
 
-class _Metrics(Collector):
-    def __init__(self, app: App, registry: CollectorRegistry) -> None:
-        self.registry = registry
+class _Attempts:
+    """Counts the attempts that end in this process."""
+
+    def __init__(self, app: App) -> None:
         self._app = app
         labels = ("queue", "task")
         self._attempts = Counter(
@@ -81,7 +97,7 @@ class _Metrics(Collector):
                 ("asyncqueue_run_seconds", "Time that attempts ran for."),
             )
         )
-        self._own = (self._attempts, self._lost, self._wait, self._run)
+        self.metrics = (self._attempts, self._lost, self._wait, self._run)
 
     def __call__(self, job: JobContext, outcome: str, waited: float, ran: float) -> None:
         # Anyone can enqueue under any name, and each label value is a series for ever.
@@ -92,26 +108,38 @@ class _Metrics(Collector):
         if outcome == "lost":
             self._lost.labels(*labels).inc()
 
-    def describe(self) -> Iterator[Metric]:
-        """Without this, registering would scrape, and so open the store at import."""
-        for metric in self._own:
-            yield from metric.describe()
-        yield from _gauges(None)
-
-    def collect(self) -> Iterator[Metric]:
-        # A counter that first appears at 1 shows no increase, which would hide a first failure.
+    def start_at_zero(self) -> None:
+        """A counter that first appears at 1 shows no increase, which would hide a first failure."""
         for task in list(self._app.tasks.values()):
             self._lost.labels(task.queue, task.name)
             for outcome in _OUTCOMES:
                 self._attempts.labels(task.queue, task.name, outcome)
-        for metric in self._own:
-            yield from metric.collect()
+
+
+class _Metrics(Collector):
+    """What one registry reports of an app."""
+
+    def __init__(self, app: App, attempts: _Attempts, registry: CollectorRegistry) -> None:
+        self.app = app
+        self._attempts = attempts
+        self._registry = registry
+
+    def describe(self) -> Iterator[Metric]:
+        """Without this, registering would scrape, and so open the store at import."""
+        yield from _gauges(None)
+
+    def collect(self) -> Iterator[Metric]:
+        self._attempts.start_at_zero()
+        # With PROMETHEUS_MULTIPROC_DIR, that collector reports every process's counts from files.
+        if not any(isinstance(each, MultiProcessCollector) for each in _collectors(self._registry)):
+            for metric in self._attempts.metrics:
+                yield from metric.collect()
         yield from _gauges(blocking.run(self._read_queues()))
 
     async def _read_queues(self) -> Sequence[QueueInfo] | None:
         try:
             async with asyncio.timeout(_SCRAPE_TIME):
-                return await asyncio.gather(*(queue.info() for queue in await self._app.queues()))
+                return await asyncio.gather(*(queue.info() for queue in await self.app.queues()))
         except (AsyncQueueError, TimeoutError) as error:
             problem = str(error) or f"the store did not answer in {_SCRAPE_TIME:g} s"
             log.warning("metrics lack the queues' figures", error=problem)
@@ -131,6 +159,8 @@ def _gauges(queues: Sequence[QueueInfo] | None) -> list[Metric]:
         "claimable_age_seconds", "The same, among jobs that only lack a free worker.", "queue"
     )
     suspended = gauge("suspended", "Scheduled jobs that are waiting workflows.", "queue")
+    behind = gauge("behind_sequence", "Scheduled jobs that wait for their turn.", "queue")
+    blocked = gauge("blocked_sequences", "Sequences that a failed job holds up.", "queue")
     workers = gauge("workers", "Live workers that serve the queue.", "queue")
     paused = gauge("paused", "Whether the queue is paused.", "queue")
     up.add_metric([], queues is not None)
@@ -140,6 +170,8 @@ def _gauges(queues: Sequence[QueueInfo] | None) -> list[Metric]:
         age.add_metric([queue.name], queue.oldest_age or 0)
         claimable.add_metric([queue.name], queue.claimable_age or 0)
         suspended.add_metric([queue.name], queue.suspended)
+        behind.add_metric([queue.name], queue.behind_sequence)
+        blocked.add_metric([queue.name], queue.blocked_sequences)
         workers.add_metric([queue.name], len(queue.workers))
         paused.add_metric([queue.name], queue.paused)
-    return [up, jobs, age, claimable, suspended, workers, paused]
+    return [up, jobs, age, claimable, suspended, behind, blocked, workers, paused]

@@ -202,6 +202,26 @@ async def test_plain_dependencies_stay_off_the_loop_and_async_ones_on_it(app, ta
     assert threads[0] == threads[1] != threading.get_ident()
 
 
+@pytest.mark.stores("memory")
+async def test_attempts_never_share_a_side_thread_at_once_and_reuse_one_later(app):
+    together, threads = threading.Barrier(3, timeout=WAIT), []
+
+    def blocking():
+        threads.append(opened := threading.current_thread())
+        together.wait()
+        yield
+        assert threading.current_thread() is opened
+
+    @app.task
+    async def handler(_=Depends(blocking)) -> None: ...
+
+    for _ in range(2):
+        jobs = await app.enqueue_many([handler.call()] * 3)
+        await drain(app)
+        assert [await job.result(0) for job in jobs] == [None] * 3
+    assert len(set(threads)) == 3
+
+
 async def test_a_shared_client_that_a_function_returns_is_not_closed(app, task):
     class Client(AbstractContextManager):
         def __exit__(self, *exc_info):

@@ -1,4 +1,5 @@
 import asyncio
+import subprocess
 import sys
 
 import httpx
@@ -10,6 +11,7 @@ from asyncqueue import App, ConfigurationError, Limit, Retry, Snooze, Worker, cu
 from asyncqueue.telemetry import enable_metrics
 from asyncqueue.testing import Harness
 from tests.support import Port, Process, Proxy, eventually
+from tests.support.programs import ROOT
 
 
 def parse(text):
@@ -198,3 +200,56 @@ def test_a_missing_extra_is_named_only_when_it_is_needed():
         assert run.wait_sync() == 0, run.output
         extras = [line.split("'")[1] for line in run.output.splitlines()]
     assert extras == ["prometheus", "otel", "dashboard"]
+
+
+MULTIPROCESS = """
+import asyncio, sys
+from prometheus_client import REGISTRY, CollectorRegistry, generate_latest
+from prometheus_client.multiprocess import MultiProcessCollector
+from asyncqueue import App, Worker
+from asyncqueue.telemetry import enable_metrics
+
+def registry_for_one_request():
+    enable_metrics(app, registry=(registry := CollectorRegistry()))
+    MultiProcessCollector(registry)
+    return registry
+
+app = App("memory://")
+enable_metrics(app)
+task = app.task(lambda: None, name="t")
+registry_for_one_request()
+task.enqueue_sync()
+asyncio.run(Worker(app, log_jobs=False).run(burst=True))
+open("shared", "wb").write(generate_latest(registry_for_one_request()))
+open("own", "wb").write(generate_latest(REGISTRY))
+"""
+
+
+def test_with_a_multiprocess_folder_each_series_appears_once(tmp_path):
+    env = {"PROMETHEUS_MULTIPROC_DIR": str(tmp_path), "PYTHONPATH": str(ROOT)}
+    for _ in range(2):
+        subprocess.run([sys.executable, "-c", MULTIPROCESS], cwd=tmp_path, env=env, check=True)
+    for scrape, completed in (("shared", 2), ("own", 1)):
+        text = (tmp_path / scrape).read_text()
+        series = [line.rpartition(" ")[0] for line in text.splitlines() if line[0] != "#"]
+        assert len(series) == len(set(series))
+        seen = parse(text)
+        assert seen["attempts_total", "completed", "default", "t"] == completed
+        assert seen["attempts_total", "failed", "default", "t"] == 0
+        assert seen["jobs", "default", "completed"] == 1
+
+
+def test_a_multiprocess_folder_that_does_not_exist_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setenv("PROMETHEUS_MULTIPROC_DIR", str(tmp_path / "missing"))
+    with pytest.raises(ConfigurationError, match="PROMETHEUS_MULTIPROC_DIR"):
+        enable_metrics(App("memory://"), registry=CollectorRegistry())
+
+
+@pytest.mark.stores("memory", "redis")
+async def test_a_sequence_that_a_failed_job_holds_up_is_reported(app):
+    scrape = metered(app)
+    task = app.task(lambda: 1 / 0, name="t", retry=Retry(attempts=1))
+    await app.enqueue_many([task.options(sequence="s").call()] * 3)
+    await Worker(app).run(burst=True)
+    seen = await scrape()
+    assert (seen["blocked_sequences", "default"], seen["behind_sequence", "default"]) == (1, 2)
