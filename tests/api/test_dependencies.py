@@ -28,6 +28,7 @@ from asyncqueue import (
 )
 from asyncqueue.testing import Harness
 from tests.support import eventually
+from tests.support.jobs import WAIT, drain
 
 ONCE = Retry(attempts=1)
 
@@ -202,7 +203,6 @@ async def test_plain_dependencies_stay_off_the_loop_and_async_ones_on_it(app, ta
     assert threads[0] == threads[1] != threading.get_ident()
 
 
-@pytest.mark.stores("memory")
 async def test_attempts_never_share_a_side_thread_at_once_and_reuse_one_later(app):
     together, threads = threading.Barrier(3, timeout=WAIT), []
 
@@ -217,7 +217,7 @@ async def test_attempts_never_share_a_side_thread_at_once_and_reuse_one_later(ap
 
     for _ in range(2):
         jobs = await app.enqueue_many([handler.call()] * 3)
-        await drain(app)
+        await drain(app, concurrency=3)
         assert [await job.result(0) for job in jobs] == [None] * 3
     assert len(set(threads)) == 3
 
