@@ -64,7 +64,9 @@ async def change(
         return 0
     request = meta.new_id()
     changed = await client.ask(
-        lambda store: store.change(queue, action, ids, only=only, keep=keep, request=request)
+        lambda store: store.change(
+            queue, action, ids, only=only, before=before, keep=keep, request=request
+        )
     )
     if changed and action in ("cancel", "delete"):
         with suppress(StoreError):  # the change is made, and a worker delivers whatever is left

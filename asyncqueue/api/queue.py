@@ -83,7 +83,7 @@ class Queue:
 
     def __init__(self, app: AppState, name: str) -> None:
         self._app = app
-        self._client = getattr(app, "client", app)
+        self._client = app.client
         self.name = checks.name("a queue's name", name)
 
     def __repr__(self) -> str:

@@ -13,7 +13,7 @@ from asyncqueue.client import Client
 from asyncqueue.stores.contract.records import QueueState, StoredJob
 from asyncqueue.stores.contract.store import BATCH, Action
 from asyncqueue.values import checks
-from asyncqueue.values.model import State
+from asyncqueue.values.model import STATES, State
 
 UNFINISHED: tuple[State, ...] = ("scheduled", "waiting", "active")
 """In the order in which jobs usually pass through them."""
@@ -40,7 +40,7 @@ class Selection:
 
     def __init__(self, app: AppState, queue: str, selector: Selector) -> None:
         self._app = app
-        self._client: Client = getattr(app, "client", app)
+        self._client = app.client
         self._queue = queue
         self._selector = selector
         self.before = None if selector.before is None else checks.instant("before", selector.before)
@@ -58,7 +58,7 @@ class Selection:
                 state,
                 task=selector.task,
                 group=selector.group,
-                **({"sequence": selector.sequence} if selector.sequence else {}),
+                sequence=selector.sequence,
                 cursor=cursor,
                 limit=limit,
                 reverse=reverse,
@@ -71,7 +71,7 @@ class Selection:
         self, *, size: int = BATCH, reverse: bool = False
     ) -> AsyncIterator[list[StoredJob]]:
         """Each page has jobs of one state, and may be empty."""
-        for state in self._selector.states:
+        for state in sorted(self._selector.states, key=STATES.index):
             cursor = None
             while True:
                 jobs, cursor = await self.page(state, cursor, size, reverse)
@@ -181,11 +181,7 @@ class Selection:
 
     def _in_time(self, job: StoredJob) -> bool:
         if self.before is not None:
-            return (
-                job.since
-                or job.finished_at
-                or (job.ready_at if self._selector.states == ("waiting",) else job.enqueued_at)
-            ) <= self.before
+            return job.since <= self.before
         return self._existed_at is None or (job.finished_at or job.enqueued_at) <= self._existed_at
 
     async def _inspect(self) -> QueueState:
@@ -197,8 +193,8 @@ class Selection:
             some = jobs[start : start + _BODIES_BATCH]
             found = await _find(self._client, self._queue, [job.id for job in some], bodies=True)
             for job, whole in zip(some, found, strict=True):
-                task = getattr(self._app, "tasks", {}).get(job.task)
-                if whole and self._selector.matches_arguments(whole, task and task.codec):
+                task = self._app.tasks.get(job.task)
+                if whole and self._selector.matches_arguments(whole, task.codec if task else None):
                     chosen.append(job)
         return chosen
 
@@ -214,7 +210,7 @@ async def change_listed(
     force: bool = False,
 ) -> int:
     """Act on those of these jobs that are still in the state in which they were seen."""
-    client: Client = getattr(app, "client", app)
+    client = app.client
     limit = None if before is None else checks.instant("before", before)
     changed = 0
     for start in range(0, len(ids), BULK_BATCH):

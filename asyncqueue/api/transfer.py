@@ -3,25 +3,32 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from typing import Self
+from collections.abc import AsyncIterator, Mapping, Sequence
+from operator import methodcaller
+from typing import Any, Self
 
-from asyncqueue.api.moving import restore, start_moves
+from pydantic_core import CoreSchema, core_schema
+
+from asyncqueue.api.actions import is_workflow
 from asyncqueue.api.schedules import Schedules
-from asyncqueue.api.selection import BULK_BATCH, OnProgress, Selection, Selector
+from asyncqueue.api.selection import BULK_BATCH, OnProgress, Selection
+from asyncqueue.api.selector import Selector
 from asyncqueue.api.state import AppState
 from asyncqueue.client import Client
+from asyncqueue.client.batching import batches
 from asyncqueue.durable.control import outbox
 from asyncqueue.errors import ConfigurationError
 from asyncqueue.logs import log
-from asyncqueue.stores.contract.journal import Append, JournalRead
+from asyncqueue.stores.contract.journal import Append, JournalRead, JournalWrite, Trim
 from asyncqueue.stores.contract.records import QueueState, ScheduleWrite, StoredJob
-from asyncqueue.stores.contract.transfer import JobCopy
+from asyncqueue.stores.contract.store import Moved
 from asyncqueue.values import meta
 from asyncqueue.values.model import State
 
 CHANGED = "changed meanwhile"
 _TAKEN = "the id is taken"
+_WORKFLOW = "a workflow or its child"
+_COPY_BATCH = 2 * BULK_BATCH
 _COPY_ORDER: tuple[State, ...] = (
     *("active", "waiting", "scheduled"),  # active jobs first, to be at the front of their lanes
     *("completed", "failed", "cancelled"),
@@ -38,6 +45,25 @@ class Transferred(int):
         transferred.skipped = {reason: n for reason, n in (skipped or {}).items() if n}
         return transferred
 
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: object, handler: object) -> CoreSchema:
+        """The form in which a workflow's history keeps one."""
+
+        def dump(transferred: Transferred) -> list[Any]:
+            return [int(transferred), dict(transferred.skipped)]
+
+        return core_schema.no_info_plain_validator_function(
+            lambda fields: cls(*fields),
+            serialization=core_schema.plain_serializer_function_ser_schema(dump),
+        )
+
+
+def reported(transferred: Transferred) -> Transferred:
+    """Log what was skipped, for callers that look only at the count."""
+    if transferred.skipped:
+        log.warning("some jobs were skipped", skipped=dict(transferred.skipped))
+    return transferred
+
 
 async def move(
     app: AppState,
@@ -48,42 +74,49 @@ async def move(
     most: int | None = None,
     progress: OnProgress | None = None,
 ) -> Transferred:
-    client = getattr(app, "client", app)
     if to == queue:
         raise ConfigurationError(f"these jobs are in queue {to!r} already; name another queue")
-    await outbox.deliver(client, queue)  # an interrupted move's jobs come first, to keep the order
+    selection = Selection(app, queue, selector)
+
+    async def send(jobs: Sequence[StoredJob], state: State) -> list[Moved]:
+        ids, request = [job.id for job in jobs], meta.new_id()
+        return await app.client.ask(
+            lambda store: store.move(
+                queue, to, ids, only=state, before=selection.before, request=request
+            )
+        )
+
+    await send([], "waiting")  # this finishes an interrupted move, even if no job is chosen now
     moved = 0
     skipped: Counter[str] = Counter()
-    async for page in Selection(app, queue, selector).existing(most):
-        taken = await _ids_in(client, to, page)
-        movable = []
-        for copy in await _export(client, queue, page):
-            reason = _TAKEN if copy.job.id in taken else _why_it_stays(copy, page[0].state)
-            if reason:
-                skipped[reason] += 1
-            else:
-                movable.append(copy)
-        started = await start_moves(client, queue, to, movable)
-        await outbox.deliver(client, queue)
-        moved += started
-        skipped[CHANGED] += len(movable) - started
+    async for page in selection.existing(most):
+        skipped.update(filter(None, map(_why_it_stays, page)))
+        if movable := [job for job in page if not _why_it_stays(job)]:
+            for job, answer in zip(movable, await send(movable, page[0].state), strict=True):
+                if answer == "moved":
+                    moved += 1
+                else:
+                    skipped[_why_refused(job, answer)] += 1
         if progress:
             progress(moved)
     return Transferred(moved, skipped)
 
 
-def _why_it_stays(copy: JobCopy, seen_as: State) -> str | None:
-    """Locks, keys, parents and children all refer to a job by its queue."""
-    facts = meta.load(copy.job.meta)
-    if copy.job.state == "active":
+def _why_it_stays(job: StoredJob) -> str | None:
+    """A workflow's history and its children refer to each other by queue."""
+    if job.state == "active":
         return "active"
-    if copy.job.state != seen_as:
-        return CHANGED
-    if copy.job.key is not None:
+    return _WORKFLOW if is_workflow(job) or "parent" in meta.load(job.meta) else None
+
+
+def _why_refused(job: StoredJob, answer: Moved) -> str:
+    if answer != "tied":
+        return _TAKEN if answer == "taken" else CHANGED
+    if job.key is not None:
         return "keyed"
-    if copy.journal or copy.callbacks or "workflow" in facts or "parent" in facts:
-        return "a workflow or its child"
-    return None
+    return (
+        "in a sequence" if job.sequence else "awaited by a workflow, still stopping, or too large"
+    )
 
 
 async def copy_store(
@@ -99,16 +132,15 @@ async def copy_store(
     queues = await source.ask(lambda store: store.queues())
     for queue in queues:
         await outbox.deliver(source, queue)
+        await source.ask(methodcaller("prune", queue))  # this finishes an interrupted move
     copied = taken = 0
-    # Delivering may have finished a move into a new queue.
+    # That move may have made a new queue.
     for queue in await source.ask(lambda store: store.queues()):
         await _copy_settings(source, target, queue)
         await _copy_schedules(source, target, queue)
-        selection = Selection(source, queue, Selector(states=_COPY_ORDER))
-        async for page in selection.pages(size=2 * BULK_BATCH):
-            copies = await _export(source, queue, page)
-            refused = await _copy_jobs(source, target, queue, copies)
-            copied, taken = copied + len(copies) - refused, taken + refused
+        async for ids in _in_copy_order(source, queue):
+            there, refused = await _copy_jobs(source, target, queue, ids)
+            copied, taken = copied + there, taken + refused
             if progress:
                 progress(copied)
     return Transferred(copied, {_TAKEN: taken})
@@ -117,9 +149,8 @@ async def copy_store(
 def _place(client: Client) -> tuple[object, str]:
     description = client.backend.description
     # Each memory store is its own, though all have one description.
-    return client.backend if description.startswith(
-        "memory:"
-    ) else description, client.options.prefix
+    store = client.backend if description.startswith("memory:") else description
+    return store, client.options.prefix
 
 
 async def _inspect(client: Client, queue: str) -> QueueState:
@@ -153,44 +184,59 @@ async def _copy_schedules(source: Client, target: Client, queue: str) -> None:
         await schedules.write([ScheduleWrite(stored.id, None, stored)])
 
 
-async def _copy_jobs(source: Client, target: Client, queue: str, copies: list[JobCopy]) -> int:
-    """Returns how many were refused."""
-    refused = {copy.job.id for copy in await restore(target, queue, copies)}
-    for copy in copies:
-        for topic in () if copy.job.id in refused else copy.journal:
-            read = JournalRead(copy.job.id, topic)
-            while read.start < copy.journal[topic] and (
-                count := await _copy_entries(source, target, queue, read)
-            ):
-                read = JournalRead(read.job, topic, read.start + count)
-    return len(refused)
+async def _in_copy_order(client: Client, queue: str) -> AsyncIterator[list[str]]:
+    """Batches of ids. A job that waits for its turn comes after those before it in its sequence."""
+    sequences: set[str | None] = set()
+    for state in _COPY_ORDER:
+        async for page in _scan(client, queue, state):
+            sequences.update(job.sequence for job in page if job.behind_sequence)
+            if ids := [job.id for job in page if not job.behind_sequence]:
+                yield ids
+    for name in sequences:
+        async for page in _scan(client, queue, "scheduled", name):
+            if ids := [job.id for job in page if job.behind_sequence]:
+                yield ids
 
 
-async def _copy_entries(source: Client, target: Client, queue: str, read: JournalRead) -> int:
-    _, [page] = await source.ask(lambda store: store.read_journal(queue, [read]))
-    appends = [
-        Append(read.job, read.topic, entry.id, entry.data, finished_too=True, at=entry.at)
-        for entry in page.entries
-    ]
-    if appends:
-        await target.ask(lambda store: store.append(queue, appends))
-    return len(appends)
+async def _scan(
+    client: Client, queue: str, state: State, sequence: str | None = None
+) -> AsyncIterator[list[StoredJob]]:
+    cursor = None
+    while True:
+        page, cursor = await client.ask(
+            methodcaller("scan", queue, state, sequence=sequence, cursor=cursor, limit=_COPY_BATCH)
+        )
+        yield page
+        if cursor is None:
+            return
 
 
-async def _export(client: Client, queue: str, jobs: Sequence[StoredJob]) -> list[JobCopy]:
-    ids = [job.id for job in jobs]
-    found = await client.ask(lambda store: store.export(queue, ids)) if ids else []
-    return [copy for copy in found if copy]
+async def _copy_jobs(source: Client, target: Client, queue: str, ids: list[str]) -> tuple[int, int]:
+    """Returns how many are in the target now, and how many it refused."""
+    copies = [copy for copy in await source.ask(lambda store: store.export(queue, ids)) if copy]
+    answers: list[bool] = []
+    for batch in batches(copies, lambda copy: len(copy.job.payload) + len(copy.job.result)):
+        answers += await target.ask(methodcaller("restore", queue, batch))
+    for copy, there in zip(copies, answers, strict=True):
+        for topic in copy.journal if there else ():
+            await _copy_topic(source, target, queue, copy.job.id, topic)
+    return answers.count(True), answers.count(False)
 
 
-async def _ids_in(client: Client, queue: str, jobs: Sequence[StoredJob]) -> set[str]:
-    ids = [job.id for job in jobs]
-    found = await client.ask(lambda store: store.find(queue, ids, bodies=False))
-    return {id for id, job in zip(ids, found, strict=True) if job}
-
-
-def reported(transferred: Transferred) -> Transferred:
-    """Log what was skipped, for callers that look only at the count."""
-    if transferred.skipped:
-        log.warning("some jobs were skipped", skipped=dict(transferred.skipped))
-    return transferred
+async def _copy_topic(source: Client, target: Client, queue: str, job: str, topic: str) -> None:
+    """Each entry keeps its position, its time, and its order among the job's entries."""
+    start = 0
+    while True:
+        read = JournalRead(job, topic, start)
+        _, [page] = await source.ask(methodcaller("read_journal", queue, [read]))
+        if page.first > start:
+            await target.ask(methodcaller("append", queue, [Trim(job, topic, page.first)]))
+        appends: list[JournalWrite] = [
+            Append(job, topic, each.id, each.data, finished_too=True, at=each.at, order=each.order)
+            for each in page.entries
+        ]
+        if appends:
+            await target.ask(methodcaller("append", queue, appends))
+        start = max(start, page.first) + len(appends)
+        if start >= page.total or not appends:
+            return

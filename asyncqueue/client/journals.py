@@ -82,9 +82,7 @@ class Journals:
         times: list[int] = []
         pages: list[JournalPage] = []
         for batch in batches(chain.from_iterable(requests), lambda read: 0):
-            now, found = await self._store.read_journal(
-                queue, batch, **({"watch": True} if watch else {})
-            )
+            now, found = await self._store.read_journal(queue, batch, watch=watch)
             times.append(now)
             pages += found
         remaining = iter(pages)

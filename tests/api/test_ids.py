@@ -1,10 +1,12 @@
 """Ids, queue names and de-duplication."""
 
 import asyncio
+import sqlite3
+from contextlib import closing
 
 import pytest
 
-from asyncqueue import ConfigurationError, Fail, JobNotFound, Worker, current_job
+from asyncqueue import ConfigurationError, Fail, IdConflict, JobNotFound, Worker, current_job
 from tests.support.jobs import HOUR, WAIT, Gate, counts, drain, recorder, shared_stores
 
 AWKWARD = [
@@ -73,7 +75,7 @@ async def test_enqueueing_an_existing_id_changes_nothing_in_any_state(app):
     gate = Gate(app, queue="held")
 
     @app.task
-    async def broken() -> None:
+    async def broken(value: str = "") -> None:
         raise Fail("no")
 
     jobs = {
@@ -91,7 +93,8 @@ async def test_enqueueing_an_existing_id_changes_nothing_in_any_state(app):
         await gate.holds(1)
         for state, job in jobs.items():
             before = await job.info()
-            again = await record.options(id=job.id, queue=job.queue, priority=9).enqueue("second")
+            task = app.tasks[before.task].options(id=job.id, queue=job.queue, priority=9)
+            again = await task.enqueue("second")
             assert (job.created, again.created, before.state) == (True, False, state)
             assert await job.info() == before
 
@@ -144,3 +147,81 @@ async def test_prefixes_keep_apps_apart(make_app, prefix, ends):
     with pytest.raises(JobNotFound):
         await theirs.queue("q").job("job").info()
     assert (await theirs.enqueue("t", id="job", queue="q")).created
+
+
+async def test_another_task_cannot_be_enqueued_under_an_id_that_is_in_use(app):
+    charge, _ = recorder(app, name="charge")
+    ship, shipped = recorder(app, name="ship")
+    job = await charge.options(id="order-7").enqueue("charged")
+    ways = [
+        lambda: ship.options(id="order-7").enqueue(1),
+        lambda: asyncio.to_thread(ship.options(id="order-7").enqueue_sync, 1),
+        lambda: app.enqueue("unknown", id="order-7"),
+        lambda: app.enqueue_many([ship.options(id="order-7").call(1)]),
+    ]
+    for _ in ("waiting", "completed"):
+        for enqueue in ways:
+            with pytest.raises(IdConflict, match=r"'order-7'.*a job of charge\(\)"):
+                await enqueue()
+        await drain(app)
+    assert (await job.result(0), shipped) == ("charged", [])
+
+    await job.delete()
+    assert (await ship.options(id="order-7").enqueue(1)).created
+
+
+async def test_a_conflict_among_concurrent_enqueues_refuses_only_its_own(app):
+    await app.enqueue("charge", id="2")
+    enqueues = [app.enqueue("ship", id=str(n)) for n in range(4)]
+    answers = await asyncio.gather(*enqueues, return_exceptions=True)
+    assert [isinstance(answer, IdConflict) for answer in answers] == [False, False, True, False]
+
+
+async def test_enqueue_many_adds_the_other_jobs_and_then_reports_a_conflict(app):
+    await app.enqueue("charge", id="1")
+    with pytest.raises(IdConflict, match="1 refused for this reason, 599 enqueued"):
+        await app.enqueue_many(app.call("ship", id=str(n)) for n in range(600))
+    assert await app.queue().counts() == counts(waiting=600)
+
+
+@pytest.mark.stores("memory")
+async def test_enqueue_many_adds_nothing_if_two_of_its_tasks_share_an_id(app):
+    with pytest.raises(IdConflict):
+        await app.enqueue_many(app.call(task, id="7") for task in ("charge", "ship"))
+    assert await app.queues() == []
+
+
+@pytest.mark.stores("sqlite")
+async def test_a_conflict_in_a_transaction_is_raised_there(app, tmp_path):
+    await app.enqueue("charge", id="7")
+    with closing(sqlite3.connect(tmp_path / "jobs.db", isolation_level=None)) as tx:
+        tx.execute("BEGIN IMMEDIATE")
+        with pytest.raises(IdConflict):
+            app.enqueue_sync("ship", id="7", tx=tx)
+
+
+@pytest.mark.parametrize("origin", ["job()", "an enqueue before the id was taken again"])
+async def test_a_tasks_handle_never_reaches_another_tasks_job(app, origin):
+    greet, _ = recorder(app, name="greet")
+    handle = greet.job("7")
+    if origin != "job()":
+        handle = await greet.options(id="7").enqueue(1)
+        await handle.delete()
+    theirs = await app.enqueue("charge", id="7", delay=HOUR)
+
+    for call in (
+        handle.info,
+        handle.result,
+        lambda: handle.result(0),
+        lambda: asyncio.to_thread(handle.result_sync, WAIT),
+        lambda: anext(handle.watch()),
+        handle.steps,
+        handle.replay,
+        handle.cancel,
+        handle.retry,
+        handle.skip,
+    ):
+        with pytest.raises(JobNotFound, match=r"belongs to a job of charge\(\)"):
+            await call()
+    assert not await handle.delete()
+    assert (await theirs.info()).state == (await app.queue().job("7").info()).state == "scheduled"

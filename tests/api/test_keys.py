@@ -47,7 +47,53 @@ async def test_an_enqueue_joins_its_keys_pending_job(app):
     assert (joined.id, many[0].id, many[2].id) == (first.id, first.id, many[1].id)
     assert (await first.info()).key == "k"
     await drain(app)
-    assert (ran, await joined.result(0)) == ([1, 3], 1)
+    assert (ran, await joined.result(0)) == ([3, 3], 3)
+
+
+async def test_each_group_has_a_key_to_itself(app):
+    record, _ = recorder(app)
+    jobs = [await record.options(key="monthly", group=name).enqueue(name) for name in "ab"]
+    await drain(app)
+    assert [await job.result(0) for job in jobs] == ["a", "b"]
+
+
+async def test_an_enqueue_is_no_worse_off_for_joining_a_pending_job(app):
+    record, ran = recorder(app)
+    await record.options(key="doc", delay=HOUR, expires=2 * HOUR, headers={"v": "1"}).enqueue(1)
+    job = await record.options(key="doc", priority=5, headers={"v": "2"}).enqueue(2)
+
+    info = await job.info()
+    assert (info.expires_at, info.priority, info.headers) == (None, 5, {"v": "2"})
+    await drain(app)
+    assert ran == [2]
+
+
+async def test_someone_who_is_waiting_for_a_retry_gets_the_result_of_the_job_in_its_place(app):
+    @app.task(retry=Retry(base=HOUR))
+    async def sync(n: int) -> int:
+        if n < 3:
+            raise OSError
+        return n
+
+    async with Worker(app):
+        job = await sync.options(key="k").enqueue(1)
+        waiting = asyncio.create_task(job.result(WAIT))
+        for n in (2, 3):
+            await reaches(job, "scheduled", attempts=1)
+            job = await sync.options(key="k").enqueue(n)
+        assert await waiting == 3
+
+
+@on_memory
+async def test_a_job_that_would_wait_for_its_own_successor_is_refused(app):
+    @app.task(retry=ONCE)
+    async def sync(again: bool) -> None:
+        if again:
+            await (await sync.options(key="k").enqueue(False)).result()
+
+    job = await sync.options(key="k").enqueue(True)
+    await drain(app)
+    assert "would wait for ever" in (await job.info()).error.message
 
 
 async def test_a_trigger_during_the_run_makes_a_successor_that_starts_after_it(app):
@@ -63,8 +109,8 @@ async def test_a_trigger_during_the_run_makes_a_successor_that_starts_after_it(a
         assert (await reaches(successor, "scheduled")).waiting_for.kind == "key"
         assert (await app.queue().info()).behind_key == 1
         gate.open()
-        assert await successor.result(WAIT) == 2
-    assert gate.started == [1, "plain", 2]
+        assert await successor.result(WAIT) == 3
+    assert gate.started == [1, "plain", 3]
 
 
 async def test_a_successor_supersedes_a_retry(app):
@@ -78,8 +124,9 @@ async def test_a_successor_supersedes_a_retry(app):
     first = await sync.options(key="k").enqueue(1)
     await drain(app)
 
-    with pytest.raises(JobCancelled, match="Superseded"):
-        await first.result(0)
+    info = await first.info()
+    assert (info.state, info.error.type) == ("cancelled", "Superseded")
+    assert await first.result(0) == await sync.job(info.superseded_by).result(0) == 2
     assert await app.queue().counts() == counts(completed=1, cancelled=1)
 
 
@@ -106,7 +153,7 @@ async def test_a_key_is_free_once_its_job_has_ended_in_any_way(app, ending):
     await old.delete()  # removing the old job must not free the new one's key
     assert (new.created, (await sync.options(key="k").enqueue(3)).id) == (True, new.id)
     await drain(app)
-    assert await new.result(0) == 2
+    assert await new.result(0) == 3
 
 
 async def expired(app, job):
