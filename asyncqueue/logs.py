@@ -93,7 +93,9 @@ def _reported(event: str, cause: BaseException | None, fields: dict[str, Any]) -
                 for key in fields.keys() & {"task", "queue", "job_id"}:
                     scope.set_tag(key, fields[key])
                 if cause is None:
-                    sentry.capture_message(event, level="error")
+                    # Given no threads, Sentry would attach this one's stack and its variables.
+                    report = {"message": event, "level": "error", "threads": {"values": []}}
+                    sentry.capture_event(report)
                 else:
                     drop_variables(cause)
                     sentry.capture_exception(cause)

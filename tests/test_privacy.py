@@ -27,6 +27,7 @@ from pydantic import BaseModel, field_validator
 
 from asyncqueue import App, Depends, Fail, JobInfo, Retry, Worker, current_job
 from asyncqueue.api.app import state_of
+from asyncqueue.logs import log
 from asyncqueue.stores.contract.records import Exchange
 from asyncqueue.telemetry import enable_metrics, enable_tracing
 from asyncqueue.workflows import Signal, sleep, step
@@ -202,6 +203,19 @@ async def step_result(secret: str):
 @case(app.workflow)
 async def in_a_child(secret: str):
     await (await cases["plain"].enqueue(secret)).result()
+
+@case(app.workflow)
+async def in_a_childs_step(secret: str):
+    await (await cases["in_a_step"].enqueue(secret)).result()
+
+@case()
+async def awaits_a_workflow(secret: str):
+    await (await cases["in_a_step"].enqueue(secret)).result()
+
+@case()
+async def sees_an_error_line(secret: str):
+    log.error("the store refused a request")
+    raise Fail("no")
 
 @case(app.workflow)
 async def diverges(secret: str):

@@ -136,12 +136,12 @@ class _Provider:
 
 
 @contextmanager
-def _managed(generator: Generator[T]) -> Generator[T]:
+def _managed(generator: Generator[T, Any, Any]) -> Generator[T]:
     return generator
 
 
 @asynccontextmanager
-def _async_managed(generator: AsyncGenerator[T]) -> AsyncGenerator[T]:
+def _async_managed(generator: AsyncGenerator[T, Any]) -> AsyncGenerator[T]:
     return generator
 
 

@@ -15,7 +15,7 @@ from contextvars import copy_context
 from functools import partial
 from typing import Any
 
-from asyncqueue.api.context import JobContext, Middleware
+from asyncqueue.api.context import CURRENT, JobContext, Middleware
 from asyncqueue.api.dependencies import Function, Injector, Overrides, injector_for
 from asyncqueue.api.side_threads import SideThread
 from asyncqueue.values import signatures
@@ -72,7 +72,7 @@ def prepare_middleware(middleware: Middleware) -> Middleware:
         async def close_first(thread: Executor) -> Any:
             # Otherwise the middleware of a few jobs could hold a pool that their handlers wait for.
             if isinstance(thread, SideThread) and thread.started:
-                await asyncio.wrap_future(thread.submit(_close_idle_connections))
+                await thread.run(_close_idle_connections)
             return await call_next()
 
         return await _as_async_request(lambda thread: middleware(job, partial(close_first, thread)))
@@ -130,10 +130,13 @@ async def _as_async_request(call: Callable[[Executor], Awaitable[Any]]) -> Any:
             return await call(thread)
         finally:
             if thread.started:
-                closing = thread.submit(_close_connections)
-                # After a cancellation the thread may be stuck in a query; it closes when it can.
+                closing = thread.run(_close_connections)
                 if not isinstance(sys.exception(), asyncio.CancelledError):
-                    await asyncio.shield(asyncio.wrap_future(closing))
+                    await closing
+                # After a cancellation the thread may be stuck in a query. It closes when it can,
+                # and until then the job keeps its key and its places, and isn't retried.
+                elif outlived_by := getattr(CURRENT.get(None), "outlived_by", None):
+                    outlived_by(closing)
 
 
 def _waiting_thread(loop: asyncio.AbstractEventLoop | None) -> Executor | None:

@@ -133,7 +133,7 @@ def _failure(job: JobContext, error: BaseException) -> BaseException | None:
 
 def _record(span: Span, error: BaseException) -> None:
     # Not `record_exception`: an error's text may be huge, or raise when it is read.
-    failure, kind = vars(error).get("logged_failure") or outcomes.describe(error), type(error)
+    failure, kind = outcomes.loggable(outcomes.describe(error), error), type(error)
     name = f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
     span.set_attribute("error.type", name)
     span.set_status(StatusCode.ERROR, failure.message)

@@ -25,7 +25,16 @@ except ImportError:
 _SCRAPE_TIME = 3.0
 """Seconds that a scrape waits for the store; Prometheus itself gives up after ten."""
 _BUCKETS = (0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 60, 300, 900, 3600)
-_OUTCOMES = ("completed", "retried", "failed", "snoozed", "suspended", "released", "lost")
+_OUTCOMES = (
+    "completed",
+    "retried",
+    "failed",
+    "cancelled",
+    "snoozed",
+    "suspended",
+    "released",
+    "lost",
+)
 
 
 def enable(app: App, registry: CollectorRegistry | None) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-SCALARS = frozenset({str, int, float, bool, type(None)})
+SCALARS: frozenset[type] = frozenset({str, int, float, bool, type(None)})
 SEQUENCES = (list, tuple, deque)
 SETS = (set, frozenset)
 COLLECTIONS = (*SEQUENCES, *SETS)
@@ -18,7 +18,8 @@ COLLECTIONS = (*SEQUENCES, *SETS)
 
 def fields_of(value: Any) -> dict[str, Any] | None:
     """A dataclass's fields, or a model's with its extra and private ones. None for other values."""
-    is_model, names = _layout(type(value))
+    kind: Any = type(value)
+    is_model, names = _layout(kind)
     if names is None:
         return None
     if not is_model:

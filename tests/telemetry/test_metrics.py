@@ -243,3 +243,13 @@ def test_a_multiprocess_folder_that_does_not_exist_is_refused(tmp_path, monkeypa
     monkeypatch.setenv("PROMETHEUS_MULTIPROC_DIR", str(tmp_path / "missing"))
     with pytest.raises(ConfigurationError, match="PROMETHEUS_MULTIPROC_DIR"):
         enable_metrics(App("memory://"), registry=CollectorRegistry())
+
+
+@pytest.mark.stores("memory", "redis")
+async def test_a_sequence_that_a_failed_job_holds_up_is_reported(app):
+    scrape = metered(app)
+    task = app.task(lambda: 1 / 0, name="t", retry=Retry(attempts=1))
+    await app.enqueue_many([task.options(sequence="s").call()] * 3)
+    await Worker(app).run(burst=True)
+    seen = await scrape()
+    assert (seen["blocked_sequences", "default"], seen["behind_sequence", "default"]) == (1, 2)

@@ -123,6 +123,15 @@ class Results(Case):
             [(late.id, "FAILED", ["TimeoutError"]), (large.id, "FAILED", ["InvalidResult"])]
         )
 
+    def test_a_retry_waits_for_the_query_that_a_timeout_left_running(self):
+        async def run():
+            async with Worker(app, log_jobs=False):
+                with suppress(JobFailed):  # on a busy machine, the retry may time out too
+                    await (await tasks.slow_query.enqueue()).result(30)
+
+        asyncio.run(run())
+        assert tasks.ran[:2] == ["began", "ended"]
+
     def test_a_fetched_result_equals_the_one_that_enqueue_returned(self):
         result = tasks.echo.enqueue(1, two=2)
         assert tasks.echo.get_result(result.id) == result
@@ -208,6 +217,15 @@ class Transactions(Case):
             assert [job.result_sync(0) for job in jobs] == [outside.result_sync(0) + 1] * 2
             with self.assertRaises(TaskResultDoesNotExist):
                 tasks.echo.get_result(f"by-name-{undone.id}")
+
+    @unittest.skipUnless(SAME_DATABASE, "jobs are on another store")
+    def test_a_task_completes_with_its_own_transaction_or_not_at_all(self):
+        for commit, ending in ((True, ("SUCCESSFUL", 1)), (False, ("FAILED", 2))):
+            result = tasks.order_once.enqueue(commit)
+            work()
+            result.refresh()
+            assert (result.status, result.attempts) == ending
+        assert Order.objects.count() == 1
 
     def test_an_unusable_tx_is_a_configuration_error(self):
         for tx in (

@@ -4,7 +4,8 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 import django
-from django.db import transaction
+from asgiref.sync import sync_to_async
+from django.db import connection, transaction
 from shop.models import Order
 from shop.tasks import task
 
@@ -121,6 +122,26 @@ async def cut_off() -> int:
         query = "SELECT 1 AS id FROM pg_terminate_backend(pg_backend_pid())"
         [row async for row in Order.objects.raw(query)]
     return await Order.objects.acount()
+
+
+@task
+def order_once(commit):
+    """Raises after its transaction, which makes another attempt only if that was rolled back."""
+    with transaction.atomic():
+        Order.objects.create(email="once@example.com", total=1)
+        current_job().complete_sync("ordered", tx=connection)
+        transaction.set_rollback(not commit)
+    raise OutOfStock
+
+
+@app.task(timeout=0.2)
+async def slow_query() -> None:
+    def query():
+        ran.append("began")
+        time.sleep(0.6 if current_job().attempt == 1 else 0)
+        ran.append("ended")
+
+    await sync_to_async(query)()
 
 
 @task
