@@ -52,10 +52,10 @@ class Target:
             return _named(name)
         return _usual(thorough)
 
-    def aim(self, app: App) -> App:
+    def apply_to(self, app: App) -> App:
         """Apply the URL and the prefix in place, so that handles made on import follow too."""
         if self.prefix:
-            App(prefix=self.prefix)  # for its check of the prefix
+            App(prefix=self.prefix)  # raises if the prefix is invalid
         if self.url or self.prefix:
             state_of(app).client.retarget(self.url, prefix=self.prefix)
         if not self.url:

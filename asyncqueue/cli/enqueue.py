@@ -57,8 +57,8 @@ _READERS: dict[str, Callable[[str, Any], object]] = {
 }
 """How each option is read, whether it comes from a flag or from a line of a file."""
 _KEYS = ["task", "arguments", *_READERS]
-_RIVALS = [{"delay", "at", "debounce"}, {"debounce", "throttle"}]
-"""A line that has one option of a set does without the flags for the others."""
+_EXCLUSIVE = [{"delay", "at", "debounce"}, {"debounce", "throttle"}]
+"""Options that exclude each other. A line that has one of a set ignores the flags for the rest."""
 
 
 @click.command()
@@ -150,7 +150,7 @@ def _read_options(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _merge(flags: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
-    displaced = {name for rivals in _RIVALS if rivals & own.keys() for name in rivals}
+    displaced = {name for names in _EXCLUSIVE if names & own.keys() for name in names}
     if "debounce" in displaced - own.keys():
         displaced.add("max_wait")
     merged = {name: value for name, value in flags.items() if name not in displaced} | own

@@ -99,7 +99,9 @@ class JobFile:
 
     def _item(self, number: int) -> Entry:
         """Reads on until the buffer holds a whole object, so that the array can be of any size."""
-        if (first := self._next_character()) != "{":
+        if (first := self._next_character()) == "]":
+            raise self._error("not valid JSON (a comma follows the array's last object)")
+        if first != "{":
             found = checks.brief(self._buffer[self._position :][:60].partition("\n")[0])
             raise self._error(_not_an_object(found if first else "the end of the file"))
         depth = length = 0

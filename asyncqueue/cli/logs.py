@@ -94,7 +94,7 @@ class _Output:
             self._stream.reconfigure(encoding="utf-8", errors="backslashreplace")
         self._render: Callable[[str, Event], str] = self._text if as_text else self._json
         self._second = (0, "")
-        self._held: deque[str] = deque()
+        self._pending: deque[str] = deque()
         self.processors: list[Processor] = [merge_contextvars, self.process]
 
     def process(self, logger: object, level: str, event: Event) -> str:
@@ -112,21 +112,21 @@ class _Output:
         """
         if event != "job completed" or structlog.get_config()["processors"] is not self.processors:
             return False
-        if not self._held:
+        if not self._pending:
             asyncio.get_running_loop().call_soon(self._flush)
         fields["event"] = event
-        self._held.append(self._render("info", fields))
+        self._pending.append(self._render("info", fields))
         return True
 
     def msg(self, line: str) -> None:
-        self._held.append(line)
+        self._pending.append(line)
         self._flush()
 
     def _flush(self) -> None:
         chunk = ""
         with suppress(IndexError):  # other threads may be flushing too
             while True:
-                line = self._held.popleft()
+                line = self._pending.popleft()
                 if chunk and len(chunk) + len(line) >= _ATOMIC_WRITE:
                     self._write(chunk)
                     chunk = ""

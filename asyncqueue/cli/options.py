@@ -21,7 +21,7 @@ from asyncqueue.operations.parsing import suggest
 from asyncqueue.values import checks
 
 _READ_TIMEOUT = 4.0
-"""Someone is waiting for the answer, and "the store is down" is one."""
+"""A command that only reads gives up sooner than the app would, since a person is waiting."""
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 queues_option = click.option(
@@ -71,7 +71,7 @@ def open_app(
     with redirect_stdout(sys.stderr):
         found = None if only_url else target.find()
     logs.configure(*log_as)
-    app = target.aim(found or App())
+    app = target.apply_to(found or App())
     client = state_of(app).client
     if (timeout := options.pop("store_timeout")) is not None:
         client.timeout = checks.seconds("--store-timeout", timeout, positive=True)
@@ -112,7 +112,7 @@ def run(app: App, work: Coroutine[Any, Any, int | None]) -> int | None:
 
 
 async def warn_if_new(app: App, name: str) -> Queue:
-    """A queue may be set up before its first job, so an unknown name only earns a warning."""
+    """A queue may be set up before its first job, so an unknown name is only warned of."""
     queue, known = app.queue(name), [queue.name for queue in await app.queues()]
     if name not in known:
         output.say(f"warning: queue {name!r} is new{suggest(name, known)}", err=True)

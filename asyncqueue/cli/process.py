@@ -32,7 +32,7 @@ from asyncqueue.worker.settings import available_cores
 # What a supervisor writes to its child's standard input, after the settings.
 DRAIN, HAND_BACK = b"drain\n", b"hand back\n"
 # What the child's exit code tells the supervisor, besides 0.
-SPENT, MISCONFIGURED = 75, 78
+REACHED_MAX_TASKS, MISCONFIGURED = 75, 78
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,8 +72,8 @@ class Settings(Target):
         if self.url and state.client.target not in (None, self.url):
             log.warning("--url replaces the store that the app's code names")
         worker = Worker(
-            self.aim(app),
-            queues=_weigh(self.queues, app) if self.queues else None,
+            self.apply_to(app),
+            queues=_read_weights(self.queues, app) if self.queues else None,
             concurrency=self.concurrency,
             max_isolated=self.max_isolated,
             lease=self.lease,
@@ -86,7 +86,7 @@ class Settings(Target):
         return app, worker
 
 
-def _weigh(words: list[str], app: App) -> dict[str, int]:
+def _read_weights(words: list[str], app: App) -> dict[str, int]:
     """Read `mail:3 bulk` or `mail:3,bulk`. A name that the app uses is never taken apart."""
     known, weights = state_of(app).queue_names(), {}
     for word in words:
@@ -103,8 +103,8 @@ def _weigh(words: list[str], app: App) -> dict[str, int]:
     return weights
 
 
-def serve(settings: Settings, orders: BinaryIO | None = None, report: int = 2) -> NoReturn:
-    """Run the worker until it stops. `orders` come from a supervisor, if there is one.
+def serve(settings: Settings, commands: BinaryIO | None = None, report: int = 2) -> NoReturn:
+    """Run the worker until it stops. `commands` come from a supervisor, if there is one.
 
     If the process stalls or crashes, its stacks are written to the file descriptor `report`.
     """
@@ -120,12 +120,12 @@ def serve(settings: Settings, orders: BinaryIO | None = None, report: int = 2) -
             # A signal's handler runs in the context of whichever job it interrupted.
             loop.call_soon_threadsafe(partial(worker.request_stop, grace=grace), context=Context())
 
-    # A terminal sends Ctrl-C to the whole group, and then the supervisor speaks for it.
-    on_signals(stop, ctrl_c=orders is None)
-    if orders is not None:
-        threading.Thread(target=_obey, args=(orders, stop), daemon=True).start()
+    # A terminal sends Ctrl-C to the whole group, so a child leaves it to its supervisor.
+    on_signals(stop, ctrl_c=commands is None)
+    if commands is not None:
+        threading.Thread(target=_follow_commands, args=(commands, stop), daemon=True).start()
     app, worker = settings.prepare()
-    on_signals(stop, ctrl_c=orders is None)  # again, in case the app's module took them
+    on_signals(stop, ctrl_c=commands is None)  # again, in case the app's module took them
     if settings.metrics:
         from asyncqueue.telemetry import prometheus
 
@@ -137,7 +137,7 @@ def serve(settings: Settings, orders: BinaryIO | None = None, report: int = 2) -
         nonlocal ended
         ended += 1
 
-    if orders is not None and settings.max_tasks:
+    if commands is not None and settings.max_tasks:
         state_of(app).observers.append(count)
 
     async def run() -> None:
@@ -151,13 +151,13 @@ def serve(settings: Settings, orders: BinaryIO | None = None, report: int = 2) -
         )
         await worker.run(burst=settings.burst)
 
-    gc.freeze()  # imports live for good, and scanning them made each full collection take 25 ms
+    gc.freeze()  # imports are never freed, and scanning them adds 25 ms to each full collection
     code = 1
     with asyncio.Runner(loop_factory=_loop_factory(settings.uvloop)) as runner:
         try:
-            with reporting(1 if orders is None else MISCONFIGURED):
+            with reporting(1 if commands is None else MISCONFIGURED):
                 runner.run(run())
-            code = SPENT if settings.max_tasks and ended >= settings.max_tasks else 0
+            code = REACHED_MAX_TASKS if settings.max_tasks and ended >= settings.max_tasks else 0
         except SystemExit as exit:
             code = exit.code if isinstance(exit.code, int) else 1
         except Exception:
@@ -176,22 +176,22 @@ def _loop_factory(use_uvloop: bool) -> Callable[[], asyncio.AbstractEventLoop] |
     return None
 
 
-def _obey(orders: BinaryIO, stop: Callable[[bool], None]) -> None:
-    for order in orders:
-        stop(order == HAND_BACK)
+def _follow_commands(commands: BinaryIO, stop: Callable[[bool], None]) -> None:
+    for command in commands:
+        stop(command == HAND_BACK)
     stop(False)  # the pipe closes when the supervisor dies, even by `kill -9`
 
 
 def child() -> NoReturn:
     # The pipe leaves standard input, where a handler or its subprocess might read from it.
-    orders = os.fdopen(os.dup(0), "rb", buffering=0)
+    commands = os.fdopen(os.dup(0), "rb", buffering=0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    settings = orders.readline()
+    settings = commands.readline()
     if not settings:
         sys.exit(0)
     report = int(sys.argv.pop()) if len(sys.argv) > 1 else sys.stderr.fileno()
     with reporting(MISCONFIGURED):
-        serve(Settings(**json.loads(settings)), orders, report)
+        serve(Settings(**json.loads(settings)), commands, report)
 
 
 if __name__ == "__main__":

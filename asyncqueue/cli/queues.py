@@ -92,7 +92,7 @@ def _changes(concurrency: str | None, rate: str | None) -> dict[str, Any]:
     }
     if concurrency and concurrency.isdecimal():
         changes["concurrency"] = int(concurrency)
-    Limit(**changes)  # for its checks
+    Limit(**changes)  # raises if a value is invalid
     return changes
 
 

@@ -15,7 +15,7 @@ from asyncqueue.logs import log
 
 OVERTIME = 5.0
 """Seconds past the grace for handing jobs back and leaving the lifespan."""
-_TIDYING = 2.0
+_CLEAN_UP = 2.0
 """Seconds for stray tasks, threads and exit hooks, once the worker itself has stopped."""
 
 
@@ -71,7 +71,7 @@ class Deadline:
 
     def stopped(self, code: int) -> None:
         self._code = code
-        self._times.put(time.monotonic() + _TIDYING)
+        self._times.put(time.monotonic() + _CLEAN_UP)
 
     def _watch(self) -> None:
         end = self._times.get()
@@ -79,13 +79,13 @@ class Deadline:
             while True:
                 end = min(end, self._times.get(timeout=max(0, end - time.monotonic())))
         # Writing may block too, on a pipe that nobody reads.
-        farewell = threading.Thread(target=self._farewell, daemon=True)
+        flushing = threading.Thread(target=self._flush_output, daemon=True)
         with suppress(RuntimeError):  # the interpreter may be too far gone to start a thread
-            farewell.start()
-            farewell.join(0.5)
+            flushing.start()
+            flushing.join(0.5)
         os._exit(self._code or 0)
 
-    def _farewell(self) -> None:
+    def _flush_output(self) -> None:
         if self._code is None:
             log.warning("worker did not stop in time; its jobs return when their locks expire")
         sys.stdout.flush()

@@ -176,7 +176,7 @@ def _commands(diagnosis: Diagnosis) -> Iterator[RenderableType]:
     for sequence in diagnosis.sequences:
         job = f"{shlex.quote(sequence.job)} -q {queue}"
         yield cell(f"unblock: asyncqueue retry {job}    # or: asyncqueue skip {job}", "dim")
-    if diagnosis.replayable:
+    if diagnosis.retryable:
         but = "    # leaves out the jobs that crashed a worker" if crashes else ""
         yield cell(f"retry:   asyncqueue retry --all -q {queue}{but}", "dim")
     if diagnosis.info.paused:

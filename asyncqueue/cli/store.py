@@ -71,4 +71,5 @@ async def copy(app: App, target_url: str, to_prefix: str | None, yes: bool) -> i
     for reason, count in copied.skipped.items():
         output.say(f"Skipped {plural(count, 'job')}: {reason}.", err=True)
     output.say(f"Copied {plural(copied, 'job')} to {there}.")
+    output.say(f"{here} still has them too, so start no worker on it again.", err=True)
     return 1 if copied.skipped else 0

@@ -17,7 +17,7 @@ from queue import Empty, SimpleQueue
 from typing import IO
 
 from asyncqueue.cli import process, stalls
-from asyncqueue.cli.process import DRAIN, HAND_BACK, MISCONFIGURED, SPENT, Settings
+from asyncqueue.cli.process import DRAIN, HAND_BACK, MISCONFIGURED, REACHED_MAX_TASKS, Settings
 from asyncqueue.cli.shutdown import OVERTIME, deferring_ctrl_c, on_signals
 from asyncqueue.logs import log
 from asyncqueue.values.backoff import backoff
@@ -64,7 +64,7 @@ class Supervisor:
                 # A second at most, as on Windows a signal doesn't interrupt the wait.
                 event = self._events.get(timeout=min(1, max(0, slot.due - time.monotonic())))
             except Empty:
-                event = partial(self._attend, slot)
+                event = partial(self._start_or_kill, slot)
             event()
         log.info("supervisor stopped")
         return self._code
@@ -73,7 +73,7 @@ class Supervisor:
         """Replace every child. Any thread may call it."""
         self._events.put(partial(self._reload, file))
 
-    def _attend(self, slot: _Slot) -> None:
+    def _start_or_kill(self, slot: _Slot) -> None:
         if slot.due > time.monotonic():
             return
         slot.due = math.inf
@@ -109,13 +109,13 @@ class Supervisor:
     def _exited(self, slot: _Slot, pid: int, code: int) -> None:
         assert slot.child is not None and slot.child.stdin is not None
         slot.child.stdin.close()
-        dismissed, slot.child = slot.due != math.inf, None
-        stacks = _take(slot.report)
+        asked_to_stop, slot.child = slot.due != math.inf, None
+        stacks = _read_and_clear(slot.report)
         if stalled := stalls.is_stall(stacks):
             log.error("process stopped answering, and was ended", pid=pid, stack=stacks)
         if self._stopping or (code == 0 and self._settings.burst):
             self._slots.remove(slot)
-        elif dismissed or stalled or code in (0, SPENT):
+        elif asked_to_stop or stalled or code in (0, REACHED_MAX_TASKS):
             slot.crashes, slot.due = 0, 0
         elif self._reloading and code in (1, MISCONFIGURED):
             log.error("process failed; waiting for a file to change", pid=pid)
@@ -126,7 +126,7 @@ class Supervisor:
             cause: dict[str, object] = (
                 {"signal": signal.strsignal(-code)} if code < 0 else {"exit_code": code}
             )
-            if stacks:  # it was running jobs, and the workers will find the one at fault
+            if stacks:  # a job crashed it, and workers set such a job aside, so restart at once
                 slot.crashes, cause["stack"] = 0, stacks
             self._crashed(slot, pid=pid, **cause)
 
@@ -148,15 +148,15 @@ class Supervisor:
         self._stopping = True
         self._slots = [slot for slot in self._slots if slot.child is not None]
         for slot in self._slots:
-            self._dismiss(slot, at_once)
+            self._ask_to_stop(slot, at_once)
 
     def _reload(self, file: str) -> None:
         if not self._stopping:
             log.info("reloading", file=file)
             for slot in self._slots:
-                self._dismiss(slot, at_once=True)
+                self._ask_to_stop(slot, at_once=True)
 
-    def _dismiss(self, slot: _Slot, at_once: bool) -> None:
+    def _ask_to_stop(self, slot: _Slot, at_once: bool) -> None:
         if slot.child is None:
             slot.due = 0
             return
@@ -165,7 +165,7 @@ class Supervisor:
         slot.due = min(slot.due, time.monotonic() + grace + OVERTIME + 1)
 
 
-def _take(report: IO[bytes]) -> str:
+def _read_and_clear(report: IO[bytes]) -> str:
     report.seek(0)
     text = report.read().decode(errors="replace")
     report.truncate(0)
@@ -174,5 +174,5 @@ def _take(report: IO[bytes]) -> str:
 
 def _tell(child: subprocess.Popen[bytes], message: bytes) -> None:
     assert child.stdin is not None
-    with suppress(OSError):  # it has died, and its exit is on its way to us
+    with suppress(OSError):  # it has died, and `_exited` will be called for it
         child.stdin.write(message)

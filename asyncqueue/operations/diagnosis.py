@@ -36,7 +36,7 @@ _FAILING_ATTEMPTS = 5
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Problem:
     label: str
-    """A word or two, for a badge."""
+    """A word or two that names it."""
     level: Level
     message: str
     state: State
@@ -87,7 +87,7 @@ class Diagnosis:
 
     @property
     def headline(self) -> Problem | None:
-        """The problem that best describes the queue now, which its dead letters don't."""
+        """The problem that best describes the queue now. Failed jobs are about its past."""
         current = (each for each in self.problems if each.state != "failed")
         return next((each for each in current if each.level != "note"), None)
 
@@ -116,7 +116,7 @@ class Diagnosis:
         return group_by_cause(job for job in self.scheduled if job.waiting_for is None)
 
     @property
-    def replayable(self) -> bool:
+    def retryable(self) -> bool:
         """Whether there are dead letters besides those that crashed a worker."""
         crashes = sum(cause.count for cause in self.failed_causes if cause.crashed)
         return self.info.counts["failed"] > crashes

@@ -30,5 +30,5 @@ async def why_not_removed(app: App, queue: Queue) -> str:
         "live worker": len(info.workers),
         "schedule": sum(schedule.queue == queue.name for schedule in await app.schedules()),
     }
-    held = ", ".join(plural(count, noun) for noun, count in contents.items() if count)
-    return f"queue {queue.name!r} still has {held or 'messages that a worker must deliver'}"
+    listed = ", ".join(plural(count, noun) for noun, count in contents.items() if count)
+    return f"queue {queue.name!r} still has {listed or 'messages that a worker must deliver'}"

@@ -99,7 +99,7 @@ def test_carriage_returns_are_blank_lines():
     ("data", "cause"),
     [
         (b'[\n{},\n{"a": "}\n]', "line 3: .* a quote is never closed"),
-        (b"[{},\n]", "line 2: expected a JSON object"),
+        (b"[{},\n]", "line 2: .*a comma follows"),
         (b"[{}\n{}]", "line 2: not valid JSON"),
         (b"[{}, {}", "the end of the file"),
         (b"[{}]\n[{}]", "line 2: text follows the array"),

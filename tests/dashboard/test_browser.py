@@ -106,7 +106,7 @@ async def test_updates_keep_what_is_typed_and_wait_for_a_selection(browser, app)
         await page.mouse.move(0, 0)
         await jobs[1].delete()
         await app.enqueue("t", id="newcomer")
-        await expect(page.locator("#pulse")).to_have_text("Held")
+        await expect(page.locator("#updates")).to_have_text("Frozen")
         await asyncio.sleep(2.5)  # an update would now have put the newcomer in the ticked row
         await button(page, "Cancel selected").click()
         await button(page.get_by_role("dialog"), "Cancel selected").click()
@@ -171,7 +171,7 @@ async def test_a_page_says_when_it_is_out_of_date_and_recovers(browser, redis_se
             proxy.cut()
             await expect(page.get_by_role("alert")).to_contain_text("This page is out of date")
             proxy.restore()
-            await expect(page.locator("#pulse")).to_have_text("Live")
+            await expect(page.locator("#updates")).to_have_text("Live")
             await expect(page.get_by_role("alert")).to_be_hidden()
 
 
@@ -282,7 +282,7 @@ async def test_a_resting_pointer_holds_nothing_until_it_moves(browser, app):
         await job.delete()
         await expect(page.locator(".totals .waiting b")).to_have_text("0")
         await button(page, "Pause").hover(position={"x": 5, "y": 5})
-        await expect(page.locator("#pulse")).to_have_text("Held")
+        await expect(page.locator("#updates")).to_have_text("Frozen")
 
 
 async def test_what_is_typed_in_the_filter_limits_a_bulk_action(browser, app):

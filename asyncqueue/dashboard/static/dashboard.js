@@ -83,11 +83,11 @@
     !getSelection().isCollapsed ||
     (pointerMoved && one("main :is(button, [type=checkbox]):hover") !== null);
 
-  function showPulse() {
+  function showUpdates() {
     const stale = !one("#trouble").hidden;
-    const pulse = one("#pulse");
-    pulse.textContent = busy() ? "Held" : stale ? "Stale" : "Live";
-    pulse.dataset.state = pulse.textContent.toLowerCase();
+    const button = one("#updates");
+    button.textContent = busy() ? "Frozen" : stale ? "Stale" : "Live";
+    button.dataset.state = button.textContent.toLowerCase();
   }
 
   async function fetchPage(url, options) {
@@ -116,7 +116,7 @@
       one("#trouble").hidden = problem === null || one("#problem") !== null;
       one("#trouble").textContent = `This page is out of date. ${problem}.`;
     }
-    showPulse();
+    showUpdates();
     // A slow page is asked for less often, so that an open tab never weighs on the store.
     setTimeout(refresh, Math.min(Math.max(REFRESH, 5 * (performance.now() - began)), 15000));
   }
@@ -177,7 +177,7 @@
     const count = ticked().length;
     one("#all").checked = count === boxes.length;
     one("#all").indeterminate = count > 0 && count < boxes.length;
-    showPulse();
+    showUpdates();
   }
 
   // After Back, a browser may restore ticks by position, in a list that has other jobs by now.
@@ -215,12 +215,12 @@
     if (!document.body.dataset.here) return;
     // An action's report is shown once, not again on a reload or from a shared link.
     if (one("#report, #refusal")) history.replaceState(null, "", document.body.dataset.here);
-    one("#pulse").hidden = false;
-    one("#pulse").onclick = () => {
+    one("#updates").hidden = false;
+    one("#updates").onclick = () => {
       paused = !paused;
-      showPulse();
+      showUpdates();
     };
-    showPulse();
+    showUpdates();
     setTimeout(refresh, REFRESH);
   });
 })();
