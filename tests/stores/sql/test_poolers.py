@@ -5,7 +5,6 @@ import pytest
 from asyncqueue import ConfigurationError
 from asyncqueue.stores import StoreOptions, load_backend
 from asyncqueue.stores.contract.records import Notification
-from asyncqueue.stores.contract.store import FORMAT
 from tests.stores.contract.driver import LIVE, Claimer, add, job, listed
 from tests.stores.sql.helpers import hearing, opened
 from tests.support import PgBouncer, eventually
@@ -70,7 +69,6 @@ async def test_a_search_path_that_a_pooler_refuses_is_explained(postgres_server,
                 await store.queues()
 
 
-@pytest.mark.skipif(FORMAT < 3, reason="its own tables look like an earlier release's")
 async def test_each_schema_is_a_store_of_its_own(postgres_server):
     url = postgres_server.create_database()
     for id, query in [("plain", ""), ("one", "?schema=jobs"), ("two", "?schema=My%20Jobs")]:

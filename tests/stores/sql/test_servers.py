@@ -87,14 +87,14 @@ async def test_a_transaction_that_was_rolled_back_unnoticed_runs_again_whole(sto
 
     async def work(db):
         tries.append(len(tries) + 1)
-        insert = "INSERT INTO {history} (queue_key, at_minute) VALUES (:key, :minute)"
+        insert = "INSERT INTO {stats} (queue_key, at_minute, task) VALUES (:key, :minute, '')"
         await db.execute(insert, key=tries[-1], minute=1)
         if tries == [1]:
             await db.execute("ROLLBACK")
         await db.execute(insert, key=tries[-1], minute=2)
 
     await store.run(work)
-    rows = await store.run(lambda db: db.fetch("SELECT queue_key, at_minute FROM {history}"))
+    rows = await store.run(lambda db: db.fetch("SELECT queue_key, at_minute FROM {stats}"))
     assert sorted(rows) == [(2, 1), (2, 2)]
 
 

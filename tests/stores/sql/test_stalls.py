@@ -112,7 +112,7 @@ async def test_a_lock_that_is_only_busy_is_waited_for_in_one_go(store, admin, pr
     async with opened(url_with(admin.url, "off"), prefix=prefix) as portable:
         monkeypatch.setattr(LockedQueue, "lock_existing", lambda q: tries.append(q) or lock(q))
         with contextlib.closing(admin.connect()) as other:
-            other.cursor().execute(f"SELECT 1 FROM {prefix}_queues FOR UPDATE")
+            other.cursor().execute(f"SELECT 1 FROM {prefix}_queuestate FOR UPDATE")
             taking = asyncio.create_task(Claimer(portable, "waiter").take())
             await eventually(lambda: len(tries), 2)
             await asyncio.sleep(1.2)  # longer than a short wait

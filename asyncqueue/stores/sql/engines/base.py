@@ -27,13 +27,9 @@ class Engine(ABC):
     async def run(self, work: Work[T], mode: Mode) -> T:
         """Run work in a transaction, again if it loses a race, and publish its notices."""
 
+    @abstractmethod
     async def notify(self, listeners: Subscribers, read: Read) -> None:
         """Keep the listeners informed until cancelled."""
-        raise NotImplementedError
-
-    async def signal(self, listeners: Subscribers, read: Read) -> None:
-        """The former name of `notify`."""
-        await self.notify(listeners, read)
 
     @abstractmethod
     async def close(self) -> None: ...

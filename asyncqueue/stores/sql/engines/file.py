@@ -12,6 +12,7 @@ import weakref
 from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from asyncqueue.errors import ConfigurationError, StoreUnavailable
@@ -61,24 +62,20 @@ class FileBackend(SqlBackend):
             if "no such table" not in str(error):
                 raise
         # The caller may hold the write lock, so only its own connection can create the tables.
-        if not await migrations.is_current(db, required=not self.options.migrate):
-            await _atomically(db, _migrate)
+        if not await migrations.is_current(db):
+            migrate = partial(migrations.on_first_use, may_change_tables=self.options.migrate)
+            await _atomically(db, migrate)
 
-    async def run_aside(self, caller: Connection, work: Work[Any], own: Aside) -> None:
+    async def run_aside(self, caller: Connection, work: Work[Any], own: Aside) -> Any:
         # The caller holds the write lock, and with it every queue.
-        await _atomically(caller, work)
+        return await _atomically(caller, work)
 
 
-async def _migrate(db: Connection) -> None:
-    while not await migrations.advance(db):
-        pass
-
-
-async def _atomically(db: Connection, work: Work[Any]) -> None:
+async def _atomically(db: Connection, work: Work[T]) -> T:
     """A savepoint works even where the caller's driver has begun no transaction yet."""
     await db.execute("SAVEPOINT asyncqueue")
     try:
-        await work(db)
+        return await work(db)
     except Exception:
         await db.execute("ROLLBACK TO asyncqueue")
         raise

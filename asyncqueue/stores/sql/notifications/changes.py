@@ -57,4 +57,4 @@ async def read(db: Connection, keys: set[int], since: Cursor | None) -> tuple[Cu
 
 async def _end(db: Connection) -> Cursor:
     [(seq,)] = await db.fetch("SELECT MAX(seq) FROM {changes}")
-    return Cursor(seq or 0, monotonic(), {})
+    return Cursor(max(seq or 0, 0), monotonic(), {})

@@ -1,6 +1,7 @@
 """Notifications for a database that can't push them.
 
-A poll reads each queue's counters and inbox for workers, and the log of changes for watchers.
+A poll reads each queue's counters, inbox and staged entries for workers, and the log of changes
+for watchers.
 """
 
 from __future__ import annotations
@@ -25,14 +26,17 @@ MANY_QUEUES = 20
 """With more than this, a poll first asks whether anything has happened on any queue."""
 
 _TOTALS = (
-    "SELECT arrived, latest, (SELECT SUM(added + revoked) FROM {queues}) FROM (SELECT "
+    "SELECT arrived, latest, (SELECT SUM(added + revoked) FROM {queuestate}), "
+    "(SELECT SUM(seq) FROM {staged@unapplied} WHERE queue_key IS NOT NULL) FROM (SELECT "
     "COUNT(*) AS arrived, MAX(seq) AS latest FROM {jobs@inbox} WHERE state = 'new') AS inbox"
 )
 _INBOXES = (
-    "SELECT queue_key, COUNT(*), MAX(seq) FROM {jobs@inbox} "
-    "WHERE state = 'new' AND queue_key IN :keys GROUP BY queue_key"
+    "SELECT queue_key, 'jobs', COUNT(*), MAX(seq) FROM {jobs@inbox} "
+    "WHERE state = 'new' AND queue_key IN :keys GROUP BY queue_key UNION ALL "
+    "SELECT queue_key, 'entries', COUNT(*), MAX(seq) FROM {staged@unapplied} "
+    "WHERE queue_key IN :keys GROUP BY queue_key"
 )
-_COUNTERS = "SELECT queue_key, added, revoked FROM {queues} WHERE queue_key IN :keys"
+_COUNTERS = "SELECT queue_key, added, revoked FROM {queuestate} WHERE queue_key IN :keys"
 
 
 class Read(Protocol):
@@ -80,11 +84,12 @@ async def _read_counters(
         # The inbox comes first: whoever empties it meanwhile also raises the counter.
         served = [key for key in some if Topic(key, False) in topics]
         rows = await db.fetch(_INBOXES, keys=served) if served else ()
-        inboxes = {key: (arrived, latest) for key, arrived, latest in rows}
+        inboxes = {(key, kind): (arrived, latest) for key, kind, arrived, latest in rows}
         queues = {key: values for key, *values in await db.fetch(_COUNTERS, keys=some)}
         for key in some:
             added, revoked = queues.get(key, (0, 0))
-            counters[key, Notification.ADDED] = added, inboxes.get(key)
+            arrivals = inboxes.get((key, "jobs")), inboxes.get((key, "entries"))
+            counters[key, Notification.ADDED] = added, arrivals
             counters[key, Notification.REVOKED] = revoked
     return counters
 
