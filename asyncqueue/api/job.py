@@ -151,14 +151,18 @@ class Job(Generic[R_co]):
     async def skip(self) -> bool:
         """Let the rest of a failed job's sequence go on. False if the job wasn't holding it up."""
         job = await self._reader.read()
-        return bool(await actions.change(self._reader.client, self.queue, "skip", [job.id]))
+        client = self._reader.client
+        return bool(await actions.change(client, self.queue, "skip", [job.id], before=job.since))
 
     @recorded
     async def delete(self) -> bool:
         """Remove the job in any state, cancelling its handler. False if there was no such job."""
         try:
-            await self._reader.find()  # a job whose record is lost may still have parts to delete
+            job = await self._reader.find()
         except JobNotFound:
+            return False
+        # A job whose record is lost may still have parts, which a queue's handle can delete.
+        if job is None and self._reader.task:
             return False
         return bool(await actions.change(self._reader.client, self.queue, "delete", [self.id]))
 

@@ -12,7 +12,8 @@ from asyncqueue.api import transfer
 from asyncqueue.api.job import Job
 from asyncqueue.api.reading import describe
 from asyncqueue.api.recording import recorded
-from asyncqueue.api.selection import UNFINISHED, Selection, Selector
+from asyncqueue.api.selection import UNFINISHED, Selection
+from asyncqueue.api.selector import Selector
 from asyncqueue.api.state import AppState
 from asyncqueue.api.transfer import Transferred
 from asyncqueue.client.presence import describe_workers

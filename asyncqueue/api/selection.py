@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
+from functools import partial
+from itertools import groupby
 
 from asyncqueue.api import actions
 from asyncqueue.api.selector import Selector as Selector
@@ -12,7 +14,7 @@ from asyncqueue.api.state import AppState
 from asyncqueue.client import Client
 from asyncqueue.stores.contract.records import QueueState, StoredJob
 from asyncqueue.stores.contract.store import BATCH, Action
-from asyncqueue.values import checks
+from asyncqueue.values import checks, meta
 from asyncqueue.values.model import STATES, State
 
 UNFINISHED: tuple[State, ...] = ("scheduled", "waiting", "active")
@@ -228,6 +230,15 @@ def _has_left_its_sequence(job: StoredJob) -> bool:
     return bool(job.sequence) and job.finished_at is not None and not job.blocks_sequence
 
 
+def _in_cancelling_order(jobs: Sequence[StoredJob]) -> Iterator[list[StoredJob]]:
+    """A cancel takes one request for each retention, which must not reorder a sequence's jobs."""
+    behind = (job for job in jobs if job.behind_sequence)
+    for _, run in groupby(behind, lambda job: meta.retention(meta.load(job.meta))):
+        yield list(run)
+    if others := [job for job in jobs if not job.behind_sequence]:
+        yield others
+
+
 async def _act(
     client: Client,
     queue: str,
@@ -238,7 +249,8 @@ async def _act(
     force: bool,
 ) -> int:
     if action == "cancel":
-        return await actions.cancel(client, queue, jobs, force=force, only=only, before=before)
+        cancel = partial(actions.cancel, client, queue, force=force, only=only, before=before)
+        return sum([await cancel(part) for part in _in_cancelling_order(jobs)])
     if action == "retry":
         return await actions.retry(client, queue, jobs, only=only, before=before)
     ids = [job.id for job in jobs]

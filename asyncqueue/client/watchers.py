@@ -12,8 +12,8 @@ from asyncqueue.stores.contract.records import Notification
 from asyncqueue.stores.contract.store import BATCH, Store
 
 _SAFETY_POLL = 3.0
-"""Seconds between looks at a batch of the watched jobs, in case a signal was lost. It is also how
-long a subscription outlasts its last watcher, at most, which spares the next one a round trip."""
+"""Seconds between looks at a batch of the watched jobs, in case a notification was lost. It is also
+how long a subscription may outlast its last watcher, which spares the next one a round trip."""
 _SUBSCRIBE_TIME = 0.1
 """How long a first look waits for a new subscription, whose start calls for a look anyway."""
 
@@ -66,7 +66,7 @@ class _Subscription:
             self._timer.cancel()
             self._unsubscribe()
 
-    def _hear(self, signal: Notification, jobs: Sequence[str]) -> None:
+    def _hear(self, kind: Notification, jobs: Sequence[str]) -> None:
         self.started = True
         for job in jobs or self.events:
             for event in self.events.get(job, ()):

@@ -127,6 +127,25 @@ async def test_cancelling_a_sequence_lets_none_of_its_later_jobs_start(app, filt
     assert gate.started == [0]
 
 
+@on_memory
+async def test_a_cancel_of_jobs_with_different_retentions_passes_the_turn_to_none(app, monkeypatch):
+    post, posted = ledger_of(app)
+    await post.options(delay=HOUR).enqueue(0)
+    await post.options(id="kept for longer").enqueue(1)
+    await post.enqueue(2)
+    store = state_of(app).client.session().store
+    change = store.change
+
+    async def and_work(*args, **kwargs):
+        changed = await change(*args, **kwargs)
+        await drain(app)
+        return changed
+
+    monkeypatch.setattr(store, "change", and_work)
+    async with app:
+        assert (await app.queue().cancel_jobs(), posted) == (3, [])
+
+
 @pytest.mark.parametrize("action", ["cancel_jobs", "purge"])
 async def test_what_runs_during_a_bulk_action_is_an_unbroken_start_of_the_sequence(
     app, monkeypatch, action
