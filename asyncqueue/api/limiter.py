@@ -8,9 +8,10 @@ from dataclasses import replace
 from typing import Any
 
 from asyncqueue.api.context import CURRENT, DEFAULT_MAX_STALL
+from asyncqueue.api.recording import recorded, refuse_in_workflow
 from asyncqueue.client import Client, blocking
 from asyncqueue.client.limiting import LimiterClient, LimiterKey, change_shares
-from asyncqueue.durable.control.current import DURABLE, Release, recorded, refuse_in_workflow
+from asyncqueue.durable.control.current import DURABLE, Release
 from asyncqueue.errors import ConfigurationError
 from asyncqueue.values import checks
 from asyncqueue.values.checks import Duration
@@ -68,7 +69,7 @@ class Limiter:
         self, *, cost: int = 1, group: str | None = None, timeout: Duration | None = None
     ) -> Iterator[None]:
         """`acquire`, for synchronous code in any thread."""
-        refuse_in_workflow("limiter.acquire_sync()")
+        refuse_in_workflow("acquire_sync()", "use `async with limiter.acquire()`")
         key, seconds = self._check(cost, group, timeout)
         release = blocking.run(self._take(key, cost, seconds))
         try:
@@ -89,7 +90,7 @@ class Limiter:
 
     def hold_sync(self, duration: Duration, *, group: str | None = None) -> None:
         """`hold`, for synchronous code in any thread."""
-        refuse_in_workflow("limiter.hold_sync()")
+        refuse_in_workflow("hold_sync()", "use `await limiter.hold()`")
         blocking.run(self.hold(duration, group=group))
 
     def _key_of(self, group: str | None) -> LimiterKey:

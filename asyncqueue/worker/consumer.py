@@ -168,6 +168,9 @@ class QueueConsumer:
 
     def _compose(self) -> Exchange:
         context, batches = self._context, self.launcher.batches
+        if context.burst and self.protocol.has_outcomes:
+            # Those jobs may have enqueued on any queue, and a burst waits for no notification.
+            context.look_everywhere()
         count = min(self._slots.granted, self._sizer.next_claim(), context.allocator.allowance)
         presence = self.maintenance.heartbeat()
         wanted = context.loans.wanted(self.queue) if self.queue in context.loans.waits else ()

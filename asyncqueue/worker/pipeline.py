@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from contextvars import Context, copy_context
+from contextvars import copy_context
 from functools import partial
 from time import monotonic
 from typing import Any
@@ -23,7 +23,8 @@ _NAME = "asyncqueue-job"
 """One name for every attempt's task, which spares asyncio making one up."""
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-RunWorkflow = Callable[["Pipeline", Attempt], Awaitable[Any]]
+RunWorkflow = Callable[..., Awaitable[Any]]
+"""Takes the pipeline, and then what `Executors.run` does."""
 
 
 class Pipeline:
@@ -39,24 +40,28 @@ class Pipeline:
         supervisor: asyncio.Task[Any],
         settle: Callable[[Attempt], None],
     ) -> None:
+        self._loop = asyncio.get_running_loop()
         self._executors = executors
-        self._run_workflow = run_workflow
+        self._run_workflow: RunWorkflow = partial(run_workflow, self)
         self._suspects = suspects
         self._supervisor = supervisor
         self._settle = settle
         self._variables = variables.StartingContexts(queue)
 
-    def start(self, jobs: list[LockedJob]) -> None:
-        """Run one job, or the items of a batch, in a slot that they have been given."""
-        attempt = Attempt(jobs)
+    def start(self, jobs: list[LockedJob], step: StepCall | None = None) -> Attempt:
+        """Run one job, or the items of a batch, in a slot that they have been given; or a step, for
+        which the job is a copy of its workflow's, with the step's task and attempt number."""
+        attempt = Attempt(jobs, step)
         for job in jobs:
             job.attempt = attempt
-        self._spawn(attempt, self._variables.copy_for(attempt.task))
-
-    def start_step(self, job: LockedJob, step: StepCall) -> Attempt:
-        """Run a step. `job` is its workflow's job, with the step's task and attempt number."""
-        attempt = Attempt([job], step)
-        self._spawn(attempt, variables.separate(copy_context()))
+        if step is None:
+            context = self._variables.copy_for(attempt.task)
+        else:
+            context = variables.separate(copy_context())
+        # Not create_task: an eager task factory would run the handler before its lock is listed.
+        attempt.runner = asyncio.Task(
+            self._run(attempt), loop=self._loop, name=_NAME, context=context
+        )
         return attempt
 
     def abandon(self, attempt: Attempt) -> None:
@@ -69,11 +74,6 @@ class Pipeline:
             attempt.runner.add_done_callback(_abandoned.discard)
             judging.raised(attempt, asyncio.CancelledError())
             self._end(attempt)
-
-    def _spawn(self, attempt: Attempt, context: Context) -> None:
-        # Not create_task: an eager task factory would run the handler before its lock is listed.
-        loop = attempt.context.loop
-        attempt.runner = asyncio.Task(self._run(attempt), loop=loop, name=_NAME, context=context)
 
     async def _run(self, attempt: Attempt) -> None:
         attempt.began = monotonic()
@@ -134,17 +134,16 @@ class Pipeline:
         assert task is not None
         if timeout := attempt.meta.get("timeout") or task.timeout:
             attempt.set_timer(timeout, attempt.interrupt, "timeout")
-        call: Callable[[], Awaitable[Any]]
-        if task.workflow:
-            call = partial(self._run_workflow, self, attempt)
-        else:
-            call = partial(self._executors.of(task).run, attempt, task, *arguments)
-        if attempt.step is not None:
-            if app.workflows.step_middleware:
-                call = partial(app.workflows.step_middleware, task.name, call)
-        elif app.middleware:
+        run = self._run_workflow if task.workflow else self._executors.run
+        args, kwargs = arguments
+        if not app.middleware and attempt.step is None:
+            return run(attempt, task, args, kwargs)
+        call: Callable[[], Awaitable[Any]] = partial(run, attempt, task, args, kwargs)
+        if attempt.step is None:
             for middleware in reversed(app.middleware):
                 call = partial(prepare_middleware(middleware), attempt.handle, call)
+        elif app.workflows.step_middleware:
+            call = partial(app.workflows.step_middleware, task.name, call)
         return call()
 
     def _notice_end_of_program(self, attempt: Attempt, error: BaseException) -> None:

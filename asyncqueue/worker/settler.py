@@ -10,7 +10,7 @@ from dataclasses import replace
 from asyncqueue.api.app import state_of
 from asyncqueue.api.context import DetachedJob
 from asyncqueue.logs import log
-from asyncqueue.stores.contract.records import ExchangeResult
+from asyncqueue.stores.contract.records import ExchangeResult, Verdict
 from asyncqueue.values import checks
 from asyncqueue.worker import crashes, hooks, job_logs, leftovers, outcomes
 from asyncqueue.worker.attempt import Attempt, LockedJob
@@ -39,17 +39,18 @@ class Settler:
     def take(self, attempt: Attempt) -> None:
         """An attempt has ended: log its outcomes, queue them for the store, and free its slot."""
         context = self._context
-        for job in attempt.jobs:
-            self._finish_outcome(job)
-        if attempt.leftovers and attempt.running_leftovers and attempt.interruption != "shutdown":
+        runs_on = attempt.leftovers and attempt.running_leftovers
+        if runs_on and attempt.interruption != "shutdown":
             self._send_when_code_ends(attempt)
         else:
             for job in attempt.jobs:
-                self._send(job)
+                if self._finish_outcome(job) == "complete":
+                    self._protocol.settle(job)
+                else:
+                    self._send(job)
         if context.loans.waits:
             context.loans.ended(attempt.jobs, attempt)
-        if context.burst:  # it may have enqueued on any queue, and no notification is awaited
-            context.look_everywhere()
+        self._protocol.ready = True  # for the slot, and for whatever waited under a limit
         self._slots.release(1)
 
     def hand_back(self, job: LockedJob) -> None:
@@ -57,6 +58,7 @@ class Settler:
         job.outcome = outcomes.released(job.claimed, job.token)
         self._send(job)
         self._context.loans.ended([job])
+        self._protocol.ready = True
         self._slots.review()
 
     async def prepare(self) -> None:
@@ -95,7 +97,8 @@ class Settler:
                     self._send(job)
         self._outlived.clear()
 
-    def _finish_outcome(self, job: LockedJob) -> None:
+    def _finish_outcome(self, job: LockedJob) -> Verdict:
+        """Add what the store and the next claimant need to know, and log the outcome."""
         claimed, outcome = job.claimed, job.outcome
         assert outcome is not None
         if job.lost:
@@ -105,33 +108,33 @@ class Settler:
         if outcome.verdict == "complete":
             if self._context.settings.log_jobs:
                 job_logs.ended(job)
-            return
+            return "complete"
         if outcome.verdict not in ("fail", "cancel") and not outcomes.awaits_other_code(outcome):
             outcome.note = crashes.note_after(claimed, job.crashes, refund=outcome.refund)
         if not job.lost:
             job_logs.ended(job)
         job.cause = None
+        return outcome.verdict
 
     def _send(self, job: LockedJob) -> None:
-        protocol = self._protocol
         # Behind any that are unprepared, since two outcomes for one lock must stay in order.
         if self.unprepared or hooks.are_due(job):
             self.unprepared.append(job)
-            protocol.urgent = True
+            self._protocol.urgent = True
         else:
-            protocol.settle(job)
-        protocol.ready = True  # the job's end may let another start under a limit
+            self._protocol.settle(job)
 
     def _send_when_code_ends(self, attempt: Attempt) -> None:
         """Keep the locks, but not the slot, so that nothing starts that must wait for this code.
 
         A job that has ended for good is settled at once, and the store keeps its lock as a revoked
-        one. A second outcome then ends that.
+        one. A second outcome then ends that. But a store takes no outcome while a transaction with
+        the job's completion is open.
         """
         kept = []
         for job in attempt.jobs:
-            assert job.outcome is not None
-            if job.outcome.verdict in ("fail", "cancel"):
+            if self._finish_outcome(job) in ("fail", "cancel") and not attempt.completing:
+                assert job.outcome is not None
                 job.outcome.still_running = True
                 self._send(job)
                 release = outcomes.released(job.claimed, job.token)
@@ -145,6 +148,7 @@ class Settler:
     def _code_ended(self, waiting: asyncio.Task[None]) -> None:
         for job in self._outlived.pop(waiting, ()):
             self._send(job)
+        self._protocol.ready = True
         self._slots.review()
 
     def _observe(self, job: LockedJob, outcome: str, took: float) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 
 from asyncqueue.client.batching import batches
@@ -12,6 +12,7 @@ from asyncqueue.stores.contract.store import Store
 from asyncqueue.worker.attempt import LockedJob
 
 FLUSH_PERIOD = 10.0
+_NO_STATS = TaskStats("", 0)
 
 
 class StatsBuffer:
@@ -22,28 +23,31 @@ class StatsBuffer:
         self._queue = queue
         self._counts: dict[tuple[str, int], TaskStats] = {}
 
-    def count(self, settled: Iterable[LockedJob], rejected: Container[str], now: int) -> None:
+    def count(self, settled: Iterable[LockedJob], rejected: Collection[str], now: int) -> None:
         """Count the outcomes that the store accepted, as the queue's own stats do."""
-        minute, stats = now // 60_000, None
+        minute, task, stats = now // 60_000, None, _NO_STATS
         for job in settled:
-            outcome, task = job.outcome, job.task
+            outcome = job.outcome
             # Anyone can enqueue under any name, so only the app's own tasks get stats.
-            if outcome is None or task is None or outcome.id in rejected:
+            if outcome is None or job.task is None or (rejected and outcome.id in rejected):
                 continue
-            if outcome.verdict == "cancel" or (outcome.refund and outcome.verdict != "fail"):
-                continue
-            if stats is None or stats.task != task.name:
-                key = task.name, minute
-                stats = self._counts.get(key) or self._counts.setdefault(key, TaskStats(*key))
+            if job.task is not task:
+                task = job.task
+                stats = self._stats_of(task.name, minute)
             if outcome.verdict == "complete":
                 stats.completed += 1
             elif outcome.verdict == "fail":
                 stats.failed += 1
+            elif outcome.refund or outcome.verdict == "cancel":
+                continue
             else:
                 stats.retried += 1
             stats.ran += (ran := int((job.took or 0) * 1e6))
             if ran > stats.longest:
                 stats.longest = ran
+
+    def _stats_of(self, task: str, minute: int) -> TaskStats:
+        return self._counts.setdefault((task, minute), TaskStats(task, minute))
 
     async def flush(self) -> None:
         """Counts that can't be stored are dropped, because sending them again might double them."""
@@ -51,5 +55,9 @@ class StatsBuffer:
             return
         counts, self._counts = self._counts, {}
         with suppress(StoreError):
-            for batch in batches(counts.values(), lambda _: 0):
+            for batch in batches(filter(_has_attempts, counts.values()), lambda _: 0):
                 await self._store.add_task_stats(self._queue, batch)
+
+
+def _has_attempts(stats: TaskStats) -> bool:
+    return bool(stats.completed or stats.failed or stats.retried)

@@ -18,6 +18,7 @@ from asyncqueue.durable.runtime.errors import Diverged
 from asyncqueue.durable.runtime.workflow import execute
 from asyncqueue.errors import StoreError
 from asyncqueue.stores.contract.records import Outcome, Suspension
+from asyncqueue.values import checks
 from asyncqueue.worker import job_logs, leftovers, outcomes
 from asyncqueue.worker.attempt import Attempt, LockedJob, StepCall
 from asyncqueue.worker.context import WorkerContext
@@ -26,9 +27,11 @@ from asyncqueue.worker.suspects import Suspects
 
 _SWEEP_PAUSE = 5.0
 _SWEPT_AT_ONCE = 50
+_MAX_DETAILS = 2_000
 
 
-async def run_workflow(suspects: Suspects, pipeline: Pipeline, attempt: Attempt) -> Any:
+async def run_workflow(suspects: Suspects, pipeline: Pipeline, attempt: Attempt, *_: object) -> Any:
+    """The workflow decodes its own arguments, since a replay must get the very same ones."""
     return await execute(_Host(suspects, pipeline, attempt))
 
 
@@ -88,7 +91,7 @@ class _Host:
             ended.set()
 
         call = StepCall(workflow, (args, kwargs), STEP_KEY.get(None), STEP_COMPLETION.get(), on_end)
-        running = self._pipeline.start_step(job, call)
+        running = self._pipeline.start([job], call)
         try:
             await _code_ends(running, ended)
         except asyncio.CancelledError:
@@ -136,8 +139,10 @@ class _Host:
         failure = outcomes.describe(error)
         attached = {"final": True, "stored_failure": failure}
         if isinstance(error, Diverged):  # its details show arguments, so they are never logged
-            attached["stored_failure"] = replace(failure, message=f"{error}\n{error.details}")
-            attached["logged_failure"] = outcomes.loggable(failure, error)
+            # Not in the message, which whoever awaits the job gets in a `JobFailed`, and may log.
+            logged = attached["logged_failure"] = outcomes.loggable(failure, error)
+            details = checks.clean(error.details, _MAX_DETAILS)
+            attached["stored_failure"] = replace(logged, traceback=logged.traceback + details)
         vars(error).update(attached)
 
     def final_error(self, error: BaseException) -> str | None:

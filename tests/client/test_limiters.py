@@ -137,6 +137,31 @@ async def test_a_hold_ends_and_a_holder_outlasts_its_lease(app):
             await stack.enter_async_context(rival.acquire(timeout=0.7))
 
 
+@pytest.mark.stores("memory", "redis", "sqlite")
+async def test_a_holder_that_blocks_its_event_loop_keeps_its_place(app):
+    limiter = app.limiter("provider", Limit(concurrency=1), lease=0.5)
+    async with limiter.acquire():
+        with pytest.raises(TimeoutError), limiter.acquire_sync(timeout=1.2):  # blocks this loop
+            pass
+    await eventually(lambda: has_room(limiter))
+
+
+@pytest.mark.stores("memory")
+async def test_many_waiters_are_served_in_order_though_some_give_up(app):
+    limiter, served = app.limiter("provider", Limit(concurrency=3)), []
+
+    async def use(number):
+        async with limiter.acquire():
+            served.append(number)
+            if number % 10 == 0:
+                users[number + 9].cancel()
+
+    users = [asyncio.create_task(use(number)) for number in range(200)]
+    await asyncio.wait(users, timeout=WAIT)
+    assert served == [number for number in range(200) if number % 10 != 9]
+    assert [(each.holders, each.waiters) for each in await app.limiters()] == [(0, 0)]
+
+
 HOLDER = """
 import time
 from asyncqueue import Limit

@@ -53,3 +53,11 @@ def test_limits_hold_and_every_waiter_is_served(seed):
     # At worst a waiter is behind two whole runs of the large client's three.
     assert longest < 9 * PERIOD
     assert sum(cost for _, cost in grants) > 0.6 * COUNT * now / PERIOD
+
+
+def test_a_turn_reads_only_the_costs_of_those_it_serves_and_one_more():
+    costs, shares, crowd = iter([2] * 1000), Shares(), Demand(1000, 2000)
+    limit = Limit(concurrency=CONCURRENCY)
+    take_turn(shares, limit, "a", costs, everyone=crowd, placed=Demand(), holding=0, lease=9, now=1)
+    assert len(list(costs)) == 1000 - CONCURRENCY - 1
+    assert [(place.waiters, place.cost) for place in shares.line] == [(996, 1992)]

@@ -2,29 +2,23 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Awaitable
-from typing import TYPE_CHECKING, Any, Protocol, Self
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self
 
 from asyncqueue.api.definition import TaskDefinition
 from asyncqueue.api.handlers import prepare, under_django_tests
 from asyncqueue.api.state import AppState
 from asyncqueue.durable.runtime.steps import steps_of
 from asyncqueue.worker.attempt import Attempt
-from asyncqueue.worker.executors.loop import LoopExecutor
-from asyncqueue.worker.executors.thread import ThreadExecutor
+from asyncqueue.worker.executors.thread import in_thread
 from asyncqueue.worker.settings import Settings
 
 if TYPE_CHECKING:
     from asyncqueue.worker.executors.process.executor import ProcessExecutor
 
-__all__ = ["Executor", "Executors"]
-
-
-class Executor(Protocol):
-    def run(
-        self, attempt: Attempt, task: TaskDefinition, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Awaitable[Any]:
-        """Return what the handler returns, or raise what it raises. Cancel this to interrupt it."""
+__all__ = ["Executors"]
 
 
 class Executors:
@@ -36,8 +30,8 @@ class Executors:
         self._queues = queues
         # A child would set Django up afresh, and so use the real database rather than the tests'.
         self._isolates = not under_django_tests()
-        self._loop = LoopExecutor(app)
-        self._thread = ThreadExecutor(app)
+        self._bare: set[TaskDefinition] = set()
+        """The async tasks that `prepare` leaves as they are, until Django is imported."""
         self._process: ProcessExecutor | None = None
 
     async def __aenter__(self) -> Self:
@@ -59,10 +53,23 @@ class Executors:
         if self._process is not None:
             await self._process.close()
 
-    def of(self, task: TaskDefinition) -> Executor:
+    def run(
+        self, attempt: Attempt, task: TaskDefinition, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Awaitable[Any]:
+        """Return what the handler returns, or raise what it raises. Cancel this to interrupt it."""
+        running: Awaitable[Any]
+        if task in self._bare and "django.db" not in sys.modules:
+            running = task.function(*args, **kwargs)
+            return running
         if task.isolate and self._isolates:
-            return self._processes()
-        return self._loop if task.is_async else self._thread
+            return self._processes().run(attempt, task)
+        handler = prepare(task.function, self._app.overrides)
+        if not task.is_async:
+            return in_thread(partial(handler, *args, **kwargs), attempt.outlived_by)
+        if handler is task.function and attempt.step is None:  # steps may be made at run time
+            self._bare.add(task)
+        running = handler(*args, **kwargs)
+        return running
 
     def _processes(self) -> ProcessExecutor:
         if self._process is None:  # a worker without isolated tasks doesn't pay for the imports

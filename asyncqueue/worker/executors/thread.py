@@ -8,30 +8,14 @@ from __future__ import annotations
 import asyncio
 import inspect
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
 from typing import Any
 
-from asyncqueue.api.definition import TaskDefinition
-from asyncqueue.api.handlers import prepare
-from asyncqueue.api.state import AppState
-from asyncqueue.worker.attempt import Attempt
 
-
-class ThreadExecutor:
-    def __init__(self, app: AppState) -> None:
-        self._app = app
-
-    def run(
-        self, attempt: Attempt, task: TaskDefinition, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Awaitable[Any]:
-        handler = prepare(task.function, self._app.overrides)
-        return _in_thread(partial(handler, *args, **kwargs), attempt.outlived_by)
-
-
-async def _in_thread(
+async def in_thread(
     function: Callable[[], Any], outlived: Callable[[asyncio.Future[Any]], None]
 ) -> Any:
     """Call `function` in a thread. If this is cancelled, `outlived` gets the thread's end."""

@@ -9,13 +9,15 @@ import sys
 import threading
 import time
 from contextlib import asynccontextmanager
+from contextvars import ContextVar
 from datetime import date
 from pathlib import Path
 
 import structlog
 from pydantic import BaseModel
 
-from asyncqueue import Depends, Fail, Retry, Snooze, current_job
+from asyncqueue import Depends, Fail, Limit, Retry, Snooze, current_job
+from asyncqueue.api.context import running_job
 from tests.support import Ledger, app_from_env
 
 ONCE = Retry(attempts=1)
@@ -192,3 +194,64 @@ async def light() -> int:
 def freeze() -> None:
     ledger.append("start")
     hold_the_gil()
+
+
+provider = app.limiter("provider", Limit(concurrency=1), lease=3600)
+
+
+@app.task(name="hog", isolate=True, retry=Retry(attempts=2, base=0))
+def hog(how: str) -> None:
+    with provider.acquire_sync():
+        if current_job().attempt == 1:
+            ledger.append("holding")
+            os._exit(1) if how == "exit" else hold_the_gil()
+
+
+@app.task(name="tree", isolate=True)
+def tree(child_id: str | None, gate: str) -> None:
+    if child_id is not None:
+        ledger.append("start")
+        while not Path(gate).exists():
+            time.sleep(0.01)
+        tree.job(child_id).result_sync()
+
+
+language = ContextVar("language", default="none")
+
+
+@app.task(name="swap_language", isolate=True)
+def swap_language() -> str:
+    seen = language.get()
+    language.set("fr")
+    return seen
+
+
+class LedgerWriter:
+    async def flush(self):
+        ledger.append("flushed")
+
+
+@app.task(name="write", isolate=True)
+def write() -> None:
+    running_job(current_job()).writers["ledger"] = LedgerWriter()
+
+
+@app.task(name="post", isolate=True, retry=Retry(base=0))
+def post(url: str) -> str:
+    from sqlalchemy import NullPool, create_engine  # only here, since it slows a child's start
+
+    with create_engine(url, poolclass=NullPool).begin() as tx:
+        current_job().complete_sync("committed", tx=tx)
+    ledger.append("posted")
+    os._exit(1)
+
+
+@app.batch(name="post_all", size=2, isolate=True, retry=Retry(base=0))
+async def post_all(urls: list[str]) -> list[str]:
+    from sqlalchemy import NullPool
+    from sqlalchemy.ext.asyncio import create_async_engine
+
+    async with create_async_engine(urls[0], poolclass=NullPool).begin() as tx:
+        await current_job().complete(["committed"] * len(urls), tx=tx)
+    ledger.append("posted")
+    raise OSError

@@ -53,9 +53,7 @@ class ProcessExecutor:
     async def close(self) -> None:
         await self._pool.close()
 
-    async def run(
-        self, attempt: Attempt, task: TaskDefinition, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
+    async def run(self, attempt: Attempt, task: TaskDefinition) -> Any:
         child = await self._acquire(attempt, task)
         request = Request(attempt.queue, attempt.locks, attempt.meta, attempt.last_attempt)
         child.used = True
