@@ -4,7 +4,7 @@ import uuid
 from collections import deque
 from contextlib import contextmanager
 
-from asyncqueue.stores.sql.schema.tables import FORMAT, LAYOUT, TABLES
+from asyncqueue.stores.sql.schema.tables import FORMAT, TABLES
 
 
 def new_prefix():
@@ -35,12 +35,12 @@ class UsedPrefixes:
         self._connection = self._connection or self._server.connect()
         with self._connection.cursor() as cursor:
             try:
-                cursor.execute(f"SELECT version FROM {prefix}_{LAYOUT.name}")
+                cursor.execute(f"SELECT version FROM {prefix}_{FORMAT.name} WHERE stage IS NULL")
             except self._connection.ProgrammingError:
                 return False
             if not cursor.fetchall():
                 return False
             for table in TABLES:
-                if table not in (FORMAT, LAYOUT):
+                if table is not FORMAT:
                     cursor.execute(f"DELETE FROM {prefix}_{table.name}")
         return True

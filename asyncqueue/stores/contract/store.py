@@ -51,7 +51,7 @@ from asyncqueue.stores.contract.transfer import JobCopy
 from asyncqueue.values.limits import Limits
 from asyncqueue.values.model import Finding, Sample, State
 
-FORMAT = 2
+FORMAT = 3
 """The format that this release writes."""
 BATCH = 500
 """The most items that a caller passes to a verb, or asks of it."""
@@ -151,7 +151,8 @@ class Store(ABC):
         step that ends that one, in whatever way. When a running job is settled with an unrefunded
         `retry` or `requeue` that doesn't `resume` while a job is pending, or is waiting out such a
         retry when one arrives, it is cancelled with `SUPERSEDED` and kept for the outcome's `keep`.
-        Its callbacks pass to the pending job, and get no ending for this.
+        Its callbacks pass to the pending job, and get no ending for this. The pending job then has
+        no owner, unless both had the same one.
 
         Sequences. The jobs of a sequence, of any task, take turns in the order in which they were
         added. Only the job with the turn can be waiting or active; the others are `scheduled`, and
@@ -301,6 +302,7 @@ class Store(ABC):
         that has its sequence's turn keeps it; one that has left its sequence joins it at the back.
         """
 
+    @abstractmethod
     async def move(
         self,
         queue: str,
@@ -317,20 +319,20 @@ class Store(ABC):
         taken    `to` has a job with that id
         changed  it is missing or active, is not in state `only`, or its `since` is after `before`
         tied     it belongs to this queue: it has a key, a place in a sequence, a callback, a
-                 suspension or a revoked lock
+                 suspension or a revoked lock; or a journal that is too long for one step
 
         A job can be claimed in at most one queue at any time, and is never lost or doubled, however
         the caller fails and whatever else uses either queue. Where one step can't reach both
         queues, `queue` keeps the id until `to` has the job, and `prune` or the next move finishes
-        an interrupted one. Watchers get `CHANGED`. `request` is as for `change`.
+        an interrupted one, even with no `ids`. Watchers get `CHANGED`. `request` is as
+        for `change`.
         """
-        raise NotImplementedError
 
+    @abstractmethod
     async def sequences(
         self, queue: str, *, names: Sequence[str] | None = None, limit: int = BATCH
     ) -> list[SequenceState]:
         """Those of `names` that have jobs; or else the blocked ones, longest blocked first."""
-        raise NotImplementedError
 
     @abstractmethod
     async def prune(self, queue: str, limit: int = BATCH) -> int:
@@ -439,8 +441,8 @@ class Store(ABC):
         """The store's time, and a page for each read. A missing job's topics are empty.
 
         The pages of one job are a snapshot: an entry that none of their totals counts has a higher
-        `order` than all that they do, and a time no earlier than the one returned. `watch` is as
-        for `find`.
+        `order` than all that they do. Its time may be a little earlier than the one returned, if it
+        was being appended just then. `watch` is as for `find`.
         """
 
     @abstractmethod
@@ -496,16 +498,18 @@ class Store(ABC):
         """`add`, inside the caller's open transaction, which this never commits.
 
         A key is resolved after the commit, so a job that has one is always the caller's. Jobs join
-        their sequences in the order of the commits. Here and in the next two verbs, the open
-        transaction holds up no other job.
+        their sequences in the order of the commits; a database that can't tell that order makes one
+        such transaction wait for another. Here and in the next two verbs, the open transaction
+        holds up no other job.
         """
         raise _no_transactions()
 
     async def append_in(self, tx: object, queue: str, appends: Sequence[Append]) -> list[Appended]:
         """`append`, inside the caller's open transaction. It answers by what that can see.
 
-        Without a token, the entry is added after the commit. If it is refused only then, as missing
-        or full, the queue gets a failed job of `UNDELIVERED_TASK` that holds its data and says why.
+        Without a token, the entry is added after the commit, with the time of this call. If it is
+        refused only then, as missing or full, the queue gets a failed job of `UNDELIVERED_TASK`
+        that holds its data and says why.
 
         With a token, the entry can be read once the commit returns, and the job is not claimed
         again while the transaction is open. Of the transactions that append one id to a topic, at
@@ -520,6 +524,8 @@ class Store(ABC):
         At most one attempt's transaction can commit with a job's completion. Once it has, the job
         reads as completed with that result, and is never claimed, cancelled or failed: the store
         applies this outcome in place of whatever the worker settles, or when the lock expires.
+        While the transaction is open, the lock doesn't expire, a settle of the job is rejected, and
+        a change to it waits.
         """
         raise _no_transactions()
 

@@ -57,7 +57,7 @@ async def test_every_transition_moves_a_jobs_since(store, state):
     if state == "waiting" and (await find(store, "job")).state == "waiting":
         before = (await find(store, "job")).enqueued_at  # a read may promote a due job
     if state in ("active", "waiting"):
-        await worker.take(state == "active")
+        await worker.take(1 if state == "active" else 0)
     else:
         verdict = {"scheduled": "retry", "completed": "complete", "failed": "fail"}[state]
         await worker.settle(["job"], verdict, delay=HOUR)

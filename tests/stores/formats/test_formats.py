@@ -77,7 +77,7 @@ async def test_a_recorded_workflow_key_and_limiter_carry_on(url):
     assert [(each.name, each.held_until.year > 2100) for each in await app.limiters()] == [
         ("provider", True)
     ]
-    [info] = [job async for job in queue.jobs("scheduled") if job.key]
+    [info] = [await queue.job(job.id).info() async for job in queue.jobs("scheduled") if job.key]
     assert (info.arguments, info.expires_at, info.headers) == (
         {"text": "latest"},
         FAR,

@@ -84,8 +84,11 @@ async def check_additions(current, ledger):
     assert (await app.queue("extras").job("headed").info()).headers == {"user": "7"}
     assert [each.name for each in await app.limiters() if each.held_until] == ["provider"]
     waiting = {
-        name: [job.arguments["text"] async for job in app.queue(name).jobs("waiting")]
-        for name in ("source", "target")
+        queue.name: [
+            (await queue.job(job.id).info()).arguments["text"]
+            async for job in queue.jobs("waiting")
+        ]
+        for queue in map(app.queue, ["source", "target"])
     }
     assert waiting == {"source": ["clash"], "target": ["was there first", "moved 1", "moved 2"]}
 
