@@ -4,21 +4,26 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import partial
-from typing import Any
+from itertools import compress
+from typing import Any, TypeVar
 
 from asyncqueue import Finding
 from asyncqueue.client import blocking
-from asyncqueue.durable.history.messages import COURIER
+from asyncqueue.client.journals import PAST_THE_END
+from asyncqueue.stores.contract.journal import Append, Appended, JournalRead, JournalWrite
 from asyncqueue.stores.contract.records import (
     Added,
+    Amendment,
     Exchange,
     ExchangeResult,
+    IdTaken,
     NewJob,
+    Outcome,
     ScheduleWrite,
     StoredSchedule,
 )
@@ -30,7 +35,13 @@ from asyncqueue.stores.sql.engines.memory import MemoryBackend
 from asyncqueue.stores.sql.store import SqlStore
 from asyncqueue.testing.transactions import Transactions
 from asyncqueue.values import checks, meta
-from asyncqueue.values.codec import decode_data
+from asyncqueue.values.data import decode_data
+from asyncqueue.values.model import FINISHED
+
+A = TypeVar("A")
+Write = Callable[[Store], Awaitable[object]]
+_Plan = tuple[list[A], Write]
+"""What a write in a transaction answers now, and what it does at the commit."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -69,9 +80,14 @@ class VirtualBackend(MemoryBackend):
         self.log: list[Enqueued] = []
         self.hold_schedules = False
         self.transactions: Transactions | None = None
-        """If set, it holds back the jobs that are enqueued with `tx=`."""
+        """If set, it holds back what is written with `tx=`."""
         self.transacted = 0
         """Grows whenever anyone uses the store."""
+        self.planned: set[tuple[str, str]] = set()
+        """The queues and ids of the jobs that have been enqueued with `tx=`."""
+        self.watching = 0
+        self.completions: dict[tuple[str, str], Outcome] = {}
+        """By token and job, the outcomes that handlers' own transactions have committed."""
         self._alarms: dict[_Alarm, None] = {}
         self._follows_wall = start is None
         self.advance(_wall() if start is None else start)
@@ -105,17 +121,17 @@ class VirtualBackend(MemoryBackend):
     def open(self) -> Store:
         return _Store(self)
 
-    def add_now(self, queue: str, jobs: Sequence[NewJob]) -> None:
-        """For a commit, which may come on any thread and after the enqueue's session has closed."""
+    def write_now(self, write: Write) -> None:
+        """For a commit, which may come on any thread and after the writer's session has closed."""
 
-        async def add() -> None:
-            store = self.open()
+        async def run() -> None:
+            store = _Store(self)
             try:
-                await store.add(queue, jobs)
+                await write(store)
             finally:
                 await store.close()
 
-        blocking.run(add())
+        blocking.run(run())
 
     def expect(self, jobs: Sequence[NewJob]) -> None:
         """Code works out `at=` from the wall clock, and a test then advances by the same span.
@@ -124,8 +140,6 @@ class VirtualBackend(MemoryBackend):
             self.advance(max(0, _wall() - self.now))
 
     def record(self, queue: str, job: NewJob) -> None:
-        if job.task == COURIER:
-            return
         delay = (job.key and job.key.debounce) or job.delay
         due = self.now + delay if job.at is None else max(job.at, self.now)
         self.log.append(
@@ -162,26 +176,87 @@ class _Store(SqlStore):
                 self._virtual.record(queue, job)
         return answers
 
-    # Code that enqueues in a transaction must be testable too, though this store can't join one.
-    async def add_in(self, tx: object, queue: str, jobs: Sequence[NewJob]) -> list[bool]:
-        if (transactions := self._virtual.transactions) is None:
-            return [answer is not False for answer in await self.add(queue, jobs)]
-        created = await self._are_new(queue, jobs)
-        await transactions.defer(tx, partial(self._virtual.add_now, queue, jobs))
-        return created
+    async def append(self, queue: str, appends: Sequence[JournalWrite]) -> list[Appended]:
+        starts = [each.start for each in appends if isinstance(each, Append) and each.start]
+        are_new = await self._are_new(queue, starts)
+        answers = await super().append(queue, appends)
+        for job in compress(starts, are_new):
+            self._virtual.record(queue, job)
+        return answers
+
+    # Code that writes in a transaction must be testable too, though this store can't join one.
+
+    async def add_in(self, tx: object, queue: str, jobs: Sequence[NewJob]) -> list[Added]:
+        return await self._write_in(tx, await self._plan_add(queue, jobs))
+
+    async def append_in(self, tx: object, queue: str, appends: Sequence[Append]) -> list[Appended]:
+        return await self._write_in(tx, await self._plan_append(queue, appends))
+
+    async def complete_in(self, tx: object, queue: str, outcomes: Sequence[Outcome]) -> list[bool]:
+        return await self._write_in(tx, await self._plan_complete(queue, outcomes))
 
     async def prepare_sync(self, tx: object) -> BlockingWrites:
-        def add(queue: str, jobs: Sequence[NewJob]) -> list[bool]:
-            if (transactions := self._virtual.transactions) is None:
-                return blocking.run(self.add_in(tx, queue, jobs))
-            created = blocking.run(self._are_new(queue, jobs))
-            transactions.defer_sync(tx, partial(self._virtual.add_now, queue, jobs))
-            return created
+        def write(plan: Callable[..., Coroutine[Any, Any, _Plan[A]]], *args: Any) -> list[A]:
+            answers, write = blocking.run(plan(*args))
+            commit = partial(self._virtual.write_now, write)
+            if self._virtual.transactions is None:
+                commit()
+            else:
+                self._virtual.transactions.defer_sync(tx, commit)
+            return answers
 
-        def unwritten(queue: str, writes: object) -> list[Any]:
-            raise NotImplementedError
+        return BlockingWrites(
+            partial(write, self._plan_add),
+            partial(write, self._plan_append),
+            partial(write, self._plan_complete),
+        )
 
-        return BlockingWrites(add, unwritten, unwritten)
+    async def _write_in(self, tx: object, plan: _Plan[A]) -> list[A]:
+        answers, write = plan
+        if self._virtual.transactions is None:
+            await write(self)
+        else:
+            await self._virtual.transactions.defer(tx, partial(self._virtual.write_now, write))
+        return answers
+
+    async def _plan_add(self, queue: str, jobs: Sequence[NewJob]) -> _Plan[Added]:
+        found = await self.find(queue, [job.id for job in jobs], bodies=False)
+        answers: list[Added] = [
+            IdTaken(old.task) if old and old.task != job.task else old is None
+            for job, old in zip(jobs, found, strict=True)
+        ]
+        self._virtual.planned.update((queue, job.id) for job in jobs)
+        return answers, lambda store: store.add(queue, jobs)
+
+    async def _plan_append(self, queue: str, appends: Sequence[Append]) -> _Plan[Appended]:
+        answers = [await self._foresee(queue, append) for append in appends]
+        accepted = list(compress(appends, (answer == "added" for answer in answers)))
+        return answers, lambda store: store.append(queue, accepted)
+
+    async def _plan_complete(self, queue: str, outcomes: Sequence[Outcome]) -> _Plan[bool]:
+        held = await self.amend(queue, [Amendment(each.id, each.token) for each in outcomes])
+
+        async def write(store: Store) -> None:
+            for outcome in compress(outcomes, held):
+                self._virtual.completions[outcome.token, outcome.id] = outcome
+
+        return held, write
+
+    async def _foresee(self, queue: str, append: Append) -> Appended:
+        [job] = await self.find(queue, [append.job], bodies=False)
+        if job is None:
+            is_coming = append.start or (queue, append.job) in self._virtual.planned
+            return "added" if is_coming else "missing"
+        if append.start and append.start.task != job.task:
+            return "conflict"
+        if append.token and not all(await self.amend(queue, [Amendment(job.id, append.token)])):
+            return "unlocked"
+        topics = [append.topic, *filter(None, [append.unless])]
+        reads = [JournalRead(job.id, topic, PAST_THE_END) for topic in topics]
+        _, [page, *unless] = await self.read_journal(queue, reads)
+        if job.state in FINISHED or any(each.total for each in unless):
+            return "finished"
+        return "full" if append.limit and page.total - page.first >= append.limit else "added"
 
     async def _are_new(self, queue: str, jobs: Sequence[NewJob]) -> list[bool]:
         found = await self.find(queue, [job.id for job in jobs], bodies=False)
@@ -191,6 +266,9 @@ class _Store(SqlStore):
         return []  # that jobs end with the process is no news in a test
 
     async def exchange(self, queue: str, request: Exchange) -> ExchangeResult:
+        if completions := self._virtual.completions:
+            outcomes = [completions.pop((o.token, o.id), o) for o in request.outcomes]
+            request = replace(request, outcomes=outcomes)
         claim = await super().exchange(queue, request)
         claim.prunable = False  # a result must still be there when the test comes to read it
         claim.schedules_due &= not self._virtual.hold_schedules

@@ -12,14 +12,15 @@ from typing import Any, Self
 from asyncqueue import App, Call, ConfigurationError, JobInfo, Task
 from asyncqueue.api import handlers
 from asyncqueue.api.app import state_of
-from asyncqueue.api.call import JobSpec, spec_of
+from asyncqueue.api.call import spec_of
+from asyncqueue.api.spec import JobSpec
 from asyncqueue.durable.control.current import STEP_OVERRIDES
 from asyncqueue.testing.clock import Enqueued, VirtualBackend
 from asyncqueue.testing.run import Run
 from asyncqueue.testing.transactions import Transactions
 from asyncqueue.values import checks
 from asyncqueue.values.checks import Duration
-from asyncqueue.values.codec import decode_data
+from asyncqueue.values.data import decode_data
 from asyncqueue.worker.settings import weigh
 
 _MOST_LISTED = 10
@@ -71,9 +72,9 @@ class Harness:
             undo.callback(overrides.clear)
             overrides.update(self._overrides)
         settings = state.workflows
-        undo.callback(setattr, settings, "virtual_time", settings.virtual_time)
+        undo.callback(setattr, settings, "clock", settings.clock)
         undo.callback(setattr, settings, "replay", settings.replay)
-        settings.virtual_time, settings.replay = True, self._replay
+        settings.clock, settings.replay = self._entered, self._replay
         self._restore = undo.close
         return self
 

@@ -10,10 +10,9 @@ from dataclasses import dataclass
 from asyncqueue import App, JobContext, JobInfo, Worker
 from asyncqueue.api.app import state_of
 from asyncqueue.api.context import running_job
-from asyncqueue.api.job import describe
+from asyncqueue.api.reading import describe
 from asyncqueue.api.schedules import Plan, Schedules
-from asyncqueue.client.limiting import Party
-from asyncqueue.client.session import Session
+from asyncqueue.client.limiting import count_waiters
 from asyncqueue.durable.control import outbox
 from asyncqueue.stores.contract.records import Exchange
 from asyncqueue.stores.contract.store import FAR_FUTURE, Store
@@ -136,7 +135,8 @@ class Run:
                     return True
                 sessions = self._state.client.sessions
                 watching = sum(session.watchers.count for session in sessions)
-                limited = sum(map(_waiting_for_limiters, sessions))
+                watching -= self._clock.watching
+                limited = sum(map(count_waiters, sessions))
                 all_wait = limited and watching + limited >= run.running
                 still = self._clock.transacted == transacted
                 blocked = blocked + _POLL if all_wait and still else 0
@@ -160,7 +160,7 @@ class Run:
         wait = outlook.wait or self._clock.next_alarm
         if not wait or self._jump(_Outlook(wait, unfinished=True, active=True)):
             return True
-        if limited == _waiting_for_limiters(self._state.client.session()):
+        if limited == count_waiters(self._state.client.session()):
             return False
         self._clock.advance(wait)  # a thread can't be handed back, so it is let finish
         return True
@@ -240,7 +240,3 @@ def _may_be_endless(job: JobContext, outcome: str) -> bool:
     """A workflow may gather any number of children, and its own attempts are counted."""
     facts = running_job(job).meta
     return outcome != "completed" or "parent" not in facts or "workflow" in facts
-
-
-def _waiting_for_limiters(session: Session) -> int:
-    return sum(part.waiting for part in list(session.parts.values()) if isinstance(part, Party))

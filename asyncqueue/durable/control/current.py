@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
-from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, ParamSpec, Protocol, TypeVar
+from typing import Any, Protocol
 
 from asyncqueue.errors import ConfigurationError
 from asyncqueue.stores.contract.journal import Append
 from asyncqueue.stores.contract.records import StoredJob
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 StepMiddleware = Callable[[str, Callable[[], Awaitable[Any]]], Awaitable[Any]]
 """Runs around each attempt of the named step."""
@@ -27,18 +23,29 @@ was paid before a suspension, so that only the place is needed."""
 class Durable(Protocol):
     """A running workflow, as the library's lower layers see it."""
 
-    async def enqueue(self, specs: Sequence[Any]) -> list[Any]:
-        """Add a job for each `JobSpec`, once however often the workflow replays."""
+    @property
+    def replaying(self) -> bool:
+        """Whether an earlier attempt has already run the code that is running now."""
+
+    async def enqueue(self, specs: Sequence[Any]) -> Sequence[Any]:
+        """Add a job for each `JobSpec`, once however often the workflow replays. Answers each with
+        an `Enqueued`."""
 
     async def result(
-        self, queue: str, id: str, decode: Callable[[bytes], Any], timeout: float | None
+        self,
+        queue: str,
+        id: str,
+        decode: Callable[[bytes], Any],
+        timeout: float | None,
+        task: str | None = None,
     ) -> Any:
-        """Wait for a job, holding nothing meanwhile."""
+        """Wait for a job, holding nothing meanwhile. With `task`, the job must be that task's."""
 
     async def record(
-        self, method: Callable[..., Awaitable[Any]], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        """See `recorded`."""
+        self, name: str, arguments: object, call: Callable[[], Awaitable[bytes]]
+    ) -> bytes:
+        """Make a request on the worker's event loop, and answer replays from the history. The call
+        is known by its name and by `arguments`, which is JSON data."""
 
     def report(self, progress: bytes) -> None:
         """Store the job's progress, unless a replay has reported it before."""
@@ -47,9 +54,6 @@ class Durable(Protocol):
         self, name: str, timeout: float | None, acquire: Acquire
     ) -> AbstractAsyncContextManager[None]:
         """Hold a place of the named limiter. `acquire` is called on the worker's event loop."""
-
-    def busy(self) -> AbstractContextManager[None]:
-        """See the function `busy`."""
 
 
 DURABLE: ContextVar[Durable | None] = ContextVar("asyncqueue_workflow", default=None)
@@ -64,15 +68,31 @@ STEP_OVERRIDES: dict[Callable[..., Any], Callable[..., Any]] = {}
 so belongs to no app."""
 
 
+class VirtualClock(Protocol):
+    """The clock of a test harness's store."""
+
+    watching: int
+    """How many workflows watch their own journals, and so aren't waiting for another job."""
+
+    @property
+    def now(self) -> int: ...
+
+    def advance(self, ms: int) -> None: ...
+
+
 @dataclass(kw_only=True, slots=True)
 class WorkflowSettings:
     """What tracing and the test harness change in how an app's workflows run."""
 
     step_middleware: StepMiddleware | None = None
-    virtual_time: bool = False
-    """The store's clock stands still, so no wait ends by itself."""
+    clock: VirtualClock | None = None
     replay: bool = False
     """Replay after every entry of the history."""
+
+    @property
+    def virtual_time(self) -> bool:
+        """Whether the store's clock stands still, so that no wait ends by itself."""
+        return self.clock is not None
 
 
 class Runtime:
@@ -85,39 +105,18 @@ class Runtime:
 runtime = Runtime()
 
 
-def recorded(method: Callable[P, Coroutine[Any, Any, R]]) -> Callable[P, Coroutine[Any, Any, R]]:
-    """Makes a call of an async method in a workflow's own code an entry of its history.
-
-    The result is stored by the return annotation, and so is an error of this library. The call is
-    known by the method's name, its arguments and the `repr` of its object.
-    """
-
-    @functools.wraps(method)
-    async def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        if (workflow := DURABLE.get()) is None:
-            return await method(*args, **kwargs)
-        result: R = await workflow.record(method, args, kwargs)
-        return result
-
-    return call
-
-
 class NotDurable(ConfigurationError):
     """A workflow's own code did something that a replay could not repeat."""
 
-    def __init__(self, what: str) -> None:
-        super().__init__(what)
+    def __init__(self, what: str, advice: str = "") -> None:
+        super().__init__(what, advice)
 
     def __str__(self) -> str:
-        return f"{self.args[0]} can't be replayed in a workflow's own code; move it into a step"
+        what, advice = self.args
+        ways = f"{advice}, or move it into a step" if advice else "move it into a step"
+        return f"{what} can't be replayed in a workflow's own code; {ways}"
 
 
-def refuse_in_workflow(what: str) -> None:
+def refuse_in_workflow(what: str, advice: str = "") -> None:
     if DURABLE.get() is not None:
-        raise NotDurable(what)
-
-
-def busy() -> AbstractContextManager[None]:
-    """Wraps a wait that isn't durable, so that no workflow is suspended in the middle of it."""
-    workflow = DURABLE.get()
-    return nullcontext() if workflow is None else workflow.busy()
+        raise NotDurable(what, advice)

@@ -1,7 +1,9 @@
 """The logic of workflows, with no I/O and no event loop.
 
 identity  how a call is recognised from one replay to the next
-history   the events that a workflow records, and what they add up to
-order     which recorded outcome is handed over next, and when a new call may start
-messages  the topics, followers and other data that pass through a store
+events    what a workflow writes to its history
+history   the state that those events add up to
+matching  which recorded call a new one is, and which outcome is handed over next
+children  what a history and a journal say of the children of one call
+messages  the topics, callbacks and other data that pass through a store
 """

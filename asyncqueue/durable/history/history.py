@@ -1,90 +1,20 @@
-"""The events that a workflow records, and the state that they add up to."""
+"""The state that a workflow's events add up to."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal
 
 from pydantic_core import from_json
 
-from asyncqueue.durable.history.identity import CallId
-from asyncqueue.durable.history.messages import Ended, Error, Reason, unpack
+from asyncqueue.durable.history.events import Children, Event, Parked, Request, Restart, Stop
+from asyncqueue.durable.history.identity import CANCEL, CallId, is_timer
+from asyncqueue.durable.history.messages import Ended, Error, unpack
 from asyncqueue.stores.contract.journal import Entry
 from asyncqueue.stores.contract.store import MAX_ERRORS
-from asyncqueue.values import checks
-from asyncqueue.values.codec import decode_data
-from asyncqueue.values.model import AttemptError, JobRef, StepInfo
 
 MAX_CALLS = 10_000
-MAX_LISTED = 100
-"""How many of a call's children its record names."""
-
-
-class Children(TypedDict):
-    first: int
-    """A workflow numbers its children, and never uses a number twice."""
-    count: int
-    listed: list[tuple[str, str]]
-
-
-class Stop(TypedDict):
-    """The job is about to fail because of these calls."""
-
-    causes: list[CallId]
-    resumable: bool
-    """No call followed the failure, so running the causes again undoes nothing."""
-    error: str
-    """The type of the job's error, by which to tell that it did fail."""
-
-
-class Parked(TypedDict):
-    """The workflow's code has nothing to do until this, though `gathers` have children to add."""
-
-    wants: dict[str, int]
-    until: int | None
-    reason: Reason
-    gathers: list[CallId]
-
-
-class Event(TypedDict, total=False):
-    """One entry of the history. Stored workflows must keep opening, so keys are only ever added."""
-
-    call: CallId
-    """The call that the keys down to `together` are about."""
-    arguments: str
-    began: int
-    until: int
-    error: Error
-    taken: bool
-    """A signal has left the mailbox."""
-    children: Children
-    limit: int
-    members: list[int]
-    part: int
-    """The result is one piece of a long list, whose last piece comes with the outcome."""
-    outcome: Literal["completed", "failed"]
-    together: bool
-    """The outcome is handed over at the same moment as the one before."""
-
-    alone: bool
-    """When the latest outcome before this event was handed over, no other call was open."""
-    stop: Stop
-    resume: list[CallId]
-    rewind: int
-    cancelled: bool
-    requests: int
-    """How many requests have been applied, with this event."""
-    parked: Parked
-
-
-class Request(TypedDict, total=False):
-    rewind: int
-    length: int
-    """A rewind is void unless the history still has this many entries."""
-    cancelled: bool
-    """The workflow was cancelled, and its children with it."""
 
 
 @dataclass(slots=True, eq=False)
@@ -92,18 +22,25 @@ class Record:
     """All that is known of one call."""
 
     id: CallId
+    given: str
     arguments: str
     generation: int
-    """How many rewinds came before it."""
+    """How many rewinds and restarts came before it."""
     started_at: int
+    legacy: bool
+    """It was recorded in format 2, which has no starts of steps, timers or limiters."""
     finished_at: int | None = None
-    state: Literal["waiting", "completed", "failed"] = "waiting"
+    state: Literal["waiting", "running", "cancelled", "completed", "failed"] = "waiting"
     result: bytes = b""
     parts: Sequence[bytes] = ()
     errors: Sequence[Error] = ()
-    attempts: int = 0
+    failures: int = 0
     """A step's failed attempts since it was last retried by hand."""
+    starts: Sequence[int] = ()
+    """When a step's latest attempts started."""
     until: int | None = None
+    signals: Sequence[int] = ()
+    """The positions in the mailbox of the signals that a wait took."""
     children: Children | None = None
     limit: int | None = None
     rounds: Sequence[int] = (0,)
@@ -111,11 +48,33 @@ class Record:
     members: list[int] | None = None
     """Which children a round after the first waits for."""
     together: bool = False
-    alone: bool = False
 
-    def endings(self) -> list[str | Ended]:
-        """For each awaited child, its result as JSON text, or else how it ended."""
-        return [item for part in (*self.parts, self.result) if part for item in from_json(part)]
+    @property
+    def has_outcome(self) -> bool:
+        return self.state in ("completed", "failed")
+
+    def endings(self) -> Iterator[str | Ended]:
+        """For each awaited child, its encoded result as text, or else how it ended."""
+        return (item for part in (*self.parts, self.result) if part for item in from_json(part))
+
+
+@dataclass(slots=True)
+class Taken:
+    """Which signals have left one mailbox."""
+
+    count: int = 0
+    returned: list[int] = field(default_factory=list)
+    """The positions below `count` that a rewind has put back, in order."""
+
+    @property
+    def next(self) -> int:
+        return self.returned[0] if self.returned else self.count
+
+    def take(self) -> int:
+        if self.returned:
+            return self.returned.pop(0)
+        self.count += 1
+        return self.count - 1
 
 
 @dataclass(slots=True)
@@ -123,79 +82,133 @@ class History:
     records: dict[CallId, Record] = field(default_factory=dict)
     """In the order of their first events, which gives them their numbers."""
     outcomes: dict[CallId, Record] = field(default_factory=dict)
-    """The records that have ended, in that order."""
-    taken: Counter[str] = field(default_factory=Counter)
-    """How many signals of each name have left the mailbox. A rewind doesn't put them back."""
-    length: int = 0
+    """The records that have ended, in the order in which the workflow's code heard of it."""
+    taken: dict[str, Taken] = field(default_factory=dict)
+    schemas: dict[str, dict[str, Any]] = field(default_factory=dict)
+    first: int = 0
+    """The position in the journal of its first entry."""
     size: int = 0
     generation: int = 0
     next_child: int = 0
+    forgotten_children: list[range] = field(default_factory=list)
+    started_at: int | None = None
+    begun: bool = False
+    """It has a `begin` event."""
+    retried_at: int = 0
+    rewound: bool = False
+    """No call has been recorded since the last rewind."""
+    input: bytes | None = None
+    defaults: dict[str, str] = field(default_factory=dict)
+    restart: Restart | None = None
     stop: Stop | None = None
     stopped_at: int = 0
     parked: Parked | None = None
     _requests: int = 0
     _round: int = 0
-    _cancelled_below: int = 0
+    _retry_below: int = 0
+    """A child with a lower number that has ended badly is retried when it is next awaited."""
 
     @classmethod
-    def of(cls, entries: Iterable[Entry]) -> History:
-        history = cls()
-        for entry in entries:
+    def of(cls, entries: Iterable[Entry], first: int = 0) -> History:
+        history = cls(first=first)
+        for position, entry in enumerate(entries, first):
             event, result = unpack(entry.data)
-            history.apply(event, result, entry.at, len(entry.data))
+            if "restart" in event:
+                history = cls(first=position)
+            history.size += len(entry.data) - len(result)
+            history.apply(event, result, entry.at)
+            for following in event.get("then", ()):
+                history.apply(following, b"", entry.at)
         return history
 
     @property
-    def last_outcome(self) -> Record | None:
-        return next(reversed(self.outcomes.values()), None)
+    def cancelled(self) -> bool:
+        """Whether the workflow's code has been given a `CancelledError`."""
+        return CANCEL in self.records
 
-    def apply(self, event: Event, result: bytes, at: int, size: int) -> None:
-        self.length += 1
-        self.size += size
+    @property
+    def cleaned_up(self) -> bool:
+        """Whether the workflow's code has made calls since it was cancelled."""
+        latest = (id for id in reversed(self.records) if id.kind != "patch")
+        return self.cancelled and next(latest) != CANCEL
+
+    def number_of(self, record: Record) -> int:
+        return list(self.records).index(record.id) + 1
+
+    def taken_from(self, mailbox: str) -> Taken:
+        if mailbox not in self.taken:
+            self.taken[mailbox] = Taken()
+        return self.taken[mailbox]
+
+    def apply(self, event: Event, result: bytes, at: int) -> None:
+        self.size += len(result)
         self.parked = event.get("parked")
-        if "alone" in event and (last := self.last_outcome):
-            last.alone = True
+        if self.started_at is None:
+            self.started_at = event.get("begin", at)
         if "call" in event:
-            self.stop = None
+            self.stop, self.rewound = None, False
             self._update(event, result, at)
         elif "stop" in event:
             self.stop, self.stopped_at = event["stop"], at
-        elif "resume" in event:
-            self._resume(CallId(*id) for id in event["resume"])
-        elif "rewind" in event:
-            self._rewind(event["rewind"])
-        elif "cancelled" in event:
-            self._after_cancel()
-        self._requests = event.get("requests", self._requests)
+        elif "resume" in event or "rewind" in event or "cancelled" in event:
+            self._retry(event)
+        else:
+            self._set_up(event, result)
 
-    def requested(self, entries: Sequence[Entry]) -> list[Event]:
-        """The events that carry out the requests which haven't been applied yet."""
+    def requested(self, entries: Sequence[Entry], length: int) -> list[Event]:
+        """The events that carry out the requests of format 2 which haven't been applied yet.
+        `length` is how many entries the history has."""
         events: list[Event] = []
         for count, entry in enumerate(entries[self._requests :], self._requests + 1):
             request: Request = from_json(entry.data)
             if "cancelled" in request:
                 events.append({"cancelled": True, "requests": count})
-            elif request.get("length") == self.length:
+            elif request.get("length") == length:
                 events.append({"rewind": request["rewind"], "requests": count})
-        return events
+        return [] if self.begun or self.restart else events
 
-    def steps(self) -> list[StepInfo]:
-        return [_describe(number, each) for number, each in enumerate(self.records.values(), 1)]
+    def _set_up(self, event: Event, result: bytes) -> None:
+        if "begin" in event:
+            self.begun = True
+            if self.records:  # in format 2 a timer began again with each replay
+                self.retried_at = event["begin"]
+            else:
+                self.started_at = event["begin"]
+        if restart := event.get("restart"):
+            self.restart, self.generation = restart, restart["generation"]
+            self.next_child = restart["next_child"]
+            for name, count in restart["taken"].items():
+                self.taken[name] = Taken(count, list(restart["returned"].get(name, ())))
+        if restart or "input" in event:
+            self.input = result
+        self.defaults.update(event.get("defaults", ()))
 
     def _update(self, event: Event, result: bytes, at: int) -> None:
         id = CallId(*event["call"])
         record = self.records.get(id)
         if record is None:
-            record = Record(id, event.get("arguments", ""), self.generation, event.get("began", at))
+            given, arguments = event.get("given", id.tag), event.get("arguments", "")
+            began = event.get("began", at)
+            record = Record(id, given, arguments, self.generation, began, not self.begun)
             self.records[id] = record
+        record.state, record.finished_at = "waiting", None
         record.until = event.get("until", record.until)
+        if "attempt" in event:
+            record.state, record.until = "running", None
+            record.starts = [*record.starts, event["attempt"]][-MAX_ERRORS:]
+        if "released" in event:
+            record.starts = record.starts[:-1]
+        if "abandoned" in event:
+            record.state, record.finished_at = "cancelled", at
         if "error" in event:
             record.errors = [*record.errors, event["error"]][-MAX_ERRORS:]
-            record.attempts += 1
+            record.failures += 1
+        if "schema" in event:
+            self.schemas[id.name] = event["schema"]
         if "taken" in event:
-            self.taken[id.name] += 1
+            record.signals = [*record.signals, self.taken_from(id.name).take()]
         if children := event.get("children"):
-            if record.children is None and children["first"] < self._cancelled_below:
+            if record.children is None and children["first"] < self._retry_below:
                 record.rounds = (0, self._round)
             record.children, record.limit = children, event.get("limit", record.limit)
             self.next_child = max(self.next_child, children["first"] + children["count"])
@@ -204,73 +217,63 @@ class History:
         if "part" in event:
             record.parts = [*record.parts[: event["part"]], result]
         elif "outcome" in event:
-            record.state, record.result, record.finished_at = event["outcome"], result, at
-            record.together = "together" in event
+            record.state, record.result = event["outcome"], result
+            record.finished_at, record.together = event.get("now", at), "together" in event
             self.outcomes[id] = record
 
-    def _resume(self, ids: Iterable[CallId]) -> None:
+    def _retry(self, event: Event) -> None:
         self.stop = None
+        self.retried_at = event.get("now", self.retried_at)
+        self._requests = event.get("requests", self._requests)
+        if "resume" in event:
+            self._resume(CallId(*id) for id in event["resume"])
+        if "rewind" in event:
+            self._rewind(event["rewind"], put_back="now" in event)
+        if "cancelled" in event:
+            self._reopen()
+
+    def _resume(self, ids: Iterable[CallId]) -> None:
         self._round += 1
         for id in ids:
-            if record := self.records.get(id):
+            if is_timer(id):
+                self._forget(id)
+            elif record := self.records.get(id):
                 self.outcomes.pop(id, None)
                 record.state, record.finished_at, record.until = "waiting", None, None
-                record.result, record.attempts, record.alone = b"", 0, False
+                record.result, record.failures = b"", 0
                 self._next_round(record)
 
-    def _after_cancel(self) -> None:
-        """The children that were cancelled with the workflow run again once they are awaited."""
+    def _reopen(self) -> None:
+        """Whatever the end of the job interrupted runs again, children included."""
+        if not self.cleaned_up:
+            self._forget(CANCEL)
         self._round += 1
-        self._cancelled_below = self.next_child
+        self._retry_below = self.next_child
         for record in self.records.values():
-            if record.children and record.state == "waiting":
+            if record.state == "running":
+                record.state = "waiting"
+            if record.children and not record.has_outcome:
                 self._next_round(record)
 
     def _next_round(self, record: Record) -> None:
         record.rounds, record.members, record.parts = (*record.rounds, self._round), None, ()
 
-    def _rewind(self, number: int) -> None:
-        self.stop = None
+    def _rewind(self, number: int, *, put_back: bool) -> None:
+        """A rewind of format 2 put no signals back, and later events count on that."""
         self.generation += 1
-        for id in list(self.records)[number - 1 :]:
-            del self.records[id]
-            self.outcomes.pop(id, None)
+        self.rewound = True
+        records = list(self.records.values())
+        kept = (each.children for each in records[: number - 1] if each.children)
+        oldest = self.restart["next_child"] if self.restart else 0
+        first = max((each["first"] + each["count"] for each in kept), default=oldest)
+        if put_back and first < self.next_child:
+            self.forgotten_children.append(range(first, self.next_child))
+        for record in records[number - 1 :]:
+            self._forget(record.id)
+            if put_back and record.signals:
+                taken = self.taken_from(record.id.name)
+                taken.returned = sorted([*taken.returned, *record.signals])
 
-
-def attempt_error(error: Error) -> AttemptError:
-    return AttemptError(
-        attempt=error["attempt"],
-        at=checks.to_datetime(error["at"]),
-        type=error["type"],
-        message=error["message"],
-        traceback=error["traceback"],
-    )
-
-
-def _describe(number: int, record: Record) -> StepInfo:
-    children = record.children
-    return StepInfo(
-        number=number,
-        kind=record.id.kind,
-        name=record.id.name,
-        state=record.state,
-        started_at=checks.to_datetime(record.started_at),
-        finished_at=None if record.finished_at is None else checks.to_datetime(record.finished_at),
-        arguments=record.arguments,
-        result=_result(record),
-        errors=tuple(map(attempt_error, record.errors)),
-        children=tuple(JobRef(queue=q, id=id) for q, id in children["listed"]) if children else (),
-        child_count=children["count"] if children else 0,
-    )
-
-
-def _result(record: Record) -> Any:
-    kind = record.id.kind
-    if kind == "step" or not record.result:
-        return decode_data(record.result)
-    if kind == "signal":
-        return decode_data(record.result).get("value")
-    if not record.result.startswith(b"["):  # an enqueue, which says only which jobs it joined
-        return None
-    results = [decode_data(e.encode()) if isinstance(e, str) else None for e in record.endings()]
-    return results if kind == "gather" else results[0]
+    def _forget(self, id: CallId) -> None:
+        self.records.pop(id, None)
+        self.outcomes.pop(id, None)

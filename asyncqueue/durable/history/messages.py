@@ -9,25 +9,32 @@ from pydantic_core import from_json, to_json
 
 from asyncqueue.durable.history.identity import digest
 from asyncqueue.stores.contract.journal import Append
+from asyncqueue.values import checks
 from asyncqueue.values.meta import Meta
+from asyncqueue.values.model import AttemptError
 
 HISTORY = "history"
 REQUESTS = "requests"
-"""What others ask of the history. Only the lock's holder writes that, so it applies these."""
-DESCENDANTS = "descendants"
-"""A copy of the workflow's `Cancel` followers, for an ancestor that is cancelled after its end."""
+"""Format 2 only: changes that others asked the history's next writer to make."""
+CANCEL = "cancel"
+"""Has an entry once the workflow has been asked to clean up and end. A second one, written when its
+code hears of that, holds the number of the first child that is part of the clean-up."""
+COMMITS = "commits"
+"""The results of steps that completed inside their own transactions, by step key."""
 FAILURES = "failures"
 """Has one entry once any child has ended badly."""
+SIGNAL_NAMES = "signal names"
+"""The name of each mailbox that has had a signal."""
 MAILBOX_SIZE = 10_000
-COURIER = "asyncqueue.signal"
-"""The task of a job that never runs, and only takes a signal through a transaction."""
+CLEAN_UP = "clean-up"
+"""The id of the second entry of `CANCEL`."""
 
 _FIRST_BLOCK = 64
 _RESULT = b',\n"result":'
 
 
 class Tell(TypedDict):
-    """A follower of a child: its ending becomes entry `index` of a topic of its parent's."""
+    """A callback of a child: its ending becomes entry `index` of a topic of its parent's."""
 
     do: Literal["tell"]
     queue: str
@@ -37,7 +44,7 @@ class Tell(TypedDict):
 
 
 class Cancel(TypedDict):
-    """A workflow's follower of itself. It names the children, as a deleted job has no journal."""
+    """A workflow's own callback. It names the children, as a deleted job has no journal."""
 
     do: Literal["cancel"]
     run: str
@@ -46,18 +53,8 @@ class Cancel(TypedDict):
     """The children with generated ids, by `block_of` their numbers; not all need exist."""
     ids: NotRequired[list[str]]
     """Ids that the workflow chose."""
-
-
-class Deliver(TypedDict):
-    """A courier's follower."""
-
-    do: Literal["deliver"]
-    job: str
-    name: str
-    id: str
-    payload: str
-    sent: int
-    """Nanoseconds on the sender's clock, to order the signals of one transaction."""
+    owned: NotRequired[bool]
+    """The children have the run as their owner, unless they are shared. Not so in format 2."""
 
 
 class Error(TypedDict):
@@ -80,7 +77,7 @@ class Ended(TypedDict):
 class Reason(TypedDict):
     """What a suspended workflow shows of its wait."""
 
-    kind: Literal["sleep", "signal", "children", "retry"]
+    kind: Literal["sleep", "signal", "children", "retry", "limiter"]
     name: str
     until: int | None
     join: NotRequired[JoinProgress]
@@ -102,13 +99,17 @@ def child_id(run: str, number: int) -> str:
     return f"{run}-{number}"
 
 
-def is_child_of(run: str, id: str, facts: Meta) -> bool:
-    """Whether the run made this job. The nonce of a child with a chosen id is its `child_id`."""
-    return facts.get("nonce", id).startswith(f"{run}-")
+def child_number(run: str, id: str, facts: Meta) -> int | None:
+    """None unless the run made this job. A child with a chosen id has its `child_id` as nonce."""
+    for name in (facts.get("nonce", ""), id):
+        prefix, _, number = name.rpartition("-")
+        if prefix == run and number.isdecimal():
+            return int(number)
+    return None
 
 
 def block_of(number: int) -> int:
-    """Blocks double in size, so a workflow has few followers however many children it has."""
+    """Blocks double in size, so a workflow has few callbacks however many children it has."""
     return (number // _FIRST_BLOCK).bit_length()
 
 
@@ -124,7 +125,11 @@ def mailbox(name: str) -> str:
 
 
 def signal(job: str, name: str, id: str, payload: bytes) -> Append:
-    return Append(job, mailbox(name), id, payload, limit=MAILBOX_SIZE)
+    return Append(job, mailbox(name), id, payload, limit=MAILBOX_SIZE, unless=CANCEL)
+
+
+def signal_name(job: str, name: str) -> Append:
+    return Append(job, SIGNAL_NAMES, digest(name), to_json(name))
 
 
 def join_topic(run: str, first: int, round: int) -> str:
@@ -143,8 +148,18 @@ def error_of(error: Exception, at: int) -> Error:
     return {"attempt": 1, "at": at, "type": kind, "message": str(error), "traceback": ""}
 
 
+def attempt_error(error: Error) -> AttemptError:
+    return AttemptError(
+        attempt=error["attempt"],
+        at=checks.to_datetime(error["at"]),
+        type=error["type"],
+        message=error["message"],
+        traceback=error["traceback"],
+    )
+
+
 def pack(header: Mapping[str, Any], result: bytes = b"") -> bytes:
-    """One JSON object, from which the result can be cut again without being parsed."""
+    """A JSON object, from which the encoded result can be cut again without being parsed."""
     data = to_json(header)
     return b"".join((data[:-1], _RESULT, result, b"}")) if result else data
 

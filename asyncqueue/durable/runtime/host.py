@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, Protocol
 
 from asyncqueue.api.definition import TaskDefinition
@@ -27,19 +26,23 @@ class Host(Protocol):
         self, step: TaskDefinition, attempt: int, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Outcome:
         """Make one attempt at a step, and judge it as a job's would be. Raises only if it is
-        cancelled."""
-
-    def on_interrupt(self, callback: Callable[[], None]) -> None:
-        """Call back just before the attempt is cancelled, for whatever reason."""
+        cancelled, and then once the step's code has ended."""
 
     def suspend(self, suspension: Suspension) -> None:
         """Cancel the attempt, and then suspend the job."""
+
+    def cancelled(self) -> None:
+        """Cancel the attempt, and then end the job as cancelled."""
+
+    def hand_back(self, error: Exception) -> None:
+        """Cancel the attempt, and leave the job to a worker with newer code, as for an unknown
+        task. If none takes it in time, this error fails the job."""
 
     def lose_lock(self) -> None:
         """Cancel the attempt, and settle nothing."""
 
     def progressed(self) -> None:
-        """Something new has been recorded."""
+        """Something new has been recorded, so earlier crashes no longer count."""
 
     def make_final(self, error: BaseException) -> None:
         """This error fails the job, whatever attempts are left."""

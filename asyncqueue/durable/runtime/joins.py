@@ -7,18 +7,22 @@ jobs to add, so that the workflow's code needn't run each time that there is roo
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import cache
 from typing import TypedDict
 
 from pydantic import TypeAdapter
 from pydantic_core import from_json, to_json
 
-from asyncqueue.durable.history import messages
+from asyncqueue.durable.history.children import add_ending, join_topics
 from asyncqueue.durable.history.history import Record
 from asyncqueue.durable.history.messages import Ended, JoinProgress
 from asyncqueue.durable.runtime.journal import Journal
 from asyncqueue.durable.runtime.launcher import Child, Launcher
+
+Make = Callable[[Sequence[int]], list[Child]]
+"""Builds the children with these indices."""
+Permit = Callable[[], Awaitable[None]]
 
 
 class _Progress(TypedDict):
@@ -33,15 +37,18 @@ def _child_codec() -> TypeAdapter[Child]:
 
 
 class Join:
-    def __init__(self, journal: Journal, launcher: Launcher, record: Record) -> None:
+    def __init__(self, journal: Journal, record: Record) -> None:
         assert record.children is not None
         self._journal = journal
-        self._launcher = launcher
+        self.launcher = Launcher(journal)
         self._limit = record.limit
         self.first, self._count = record.children["first"], record.children["count"]
-        self._topics = [messages.join_topic(journal.run_id, self.first, r) for r in record.rounds]
+        self._topics = join_topics(journal.run_id, self.first, record)
         self.topic = self._topics[-1]
-        self.retried = len(self._topics) > 1
+        self._added_topic, self._jobs_topic = side_topics(self.topic)
+        self.retried = len(record.rounds) > 1
+        self.last = 0, 0
+        """The time and the order of the latest ending that has been read."""
         self.members: Sequence[int] = (
             range(self._count) if record.members is None else record.members
         )
@@ -57,59 +64,69 @@ class Join:
         endings = await self.endings()
         return [index for index in range(self._count) if not isinstance(endings.get(index), str)]
 
-    async def endings(self) -> dict[int, str | Ended]:
-        """By index, each child's result as JSON text, or else its ending in this round."""
-        topics = [*map(messages.recovered, self._topics), *self._topics]
-        _, pages = await self._journal.read(topics)
+    async def endings(
+        self, check_size: Callable[[int], None] | None = None
+    ) -> dict[int, str | Ended]:
+        """By index, each child's result as text, or else its ending in this round.
+
+        `check_size` is given their size after each page, so that too many are never in memory.
+        """
         endings: dict[int, str | Ended] = {}
-        for topic, entries in zip(topics, pages, strict=True):
+        size = 0
+        async for topic, entries in self._journal.entries(self._topics):
             for entry in entries:
-                ended, result = messages.unpack(entry.data)
-                if ended["state"] == "completed":
-                    endings[int(entry.id)] = result.decode()
-                elif topic == self.topic:
-                    if "error" in ended and not ended["error"]["at"]:
-                        ended["error"]["at"] = entry.at
-                    endings.setdefault(int(entry.id), ended)
+                add_ending(endings, entry, latest_round=topic == self.topic)
+                if topic == self.topic:
+                    self.last = entry.at, entry.order
+                if isinstance(result := endings.get(int(entry.id)), str):
+                    size += len(result)
+            if check_size:
+                check_size(size)
         return endings
 
-    async def add_children(self, make: Callable[[Sequence[int]], list[Child]] | None) -> int:
+    async def add_children(self, make: Make | None, permit: Permit | None) -> int:
         """Add as many as there is room for. Returns how many endings to wait for next.
 
-        Without `make`, the first ones must have been added by an earlier call.
+        Without `make`, the first ones must have been added by an earlier call. `permit` is awaited
+        before anything is written.
         """
-        size, sent_topic = len(self.members), f"{self.topic} added"
-        _, counts = await self._journal.count([self.topic, sent_topic])
-        if self._progress is None:
-            self._progress = {"added": 0, "adding": 0}
-            if total := counts[sent_topic]:
-                _, [[last]] = await self._journal.read([sent_topic], total - 1, total)
-                self._progress = from_json(last.data)
-            elif self._limit is not None and make is not None:
-                await self._keep(make(self.members))
-        added, adding = self._progress["added"], self._progress["adding"]
-        ended = counts[self.topic]
+        journal, size = self._journal, len(self.members)
+        ended, marks = await journal.count([self.topic, self._added_topic])
+        if self._progress is None and marks:
+            [last] = await journal.read(self._added_topic, marks - 1, marks)
+            self._progress = from_json(last.data)
+        progress = self._progress or {"added": 0, "adding": 0}
+        added, adding = progress["added"], progress["adding"]
         upto = size if self._limit is None else min(size, max(adding, ended + self._limit))
         if upto > added:
+            if permit is not None:
+                await permit()
+            if self._limit is not None and self._progress is None and make is not None:
+                await self._keep(make(self.members))
             if self._limit is None and make is not None:
                 children = make(self.members[added:upto])
             else:
                 children = await self._kept(added, upto)
-            await self._mark(sent_topic, {"added": added, "adding": upto})
+            await self._note({"added": added, "adding": upto})
             again = self.unfinished if self.retried else None
-            await self._launcher.launch(children, unsure=adding > added, again=again)
-            await self._mark(sent_topic, {"added": upto, "adding": upto})
+            await self.launcher.launch(children, unsure=adding > added, again=again)
+            await self._note({"added": upto, "adding": upto})
         return size if max(upto, added) == size else ended + 1
 
     async def _keep(self, children: Sequence[Child]) -> None:
         entries = [(str(child.index), _child_codec().dump_json(child)) for child in children]
-        await self._journal.write(f"{self.topic} jobs", entries)
+        await self._journal.write(self._jobs_topic, entries)
 
     async def _kept(self, start: int, stop: int) -> list[Child]:
-        _, [entries] = await self._journal.read([f"{self.topic} jobs"], start, stop)
+        entries = await self._journal.read(self._jobs_topic, start, stop)
         return [_child_codec().validate_json(entry.data) for entry in entries]
 
-    async def _mark(self, topic: str, progress: _Progress) -> None:
+    async def _note(self, progress: _Progress) -> None:
         id = f"{progress['added']}-{progress['adding']}"
-        await self._journal.write(topic, [(id, to_json(progress))])
+        await self._journal.write(self._added_topic, [(id, to_json(progress))])
         self._progress = progress
+
+
+def side_topics(topic: str) -> tuple[str, str]:
+    """A round's second and third topics."""
+    return f"{topic} added", f"{topic} jobs"

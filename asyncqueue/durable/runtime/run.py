@@ -1,290 +1,254 @@
-"""One attempt at a workflow: run its code, record what it does, and suspend it when it waits."""
+"""One attempt at a workflow: hand its code each outcome in turn, write what that leads to, start
+the effects that have been written, and suspend when every branch waits."""
 
 from __future__ import annotations
 
 import asyncio
-import math
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
+import heapq
 from contextlib import suppress
-from contextvars import Context
-from time import monotonic
-from typing import Any, Literal, NoReturn, TypeVar
+
+from pydantic_core import to_json
 
 from asyncqueue.api.context import CURRENT
-from asyncqueue.durable.runtime.calls import Calls
-from asyncqueue.durable.runtime.errors import Diverged, WorkflowTooLarge
+from asyncqueue.durable.control.current import NotDurable
+from asyncqueue.durable.history import messages
+from asyncqueue.durable.history.events import Event
+from asyncqueue.durable.history.identity import CANCEL
+from asyncqueue.durable.runtime.call import DEADLINE, Call, Conclusion
 from asyncqueue.durable.runtime.journal import Journal
+from asyncqueue.durable.runtime.launcher import cancel_children
+from asyncqueue.durable.runtime.resting import Resting
+from asyncqueue.durable.runtime.runner import Runner
+from asyncqueue.durable.runtime.running import Workflow
 from asyncqueue.errors import Snooze
+from asyncqueue.stores.contract.journal import Append
 from asyncqueue.stores.contract.records import Suspension
 
-T = TypeVar("T")
-
-_SHORT_WAIT = 0.1
-"""Seconds. A wait that ends sooner isn't worth a suspension."""
-_REPLAY_COST = 50e-6
-"""About how many seconds a replay takes for each entry. A workflow lingers for that long before it
-suspends, or one that waits very often would spend its time replaying."""
-_LINGER_BUDGET = 2.0
-"""The most seconds that one attempt lingers, in all."""
-_DIVERGENCE_GRACE = 0.25
-"""Seconds for another branch to make the recorded call after all."""
 _LAST_WRITES = 1.0
 _AFTER_LOST_LOCK = 60.0
 """Seconds for which children that were being added may still be seen to, once the lock is lost."""
 
 
 class Run:
-    def __init__(self, journal: Journal) -> None:
-        self._journal = journal
-        self._host = journal.host
-        self._settings = self._host.app.workflows
-        self._woken = asyncio.Event()
-        self.calls = Calls(journal, self._woken.set)
-        self.hold: tuple[Literal["group", "queue"], int] | None = None
-        """What a step's `Snooze` has asked to hold, and until when."""
-        self._code: asyncio.Task[None] | None = None
-        self._value: Any = None
-        self._errors: list[BaseException] = []
-        self._errands: set[asyncio.Task[Any]] = set()
-        self._awaiting_write: list[asyncio.Future[None]] = []
+    def __init__(self, workflow: Workflow, runner: Runner) -> None:
+        self._workflow = workflow
+        self._scheduler = workflow.scheduler
+        self._runner = runner
+        self._journal: Journal = runner.journal
+        self._host = runner.journal.host
+        self._waits = runner.waits
+        self._resting = Resting(runner)
         self._must_replay = False
-        self._idle_since = self._idle_until = math.inf
-        self._linger_left = min(_LINGER_BUDGET, (self._host.timeout or math.inf) / 10)
+        self._children_cancelled = False
 
-    async def __aenter__(self) -> None:
-        self._host.on_interrupt(self.calls.close)
-
-    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        """Cancel whatever is left of the workflow's code, and wait for it."""
-        calls = self.calls
-        calls.close()
-        for future in self._awaiting_write:
-            future.cancel()
-        if isinstance(error, Diverged | WorkflowTooLarge):
-            self._host.make_final(error)
-        if self._code is not None and self._code.cancel():
-            await asyncio.wait([self._code])
-        if branches := {call.task for call in calls.open.values() if call.task}:
-            for branch in branches:
-                if not branch.cancelling():
-                    branch.cancel()
-            await asyncio.wait(branches)
-        if self._errands or self._journal.unwritten:
-            await self._finish_writing()
-        # These refer back to the run, whose history must not wait for a garbage collection.
-        self._code = calls.fault = None
-        if error is not None:
-            self._errors.clear()
-            calls.failures.clear()
-
-    async def start(self, code: Callable[[], Awaitable[Any]], context: Context) -> None:
-        """Run the workflow's code to its end, unless the attempt is cancelled first."""
-        # Not create_task: an eager task factory would run the code before `_code` is set.
-        self._code = asyncio.Task(self._run_code(code), context=context)
-        self.calls.quiet.reset()
-        await self._drive(self._code)
-
-    async def outcome(self) -> Any:
-        """Return what the code returned, or raise what it raised."""
-        if not self._errors:
-            self.calls.failures.clear()
-            return self._value
-        await self._note_failure(self._errors[0])
-        self.calls.failures.clear()
-        raise self._errors.pop()
-
-    async def written(self) -> None:
-        """Call after adding an event, to wait until the store has it."""
-        if self.calls.closed:
-            raise asyncio.CancelledError
-        self._awaiting_write.append(asyncio.get_running_loop().create_future())
-        await self._awaiting_write[-1]
-
-    async def errand(self, work: Coroutine[Any, Any, T]) -> T:
-        """Do work that must not be left half done, even if the branch that asked is cancelled."""
-        task = asyncio.Task(work)
-        self._errands.add(task)
-        task.add_done_callback(self._errand_done)
-        return await asyncio.shield(task)
-
-    def report(self, progress: bytes) -> None:
-        task = asyncio.Task(CURRENT.get().report(progress))
-        self._errands.add(task)
-        task.add_done_callback(self._errand_done)
-
-    async def suspend(self, suspension: Suspension) -> NoReturn:
-        self._host.suspend(suspension)
-        await until_cancelled()
-
-    async def _run_code(self, code: Callable[[], Awaitable[Any]]) -> None:
-        try:
-            self._value = await code()
-        except BaseException as error:  # SystemExit would otherwise stop the event loop
-            self._errors.append(error)
-        self.calls.refusing = True
-        self._woken.set()
-
-    async def _drive(self, code: asyncio.Task[None]) -> None:
-        calls = self.calls
+    async def perform(self) -> Suspension | None:
+        """Run the code until it has finished, or until it must be suspended."""
+        runner, waits, scheduler = self._runner, self._waits, self._scheduler
+        await scheduler.advance()
         while True:
-            self._woken.clear()
-            if calls.fault is not None:
-                raise calls.fault
-            if self._journal.unwritten:
-                await self._write()
-            elif code.done():
-                # A branch that the code has left behind may still be in a step, which is recorded.
-                if not calls.working and not self._errands:
-                    return
-                await self._woken.wait()
-            elif calls.waits.poll_at <= monotonic():
-                if await calls.waits.poll():
-                    calls.quiet.reset()
-            elif not calls.quiet.reached or calls.advance() or self._busy:
-                self._stop_idling()
-                await self._rest(calls.waits.poll_at)
-            else:
-                await self._idle()
+            runner.woken.clear()
+            if fault := runner.fault or scheduler.fault:
+                raise fault
+            self._follow_code()
+            if runner.busy:
+                await runner.woken.wait()
+            elif runner.just_ended or waits.unread or self._journal.cancel_unread:
+                await self._collect()
+            elif waits.expire():
+                continue
+            elif self._hand_over_next():
+                if not scheduler.finished:
+                    await scheduler.advance()
+            elif await self._write_and_launch():
+                continue
+            elif waits.notified or self._is_due():
+                await waits.poll()
+            elif runner.running or runner.stopping:
+                await self._resting.while_running(self._deadline())
+            elif self._must_replay:
+                return Suspension({}, self._journal.now(), b"")
+            elif scheduler.finished:
+                return None
+            elif not await self._resting.linger(self._deadline()):
+                return await self._suspension()
 
-    @property
-    def _busy(self) -> bool:
-        calls = self.calls
-        return bool(calls.working or self._errands or (calls.distracted and not calls.held))
-
-    async def _write(self) -> None:
-        concluded, self.calls.concluded = self.calls.concluded, []
-        waiting = self._awaiting_write.copy()
-        await self._journal.flush()
-        del self._awaiting_write[: len(waiting)]
-        for future in waiting:
-            if not future.done():
-                future.set_result(None)
-        if concluded:
-            self._host.progressed()
-        for record in concluded:
-            if self._settings.replay:
-                self._must_replay = True
-            else:
-                self.calls.replay.add(record)
-
-    async def _idle(self) -> None:
-        """No branch can advance, and no step is running."""
-        calls, now = self.calls, monotonic()
-        if self._must_replay:
-            await self.suspend(Suspension({}, self._journal.now(), b""))
-        if not calls.held and not calls.waits.parked:  # the code awaits something of its own
-            await self._woken.wait()
-            return
-        if self._idle_since > now:
-            self._idle_since = now
-            self._idle_until = now + (_DIVERGENCE_GRACE if calls.held else self._linger())
-        if now < self._idle_until:
-            await self._rest(min(self._idle_until, calls.waits.poll_at))
-        elif calls.held and calls.distracted:
-            # The branch with the recorded call may be waiting for a limiter that a held one has.
-            calls.start(next(iter(calls.held.values())))
-        elif calls.held:
-            raise calls.divergence()
-        elif self.hold and (left := self.hold[1] - self._journal.now()) > 0:
-            raise Snooze(left / 1000, scope=self.hold[0])
-        else:
-            suspension, parked = calls.waits.suspension()
-            if parked:
-                self._journal.add({"parked": parked})
-                await self._journal.flush()
-            await self.suspend(suspension)
-
-    def _linger(self) -> float:
-        if self._settings.virtual_time or self.hold:
-            return 0
-        linger = self._journal.history.length * _REPLAY_COST
-        if (left := self.calls.waits.seconds_to_deadline()) < max(linger, _SHORT_WAIT):
-            linger = left + _SHORT_WAIT
-        return min(linger, self._linger_left)
-
-    def _stop_idling(self) -> None:
-        if self._idle_since < math.inf:
-            self._linger_left -= monotonic() - self._idle_since
-            self._idle_since = math.inf
-
-    async def _rest(self, until: float) -> None:
-        if until == math.inf:
-            await self._woken.wait()
-            return
-        timer = asyncio.get_running_loop().call_later(until - monotonic(), self._woken.set)
+    async def close(self) -> None:
+        """Stop whatever is left of the work, and record how far it got."""
+        runner, journal = self._runner, self._journal
+        runner.closed = True
+        self._resting.close()
         try:
-            await self._woken.wait()
-        finally:
-            timer.cancel()
-
-    async def _finish_writing(self) -> None:
-        try:
+            adding = [runner.tasks[call] for call in runner.busy if call in runner.tasks]
+            for call in runner.tasks.keys() - runner.busy:
+                with suppress(Exception):  # the history may be full
+                    runner.stop(call)
+            if adding:
+                await self._let_finish(adding)
+            if others := set(runner.tasks.values()).difference(adding):
+                await asyncio.wait(others)
             with suppress(Exception):  # what isn't recorded is done again
-                async with asyncio.timeout(_LAST_WRITES):
-                    if self._errands:
-                        await asyncio.wait(self._errands)
-                    await self._journal.flush()
+                for call, conclusion in (*runner.just_ended, *(c[1:] for c in runner.concluded)):
+                    if call.id.kind == "step":
+                        self._record(call, conclusion)
+                if journal.has_unwritten and not self._host.lock_lost:
+                    async with asyncio.timeout(_LAST_WRITES):
+                        await journal.flush()
         finally:
-            for errand in self._errands:
-                if self._host.lock_lost:
-                    # If the job was cancelled, no other attempt follows, and only this errand can
-                    # cancel the children that it is adding. It stops at its next write.
-                    _cancel_later(errand, _AFTER_LOST_LOCK)
-                else:
-                    errand.cancel()
+            runner.fault = None
+            await self._workflow.places.close()
 
-    def _errand_done(self, task: asyncio.Task[Any]) -> None:
-        self._errands.remove(task)
-        if not task.cancelled() and isinstance(error := task.exception(), Exception):
-            self.calls.fault = self.calls.fault or error
-        self.calls.quiet.reset()
+    def _follow_code(self) -> None:
+        """Stop the calls that the code has cancelled, and begin those that it has made."""
+        runner, scheduler = self._runner, self._scheduler
+        for call in scheduler.abandoned:
+            runner.stop(call)
+            if call.record and call.record.state in ("waiting", "running"):
+                runner.note(call, {"abandoned": True})
+        scheduler.abandoned.clear()
+        for call in scheduler.take_startable() if scheduler.unstarted else ():
+            if call.work is None:
+                runner.note(call, {"outcome": "completed"})
+                continue
+            if call.record is None or call.record.state == "cancelled":
+                runner.note(call, {})
+            runner.begin(call)
+        if scheduler.finished:
+            # A step that the code has left behind runs to its end, so that a retry won't repeat it.
+            steps = {call for call in runner.running if call.id.kind == "step"}
+            for call in runner.tasks.keys() - steps - runner.busy - runner.stopping:
+                runner.stop(call)
+        self._workflow.places.release_unwanted(runner)
 
-    async def _note_failure(self, error: BaseException) -> None:
-        """If the job fails because of recorded failures, say which, for `job.retry()`."""
-        raised = self.calls.failures
-        if any(id(each) in raised for each in _members(error)):
-            self._host.make_final(error)
-        causes = [raised[id(each)] for each in _with_causes(error) if id(each) in raised]
-        if not causes or (stored_as := self._host.final_error(error)) is None:
-            return
-        # Other branches' failures that were recorded meanwhile are retried too.
-        unheard = [record.id for record in self.calls.replay.ready if record.state == "failed"]
-        self._journal.add(
-            {
-                "stop": {
-                    "causes": list({*(cause.id for cause in causes), *unheard}),
-                    "resumable": all(cause.calls_before == self.calls.made for cause in causes),
-                    "error": stored_as,
-                }
-            }
+    async def _collect(self) -> None:
+        """Learn of all that reached the store before the steps that have just ended."""
+        runner, waits = self._runner, self._waits
+        ended, runner.just_ended = runner.just_ended, []
+        for call, conclusion in ended:
+            runner.enqueue(call, conclusion)
+        if waits.on_store or waits.unread or self._journal.cancel_unread:
+            await waits.poll()
+
+    def _hand_over_next(self) -> bool:
+        """Record the outcome that came about first, and give it to the code."""
+        runner, journal, scheduler = self._runner, self._journal, self._scheduler
+        timer = signal = cancel = None
+        if not scheduler.finished and not scheduler.matcher.unclaimed:
+            timer, signal = scheduler.timers.first(), self._waits.first_signal()
+            cancel = journal.cancel[0] if journal.cancel and not journal.history.cancelled else None
+        times = {
+            "concluded": runner.concluded[0][0][:2] if runner.concluded else None,
+            "signal": signal and (signal[1].at, signal[1].order),
+            "cancel": cancel and (cancel.at, cancel.order),
+            "timer": (timer.due, DEADLINE) if timer and timer.due <= self._waits.horizon else None,
+        }
+        ready = {source: time for source, time in times.items() if time}
+        first = min(ready, key=ready.__getitem__, default=None)
+        if first == "concluded":
+            _, call, conclusion = heapq.heappop(runner.concluded)
+            if scheduler.open.get(call.id) is call or call.id.kind == "step":
+                self._hand_over(call, conclusion)
+        elif first == "signal" and signal:
+            wait, entry = signal
+            assert wait.check is not None
+            name = wait.reason["name"]
+            position = journal.history.taken_from(name).next
+            if error := wait.check(entry.data):
+                runner.note(wait.call, {"taken": True, "error": error})
+            else:
+                runner.stop(wait.call)
+                taken: Event = {"outcome": "completed", "taken": True}
+                self._hand_over(wait.call, Conclusion(taken, entry.data))
+            self._waits.took_signal(name, position)
+        elif first == "cancel" and cancel:
+            clean_up = to_json(journal.history.next_child)
+            job, token = self._host.claimed.id, self._host.token
+            journal.attach(Append(job, messages.CANCEL, messages.CLEAN_UP, clean_up, token))
+            cancelled: Event = {"outcome": "completed", "began": cancel.at}
+            self._hand_over(Call(CANCEL, None), Conclusion(cancelled))
+        elif first == "timer" and timer:
+            call = Call(timer.id, None, timer.id.tag, f"{timer.span / 1000:g} s")
+            fired: Event = {"outcome": "completed", "began": timer.began, "until": timer.due}
+            self._hand_over(call, Conclusion(fired))
+        return first is not None
+
+    def _hand_over(self, call: Call, conclusion: Conclusion) -> None:
+        scheduler = self._scheduler
+        self._record(call, conclusion)
+        if call.record is not None and not scheduler.finished:
+            if (again := scheduler.open.get(call.id)) and again is not call:
+                self._runner.stop(again)  # the code made it anew, after cancelling it too late
+            scheduler.hand_over([call.record], replaying=False)
+            self._must_replay = self._host.app.workflows.replay
+
+    def _record(self, call: Call, conclusion: Conclusion) -> None:
+        conclusion.event["now"] = self._journal.latest()
+        self._runner.note(call, conclusion.event, conclusion.result)
+        self._runner.progressed = True
+
+    async def _write_and_launch(self) -> bool:
+        """Take the next step towards starting effects. False if there is none to take."""
+        runner, journal, workflow = self._runner, self._journal, self._workflow
+        may_start = (
+            bool(runner.asking or runner.admitted)
+            and not (runner.stopping or self._must_replay)
+            and workflow.places.are_held(runner)
         )
-        await self._journal.flush()
+        if journal.history.cancelled and not self._children_cancelled:
+            await journal.flush()
+            await cancel_children(journal)
+            self._children_cancelled = True
+        elif may_start and runner.admitted and not journal.has_unwritten:
+            runner.launch()
+        elif workflow.progress is not None:
+            progress, workflow.progress = workflow.progress, None
+            await CURRENT.get().report(progress)
+        elif journal.has_unwritten or (may_start and runner.asking):
+            if may_start:
+                runner.admit()
+            await journal.flush(last=self._scheduler.finished and not runner.running)
+            if runner.progressed:
+                runner.progressed = False
+                self._host.progressed()
+        else:
+            return bool(runner.busy)
+        return True
 
+    def _deadline(self) -> int | None:
+        scheduler = self._scheduler
+        is_live = not scheduler.finished and not scheduler.matcher.unclaimed
+        timer = scheduler.timers.first() if is_live else None
+        return min(filter(None, (timer and timer.due, self._waits.deadline())), default=None)
 
-async def until_cancelled() -> NoReturn:
-    await asyncio.get_running_loop().create_future()
-    raise asyncio.CancelledError
+    def _is_due(self) -> bool:
+        """Whether a deadline has passed, which only a poll can put in order with other news."""
+        deadline = self._deadline() if self._waits.on_store else None
+        return deadline is not None and deadline <= self._journal.now()
 
+    async def _suspension(self) -> Suspension:
+        journal, hold = self._journal, self._runner.hold
+        timer = self._scheduler.timers.first()
+        if not self._waits.all and timer is None:
+            raise NotDurable(
+                "waiting for a lock, an event or a future that no branch of the workflow will set",
+                "use a signal or a limiter",
+            )
+        if hold and (left := hold[1] - journal.now()) > 0:
+            raise Snooze(left / 1000, scope=hold[0])
+        suspension, parked = self._waits.suspension(timer and timer.due)
+        if parked:
+            journal.add({"parked": parked})
+            await journal.flush()
+        return suspension
 
-def _members(error: BaseException) -> Iterator[BaseException]:
-    if isinstance(error, BaseExceptionGroup):
-        for member in error.exceptions:
-            yield from _members(member)
-    else:
-        yield error
-
-
-def _with_causes(error: BaseException) -> list[BaseException]:
-    found: dict[int, BaseException] = {}
-    unseen = [error]
-    while unseen:
-        for each in _members(unseen.pop()):
-            if id(each) not in found:
-                found[id(each)] = each
-                unseen += filter(None, (each.__cause__, each.__context__))
-    return list(found.values())
-
-
-def _cancel_later(task: asyncio.Task[Any], seconds: float) -> None:
-    timer = task.get_loop().call_later(seconds, task.cancel)
-    task.add_done_callback(lambda _: timer.cancel())
+    async def _let_finish(self, tasks: list[asyncio.Task[None]]) -> None:
+        try:
+            await asyncio.wait(tasks, timeout=_LAST_WRITES)
+        finally:
+            for task in tasks:
+                if self._host.lock_lost and not task.done():
+                    # If the job was cancelled, no other attempt follows, and only this task can
+                    # cancel the children that it is adding. It stops at its next write.
+                    timer = task.get_loop().call_later(_AFTER_LOST_LOCK, task.cancel)
+                    task.add_done_callback(lambda _, timer=timer: timer.cancel())  # type: ignore[misc]
+                else:
+                    task.cancel()

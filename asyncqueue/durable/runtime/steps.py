@@ -3,30 +3,53 @@
 from __future__ import annotations
 
 import asyncio
+import copy
 import functools
 import inspect
 import sys
+from collections import Counter
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from typing import Any, Generic, ParamSpec, Protocol, TypedDict, TypeVar, Unpack, cast, overload
+from dataclasses import replace
+from types import MethodType
+from typing import (
+    Any,
+    Concatenate,
+    Generic,
+    ParamSpec,
+    Protocol,
+    Self,
+    TypedDict,
+    TypeVar,
+    Unpack,
+    cast,
+    overload,
+)
+from weakref import WeakKeyDictionary
 
-from asyncqueue.api.context import STEP_KEY
-from asyncqueue.api.declaring import TaskOptions, define_task
+from asyncqueue.api.context import CURRENT, STEP_KEY, job_key
+from asyncqueue.api.declaring import TaskOptions, define_task, name_of
 from asyncqueue.api.definition import TaskDefinition
 from asyncqueue.api.dependencies import inject
-from asyncqueue.durable.control.current import DURABLE, STEP_OVERRIDES
+from asyncqueue.durable.control.current import STEP_OVERRIDES
 from asyncqueue.durable.history import identity
-from asyncqueue.durable.history.history import Event, attempt_error
-from asyncqueue.durable.runtime.calls import Call, Conclusion
+from asyncqueue.durable.history.identity import Digests
+from asyncqueue.durable.history.messages import attempt_error
 from asyncqueue.durable.runtime.errors import StepFailed
-from asyncqueue.durable.runtime.workflow import Workflow, current_workflow
+from asyncqueue.durable.runtime.running import Workflow, current_workflow
+from asyncqueue.durable.runtime.step_attempts import run_attempts
 from asyncqueue.errors import ConfigurationError
 from asyncqueue.values import checks
 from asyncqueue.values.checks import Duration
 from asyncqueue.values.retry import Retry
 
 P = ParamSpec("P")
+Q = ParamSpec("Q")
 R = TypeVar("R")
+S = TypeVar("S")
+
+_direct_calls: WeakKeyDictionary[object, Counter[str]] = WeakKeyDictionary()
+"""For each running attempt, how often it has made each direct call of a step."""
 
 
 class StepOptions(TypedDict, total=False):
@@ -46,29 +69,78 @@ class Step(Generic[P, R]):
 
     __name__: str
 
-    def __init__(self, definition: TaskDefinition, id: str | None = None) -> None:
-        functools.update_wrapper(self, definition.function, updated=())
+    def __init__(self, function: Callable[..., Any], options: StepOptions) -> None:
+        functools.update_wrapper(self, function, updated=())
         if sys.version_info >= (3, 12):
             inspect.markcoroutinefunction(self)
-        self.name = definition.name
-        self._definition = definition
-        self._id = id
+        self._options = options
+        self._id: str | None = None
+        self._old_name: str | None = None
+        """The name that format 2 gave a bound method, which left out its class."""
+        self._by_class: dict[type, TaskDefinition] | None = {} if _is_method(function) else None
+        if inspect.ismethod(function) and options.get("name") is None:
+            self._old_name = name_of(function)
+        # An unbound method is defined with a stand-in for its instance, to check it at once.
+        bound = function if self._by_class is None else MethodType(function, self)
+        self._definition = _define(bound, options)
+        self.name = self._definition.name
 
     def __repr__(self) -> str:
         return f"<Step {self.name!r}>"
 
+    @overload
+    def __get__(self, instance: None, owner: type) -> Self: ...
+    @overload
+    def __get__(self: Step[Concatenate[S, Q], R], instance: S, owner: type) -> Step[Q, R]: ...
+    @overload
+    def __get__(self, instance: object, owner: type) -> Self: ...
+    def __get__(self, instance: object, owner: type) -> Any:
+        return self if instance is None or self._by_class is None else self._bind(instance)
+
     def options(self, *, id: str) -> Step[P, R]:
         """The same step, known by this id rather than by its arguments and its occurrence."""
-        return Step(self._definition, checks.name("a step's id", id))
+        other = copy.copy(self)
+        other._id = checks.name("a step's id", id)
+        return other
 
     async def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        step, rest = (self, args) if self._by_class is None else (self._bind(args[0]), args[1:])
         workflow = current_workflow()
         result: R = await (
-            _call_directly(self._definition, args, kwargs)
+            _call_directly(step._definition, step._id, rest, kwargs)
             if workflow is None
-            else _call_durably(workflow, self._definition, self._id, args, kwargs)
+            else step._call_durably(workflow, rest, kwargs)
         )
         return result
+
+    def _bind(self, instance: object) -> Self:
+        assert self._by_class is not None
+        method = MethodType(cast(MethodType, self._definition.function).__func__, instance)
+        kind = instance if isinstance(instance, type) else type(instance)
+        if kind not in self._by_class:
+            self._by_class[kind] = _define(method, self._options)
+        bound = copy.copy(self)
+        bound._definition = replace(self._by_class[kind], function=method)
+        bound._by_class, bound.name = None, bound._definition.name
+        return bound
+
+    async def _call_durably(self, workflow: Workflow, args: Any, kwargs: Any) -> Any:
+        step, scheduler = self._definition, workflow.scheduler
+        workflow.check_name(step)
+        payload = step.codec.encode(args, kwargs)
+        known_by = self._id or Digests.of(
+            *identity.canonical_arguments(step.function, *step.codec.decode(payload), payload)
+        )
+        work, preview = functools.partial(run_attempts, step, payload), identity.preview(payload)
+        record = await scheduler.make(
+            "step", step.name, known_by, preview, work, old_name=self._old_name
+        )
+        if record.state == "failed":
+            failure = StepFailed(step.name, attempt_error(record.errors[-1]))
+            if failure.error.traceback:
+                failure.add_note(f"\nIn the step:\n{failure.error.traceback.rstrip()}")
+            raise scheduler.failure(record, failure)
+        return await scheduler.decode(record, step.codec.decode_result, record.result)
 
 
 class _Decorator(Protocol):
@@ -97,70 +169,57 @@ def step(function: Callable[..., Any] | None = None, /, **options: Unpack[StepOp
         )
     if function is None:
         return lambda function: step(function, **options)
-    return Step(define_task(function, cast(TaskOptions, options)))
+    return Step(function, options)
 
 
-async def _call_directly(step: TaskDefinition, args: Any, kwargs: Any) -> Any:
+def _is_method(function: Callable[..., Any]) -> bool:
+    """Whether it is a function in a class's body that takes an instance, or the class."""
+    if not inspect.isfunction(function):
+        return False
+    scope = function.__qualname__.rpartition(".")[0]
+    first = next(iter(checks.signature(function).parameters), None)
+    return bool(scope) and not scope.endswith("<locals>") and first in ("self", "cls")
+
+
+def _define(function: Callable[..., Any], options: StepOptions) -> TaskDefinition:
+    """A method's name has its object's class, so that two classes' methods are two steps."""
+    if inspect.ismethod(function) and options.get("name") is None:
+        owner = function.__self__
+        kind = owner if isinstance(owner, type) else type(owner)
+        label = function.__qualname__.split(".")[-2] if kind is Step else kind.__name__
+        module, _, name = name_of(function).rpartition(".")
+        options = {**options, "name": f"{module}.{label}.{name}"}
+    return define_task(function, cast(TaskOptions, options))
+
+
+async def _call_directly(step: TaskDefinition, id: str | None, args: Any, kwargs: Any) -> Any:
+    """In a task, which gives the call its own copy of the context variables."""
     function = inject(step.function, STEP_OVERRIDES)
-    if step.is_async:
-        return await function(*args, **kwargs)
-    value = await asyncio.to_thread(function, *args, **kwargs)
-    return await value if inspect.iscoroutine(value) else value
+    key = _direct_key(step, id, args, kwargs)
+
+    async def call() -> Any:
+        if key is not None:
+            STEP_KEY.set(key)
+        if step.is_async:
+            return await function(*args, **kwargs)
+        value = await asyncio.to_thread(function, *args, **kwargs)
+        return await value if inspect.iscoroutine(value) else value
+
+    return await asyncio.create_task(call())
 
 
-async def _call_durably(
-    workflow: Workflow, step: TaskDefinition, id: str | None, args: Any, kwargs: Any
-) -> Any:
-    payload = step.codec.encode(args, kwargs)
-    digest = ""
-    if id is None:
-        decoded = step.codec.decode(payload)
-        digest = identity.digest(identity.canonical_arguments(step.function, *decoded, payload))
-    work = functools.partial(_attempts, workflow, step, payload)
-    calls = workflow.calls
-    record = await calls.make("step", step.name, digest, identity.preview(payload), work, id)
-    if record.state == "failed":
-        failure = StepFailed(step.name, attempt_error(record.errors[-1]))
-        if failure.error.traceback:
-            failure.add_note(f"\nIn the step:\n{failure.error.traceback.rstrip()}")
-        raise calls.failure(record, failure)
-    return await calls.decode(step.codec.decode_result, record.result)
-
-
-async def _attempts(
-    workflow: Workflow, step: TaskDefinition, payload: bytes, call: Call
-) -> Conclusion:
-    journal, calls = workflow.journal, workflow.calls
-    while True:
-        if call.until is not None:
-            await calls.wait_until(call, "retry", step.name, call.until)
-        attempt = 1 + (call.record.attempts if call.record else 0)
-        # Decoded for each attempt: what a step changes in its arguments, a replay wouldn't.
-        args, kwargs = step.codec.decode(payload)
-        outside, key = DURABLE.set(None), STEP_KEY.set(calls.key_of(call))
-        try:
-            outcome = await journal.host.try_step(step, attempt, args, kwargs)
-        finally:
-            STEP_KEY.reset(key)
-            DURABLE.reset(outside)
-        if outcome.verdict == "complete":
-            return {"outcome": "completed"}, outcome.result
-        event: Event = {}
-        if failure := outcome.error:
-            event["error"] = {
-                "attempt": attempt,
-                "at": journal.now(),
-                "type": failure.type,
-                "message": failure.message,
-                "traceback": failure.traceback,
-            }
-        if outcome.verdict == "fail":
-            event["outcome"] = "failed"
-            return event, b""
-        event["until"] = await journal.exact_time() + outcome.delay
-        calls.note(call, event)
-        if outcome.hold:
-            workflow.run.hold = outcome.hold, event["until"]
+def _direct_key(step: TaskDefinition, id: str | None, args: Any, kwargs: Any) -> str | None:
+    """The same in every attempt of the job or step that makes the call. None outside a job."""
+    if (running := CURRENT.get(None)) is None:
+        return None
+    caller = STEP_KEY.get(None) or job_key(running)
+    if id is not None:
+        return identity.digest([caller, step.name, id])
+    named = checks.signature(step.function).bind_partial(*args, **kwargs).arguments
+    call = identity.digest([caller, step.name, identity.describe_values(named)])
+    calls = _direct_calls.setdefault(running, Counter())
+    calls[call] += 1
+    return identity.digest([call, calls[call]])
 
 
 def steps_of(workflow: TaskDefinition) -> list[TaskDefinition]:

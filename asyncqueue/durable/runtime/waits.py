@@ -1,83 +1,164 @@
-"""What a workflow's branches are waiting for: polled while it runs, and left to the store after."""
+"""What a workflow's calls are waiting for: polled while it runs, and left to the store after."""
 
 from __future__ import annotations
 
-import asyncio
-import math
+import heapq
+from collections.abc import Callable
 from dataclasses import dataclass
-from time import monotonic
+from itertools import count
 
 from pydantic_core import to_json
 
-from asyncqueue.durable.history.history import Parked
+from asyncqueue.client.journals import PAST_THE_END
+from asyncqueue.durable.history import messages
+from asyncqueue.durable.history.events import Parked
 from asyncqueue.durable.history.identity import CallId
-from asyncqueue.durable.history.messages import Reason
+from asyncqueue.durable.history.messages import Error, Reason
+from asyncqueue.durable.runtime.call import Call
 from asyncqueue.durable.runtime.journal import Journal
+from asyncqueue.stores.contract.journal import Entry, JournalRead
 from asyncqueue.stores.contract.records import Suspension
-from asyncqueue.values.backoff import backoff
 
-_FIRST_POLL = 0.004
-_SHOWN_FIRST = ("signal", "children", "retry", "sleep")
+_SHOWN_FIRST = ("signal", "children", "limiter", "retry", "sleep")
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Wait:
     """It ends when `topic` has `count` entries, or at the reason's `until`."""
 
+    call: Call
     reason: Reason
     topic: str | None = None
     count: int = 0
     gather: tuple[CallId, int] | None = None
     """A gather that waits only to add more children, and the count at which it is complete."""
+    check: Callable[[bytes], Error | None] | None = None
+    """For a wait on the mailbox that the reason names: says why a signal doesn't fit."""
+    pause: int | None = None
+    """For a wait that the store knows nothing of: the longest that a suspension may last."""
 
 
 class Waits:
-    def __init__(self, journal: Journal) -> None:
-        self.parked: dict[asyncio.Future[None], Wait] = {}
-        self.poll_at = math.inf
+    def __init__(self, journal: Journal, end: Callable[[Call], None]) -> None:
+        self.all: dict[Call, Wait] = {}
+        self.unread = False
+        """A topic that is waited for may have entries, so nothing may be handed over yet."""
+        self.notified = False
+        self.watched = False
         self._journal = journal
-        self._pauses = backoff(_FIRST_POLL)
+        self._end = end
+        self._deadlines: list[tuple[int, int, Wait]] = []
+        self._numbers = count()
+        self._joins: dict[Wait, str] = {}
+        self._readers: dict[str, dict[Wait, None]] = {}
+        """For each mailbox, its waits in the order in which they get signals."""
+        self._signals: dict[tuple[str, int], Entry] = {}
+        """The signals that have been read but not taken, by name and position."""
+        self._polled_at = 0
 
-    def add(self, future: asyncio.Future[None], wait: Wait) -> None:
-        self.parked[future] = wait
-        self._pauses = backoff(_FIRST_POLL)
-        self._plan_poll(wait, _FIRST_POLL)
+    @property
+    def on_store(self) -> bool:
+        """Whether another process can end one of the waits."""
+        return bool(self._joins or self._readers)
 
-    def seconds_to_deadline(self) -> float:
-        return min(map(self._seconds_left, self.parked.values()), default=math.inf)
+    @property
+    def horizon(self) -> int:
+        """The time up to which whatever has reached the store is known here."""
+        return self._polled_at if self.on_store else self._journal.now()
 
-    async def poll(self) -> bool:
-        """End the waits that are over, and say whether there were any."""
-        self.poll_at = math.inf
-        waits = self.parked.copy()
-        if not waits:
+    def add(self, wait: Wait) -> None:
+        self.all[wait.call] = wait
+        if (until := wait.reason["until"]) is not None:
+            heapq.heappush(self._deadlines, (until, next(self._numbers), wait))
+        if wait.topic:
+            self._joins[wait] = wait.topic
+            self.unread = True
+        if wait.check:
+            self._readers.setdefault(name := wait.reason["name"], {})[wait] = None
+            self.unread |= self._next_signal(name) is None
+
+    def remove(self, call: Call) -> None:
+        if wait := self.all.pop(call, None):
+            self._joins.pop(wait, None)
+            if wait.check:
+                del self._readers[name := wait.reason["name"]][wait]
+                if not self._readers[name]:
+                    del self._readers[name]
+
+    def deadline(self) -> int | None:
+        while self._deadlines:
+            until, _, wait = self._deadlines[0]
+            if self.all.get(wait.call) is wait:
+                return until
+            heapq.heappop(self._deadlines)
+        return None
+
+    def expire(self) -> bool:
+        """End the waits that ran out before the next signal came. Says whether there were any."""
+        if (until := self.deadline()) is None:
             return False
-        now, counts = await self._journal.count(list({w.topic for w in waits.values() if w.topic}))
-        ended, pause = False, max(next(self._pauses), _FIRST_POLL)
-        for future, wait in waits.items():
-            if future.done():
-                continue
-            until = wait.reason["until"]
-            if (wait.topic and counts[wait.topic] >= wait.count) or (until and until <= now):
-                future.set_result(None)
-                ended = True
-            else:
-                self._plan_poll(wait, pause)
-        return ended
+        signal, before = self.first_signal(), len(self.all)
+        horizon = min(self.horizon, signal[1].at - 1) if signal else self.horizon
+        while until is not None and until <= horizon:
+            self._end(self._deadlines[0][2].call)
+            until = self.deadline()
+        return len(self.all) < before
 
-    def suspension(self) -> tuple[Suspension, Parked | None]:
+    def first_signal(self) -> tuple[Wait, Entry] | None:
+        """Of the signals that a call waits for, the one that reached the store first."""
+        found = [
+            (next(iter(waits)), entry)
+            for name, waits in self._readers.items()
+            if (entry := self._next_signal(name))
+        ]
+        return min(found, key=lambda each: (each[1].at, each[1].order), default=None)
+
+    def took_signal(self, name: str, position: int) -> None:
+        del self._signals[name, position]
+        self.unread |= name in self._readers and self._next_signal(name) is None
+
+    async def poll(self) -> None:
+        """Read all that is waited for in one snapshot, and end the waits for children."""
+        journal, job = self._journal, self._journal.host.claimed.id
+        self.unread = self.notified = journal.cancel_unread = False
+        names = [name for name in self._readers if self._next_signal(name) is None]
+        positions = [journal.history.taken_from(name).next for name in names]
+        joins = self._joins.copy()
+        reads = [
+            JournalRead(job, messages.CANCEL),
+            *map(JournalRead, [job] * len(names), map(messages.mailbox, names), positions),
+            *(JournalRead(job, topic, PAST_THE_END) for topic in joins.values()),
+        ]
+        self._polled_at, [cancel, *pages] = await journal.read_pages(reads, watch=self.watched)
+        journal.cancel = cancel.entries
+        self.unread |= bool(cancel.total and not cancel.entries)  # the reply was full
+        for name, first, page in zip(names, positions, pages, strict=False):
+            self.unread |= page.total > first and not page.entries
+            for position, entry in enumerate(page.entries, first):
+                self._signals[name, position] = entry
+        for wait, page in zip(joins, pages[len(names) :], strict=True):
+            if page.total >= wait.count and wait in self._joins:
+                self._end(wait.call)
+
+    def suspension(self, timer: int | None) -> tuple[Suspension, Parked | None]:
         """How to suspend; and, if a gather has children left to add, what else is waited for."""
-        waits = sorted(self.parked.values(), key=lambda w: _SHOWN_FIRST.index(w.reason["kind"]))
-        reason = waits[0].reason.copy()
-        if joins := [wait.reason["join"] for wait in waits if "join" in wait.reason]:
+        history, now = self._journal.history, self._journal.now()
+        waits = list(self.all.values())
+        reasons = sorted((w.reason for w in waits), key=lambda r: _SHOWN_FIRST.index(r["kind"]))
+        reason: Reason = reasons[0].copy() if waits else Reason(kind="sleep", name="", until=None)
+        if timer is not None and (reason["until"] is None or timer < reason["until"]):
+            reason["until"] = timer
+        if joins := [each["join"] for each in reasons if "join" in each]:
             reason["join"] = joins[0]
-        until = min(filter(None, (wait.reason["until"] for wait in waits)), default=None)
-        wants: dict[str, int] = {}
-        for wait in waits:
-            if wait.topic:
-                wants[wait.topic] = min(wait.count, wants.get(wait.topic, wait.count))
+        pauses = (now + wait.pause for wait in waits if wait.pause is not None)
+        until = min(filter(None, (self.deadline(), timer, *pauses)), default=None)
+        wants = {} if history.cancelled else {messages.CANCEL: 1}
+        for name in self._readers:
+            wants[messages.mailbox(name)] = history.taken_from(name).next + 1
+        for wait, topic in self._joins.items():
+            wants[topic] = min(wait.count, wants.get(topic, wait.count))
         suspension = Suspension(wants, until, to_json(reason))
-        limited = {wait.topic: wait.gather for wait in waits if wait.topic and wait.gather}
+        limited = {topic: wait.gather for wait, topic in self._joins.items() if wait.gather}
         if not limited:
             return suspension, None
         return suspension, {
@@ -87,10 +168,5 @@ class Waits:
             "gathers": [id for id, _ in limited.values()],
         }
 
-    def _plan_poll(self, wait: Wait, pause: float) -> None:
-        delay = min(max(self._seconds_left(wait), _FIRST_POLL), pause if wait.topic else math.inf)
-        self.poll_at = min(self.poll_at, monotonic() + delay)
-
-    def _seconds_left(self, wait: Wait) -> float:
-        until = wait.reason["until"]
-        return math.inf if until is None else (until - self._journal.now()) / 1000
+    def _next_signal(self, name: str) -> Entry | None:
+        return self._signals.get((name, self._journal.history.taken_from(name).next))

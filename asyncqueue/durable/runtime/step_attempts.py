@@ -1,0 +1,101 @@
+"""The work of a step: its attempts, each recorded before it starts, and the waits between them."""
+
+from __future__ import annotations
+
+import asyncio
+
+from asyncqueue.api.context import STEP_KEY
+from asyncqueue.api.definition import TaskDefinition
+from asyncqueue.durable.control.current import STEP_COMPLETION
+from asyncqueue.durable.history import messages
+from asyncqueue.durable.history.events import Event
+from asyncqueue.durable.runtime.call import Call, Conclusion
+from asyncqueue.durable.runtime.runner import Runner
+from asyncqueue.durable.runtime.waits import Wait
+from asyncqueue.stores.contract.journal import Append
+from asyncqueue.stores.contract.records import Failure, Outcome
+
+_INTERRUPTED = Failure(
+    "Interrupted", "the step's end was not recorded: its worker died, stopped or was cut off"
+)
+
+
+async def run_attempts(
+    step: TaskDefinition, payload: bytes, runner: Runner, call: Call
+) -> Conclusion:
+    journal, record = runner.journal, call.record
+    assert record is not None
+    if record.starts and (committed := await _committed(runner, call)):
+        return committed
+    if record.state == "running":
+        crashed = _failure(runner, call, _INTERRUPTED)
+        if record.failures + 1 >= step.retry.attempts:
+            return Conclusion({**crashed, "outcome": "failed"})
+        runner.note(call, crashed)
+        runner.progressed = True  # the step's attempts bound its crashes, not the workflow's
+    while True:
+        if record.until is not None and record.until > journal.now():
+            reason = messages.Reason(kind="retry", name=step.name, until=record.until)
+            await runner.wait(Wait(call, reason))
+        await runner.permit(call, "attempt")
+        outcome = await _attempt(step, payload, runner, call)
+        if outcome.verdict == "complete":
+            return Conclusion({"outcome": "completed"}, outcome.result)
+        event = _failure(runner, call, outcome.error) if outcome.error else Event(released=True)
+        if outcome.verdict == "fail":
+            return Conclusion({**event, "outcome": "failed"})
+        event["until"] = journal.latest() + outcome.delay
+        runner.note(call, event)
+        if outcome.hold:
+            runner.hold = outcome.hold, event["until"]
+
+
+async def _attempt(step: TaskDefinition, payload: bytes, runner: Runner, call: Call) -> Outcome:
+    host, record = runner.journal.host, call.record
+    assert record is not None
+    key, commits = runner.key_of(call), []
+
+    def completion(result: bytes) -> Append:
+        commits.append(Append(host.claimed.id, messages.COMMITS, key, result, host.token))
+        return commits[-1]
+
+    # Decoded for each attempt: what a step changes in its arguments, a replay wouldn't.
+    args, kwargs = step.codec.decode(payload)
+    STEP_KEY.set(key)
+    STEP_COMPLETION.set(completion)
+    outcome = None
+    try:
+        outcome = await host.try_step(step, record.failures + 1, args, kwargs)
+    except asyncio.CancelledError:
+        # A step that may run only once has had its run. Any other gets the attempt back.
+        if runner.closed and record.state == "running" and step.retry.attempts > 1:
+            runner.note(call, {"released": True})
+        if runner.closed or not commits:
+            raise
+    if commits and (committed := await _committed(runner, call)):
+        return Outcome(host.claimed.id, host.token, "complete", committed.result)
+    if outcome is None:
+        raise asyncio.CancelledError
+    return outcome
+
+
+async def _committed(runner: Runner, call: Call) -> Conclusion | None:
+    """The result of an attempt that completed the step inside its own transaction, if one did."""
+    commits = runner.commits
+    for entry in await runner.journal.read(messages.COMMITS, len(commits)):
+        commits[entry.id] = entry.data
+    result = commits.get(runner.key_of(call))
+    return None if result is None else Conclusion({"outcome": "completed"}, result)
+
+
+def _failure(runner: Runner, call: Call, failure: Failure) -> Event:
+    assert call.record is not None
+    return {
+        "error": {
+            "attempt": call.record.failures + 1,
+            "at": runner.journal.now(),
+            "type": failure.type,
+            "message": failure.message,
+            "traceback": failure.traceback,
+        }
+    }
