@@ -249,9 +249,10 @@ async def test_a_cancelled_parent_cancels_its_descendants_and_no_job_that_it_joi
         await eventually(app.queue("nobody").counts, counts(waiting=75))
         await eventually(started.is_set)
         assert await getattr(job, how)()
-        await eventually(app.queue("nobody").counts, counts(waiting=2, cancelled=73))
+        await eventually(app.queue("nobody").counts, counts(waiting=3, cancelled=72))
         await eventually(app.queue().counts, counts(completed=1, cancelled=2 + (how == "cancel")))
-    assert {each.id async for each in app.queue("nobody").jobs("waiting")} == {"theirs", keyed.id}
+    spared = {each.id async for each in app.queue("nobody").jobs("waiting")}
+    assert spared == {"theirs", keyed.id, "grandchild-False"}  # whose parent had completed
 
 
 async def test_a_cancel_just_before_the_children_arrive_still_cancels_them(app, monkeypatch):
@@ -265,7 +266,7 @@ async def test_a_cancel_just_before_the_children_arrive_still_cancels_them(app, 
         add = store.add
 
         async def cancel_then_add(queue, jobs):
-            await job.cancel()
+            await job.cancel(force=True)
             created = await add(queue, jobs)
             await eventually(lambda: ended)  # the reply is so slow that the attempt ends first
             return created

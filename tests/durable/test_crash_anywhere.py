@@ -90,7 +90,6 @@ class MortalBackend(VirtualBackend):
 class Trial:
     def __init__(self):
         self.app = app = App("memory://")
-        state_of(app).workflows.virtual_time = True
         self.tickets, self.ran = itertools.count(), []
         trial = self
 
@@ -170,6 +169,7 @@ class Trial:
         client, self.rng = state_of(self.app).client, random.Random(writes)
         backend = MortalBackend(client.options, 0)
         client.retarget(backend)
+        state_of(self.app).workflows.clock = backend
         self.ran.clear()
         async with self.app:
             job = await self.flow.enqueue(tree)
@@ -206,7 +206,7 @@ class Trial:
             for job in backend.log
             if job.task == "flow"
             for each in await self.flow.job(job.id).steps()
-            if each.state != "waiting"
+            if each.state in ("completed", "failed")
         }
 
 

@@ -13,15 +13,17 @@ from pydantic import BaseModel, Field
 
 from asyncqueue.durable.history import identity
 from asyncqueue.testing import Harness
-from asyncqueue.workflows import Signal, sleep, step
+from asyncqueue.workflows import Diverged, Signal, sleep, step
 from tests.durable.helpers import deploy, noting
 
 go = Signal[None]("go")
 
 
-@pytest.mark.parametrize("new", ["abc", "xabc", "axbyc", "ac", "c", "cba", "bxa"])
+@pytest.mark.parametrize("new", ["abc", "cba", "xabc", "axbyc", "abcx", "ac", "xbc", "bxa"])
 @pytest.mark.parametrize("concurrent", [False, True])
-async def test_a_deploy_may_add_remove_and_reorder_steps(local, harness, new, concurrent):
+async def test_a_deploy_that_changes_past_calls_diverges_and_runs_nothing(
+    local, harness, new, concurrent
+):
     ran, names = [], "abc"
     steps = {name: noting(name, ran) for name in "abcxy"}
 
@@ -42,9 +44,17 @@ async def test_a_deploy_may_add_remove_and_reorder_steps(local, harness, new, co
     await harness.drain()
     names = new
     await go.send(job, None)
+    if sorted(new) != list("abc"):
+        with pytest.raises(Diverged):
+            await job.replay()
+        [info] = await harness.drain()
+        assert (info.state, info.attempts, info.error.type) == ("failed", 1, "Diverged")
+        names = "abc"
+        assert await job.retry()
+    await job.replay()
     await harness.drain()
-    assert await job.result(0) == [[f"{name}{number}" for name in new] for number in (1, 2)]
-    assert len(ran) == len(set(ran))
+    assert await job.result(0) == [[f"{name}{number}" for name in names] for number in (1, 2)]
+    assert sorted(ran) == ["a1", "a2", "b1", "b2", "c1", "c2"]
 
 
 async def test_branches_finish_in_the_same_order_on_every_replay(local, harness):
@@ -157,7 +167,7 @@ async def test_a_result_that_no_longer_fits_runs_no_compensation(local, harness)
 
 
 def digest_of(function, **arguments):
-    return identity.digest(identity.canonical_arguments(function, (), arguments, b"{}"))
+    return identity.digest(identity.canonical_arguments(function, (), arguments, b"{}")[0])
 
 
 def test_a_digest_leaves_out_what_equals_its_default():
@@ -189,7 +199,7 @@ def test_a_digest_is_the_same_in_every_process_and_release():
     program = (
         "from asyncqueue.durable.history import identity as i; import uuid;"
         "values = {'tags': set('abcdef'), 'id': uuid.UUID(int=1), 'data': b'\\xff', 'n': 1.5};"
-        "print(i.digest(i.canonical_arguments(lambda **k: 0, (), values, b'')))"
+        "print(i.digest(i.canonical_arguments(lambda **k: 0, (), values, b'')[0]))"
     )
     environment = {**os.environ, "PYTHONHASHSEED": "random"}
     printed = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)

@@ -45,13 +45,13 @@ async def test_no_interruption_runs_a_compensating_step(app, how):
     async with working(app):
         await eventually(lambda: ran)
         if how in ("cancel", "delete"):
-            await getattr(job, how)()
+            await (job.cancel(force=True) if how == "cancel" else job.delete())
         if how != "shutdown":
             await eventually(lambda: ended)
     assert ran == ["ship"]
     assert ended == [{"shutdown": "released", "timeout": "failed"}.get(how, "lost")]
     if how != "delete":
-        assert await job.steps() == []
+        assert [(each.name, each.errors) for each in await job.steps()] == [(ship.name, ())]
 
 
 def test_a_program_that_ends_without_stopping_its_worker_runs_no_compensation(local):
@@ -102,10 +102,10 @@ async def test_a_stale_worker_records_no_step(app):
         await eventually(lambda: ran)
         store_of(app).extend = never_lost  # so that the worker doesn't hear of the loss
         await app.queue().pause()
-        assert await job.cancel() and await job.retry()
+        assert await job.cancel(force=True) and await job.retry()
         release.set()
         await eventually(lambda: ended, ["lost"])
-    assert (ran, await job.steps()) == (["charge"], [])
+    assert (ran, await states(job)) == (["charge"], [("charge", "waiting")])
 
 
 async def test_history_and_mailbox_go_with_the_job(app):

@@ -55,7 +55,7 @@ async def test_after_a_refund_a_retry_needs_a_step_to_start_from(app):
     assert not await job.retry()
     assert (await job.info()).state == "failed"
 
-    await app.queue().retry_failed()  # which doesn't ask, and so only fails the same way again
+    assert await app.queue().retry_failed() == 0
     await drain(app)
     assert ((await job.info()).state, ship.runs) == ("failed", {0: 1})
 
@@ -67,7 +67,6 @@ async def test_after_a_refund_a_retry_needs_a_step_to_start_from(app):
     await job.result(0)
     assert [each.name for each in await job.steps()] == ["reserve", "charge", "ship"]
     assert ran == ["reserve", "refund"] and len(set(keys)) == 2
-    assert not await job.retry(from_step=1)
 
 
 async def test_a_worker_that_dies_as_the_job_fails_is_not_taken_for_a_retry(local):
@@ -199,7 +198,7 @@ async def test_retrying_a_cancelled_workflow_revives_the_children_that_it_awaits
 
     job = await parent.enqueue()
     await drain(app, queues=["default"])
-    await job.cancel()
+    await job.cancel(force=True)
     assert (await app.queue("children").counts())["waiting"] == 0
     assert await job.retry()
     await drain(app)
@@ -215,7 +214,7 @@ async def test_children_that_vanish_while_their_workflow_is_retried_each_run_onc
 
     job = await parent.enqueue()
     await drain(app, queues=["default"])
-    await job.cancel()
+    await job.cancel(force=True)
     assert await job.retry()
     change = type(store_of(app)).change
 

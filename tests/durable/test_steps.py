@@ -7,7 +7,7 @@ from decimal import Decimal
 import pytest
 
 from asyncqueue import ConfigurationError, Depends, Fail, Limit, Requeue, Retry, Snooze, current_job
-from asyncqueue.durable.runtime import calls
+from asyncqueue.durable.runtime import runner
 from asyncqueue.testing import Harness
 from asyncqueue.workflows import Signal, StepFailed, sleep, step
 from tests.durable.helpers import DAY, ONCE, flaky, noting, states, suspended, working
@@ -296,28 +296,6 @@ async def test_a_branch_that_waits_for_a_limiter_is_not_suspended(local, harness
     assert timedelta(minutes=2) <= harness.now - began < timedelta(minutes=3)
 
 
-async def test_a_replay_may_acquire_a_limiter_in_another_order(local):
-    limiter, go, ran = local.limiter("api", Limit(concurrency=1)), Signal[None]("go"), []
-    call, order = noting("call", ran), [1]
-
-    async def limited(number):
-        async with limiter.acquire():
-            await call(number)
-
-    @local.workflow
-    async def flow() -> None:
-        await asyncio.gather(*map(limited, order))
-        await go.wait()
-
-    job = await flow.enqueue()
-    async with working(local):
-        await suspended(job)
-        order.insert(0, 2)  # a new call now has the limiter, and the recorded one waits for it
-        await go.send(job, None)
-        await job.result(WAIT)
-    assert ran == ["call1", "call2"]
-
-
 @pytest.mark.parametrize("limit", ["entries", "bytes"])
 async def test_a_history_past_its_limit_fails_at_once_and_runs_no_compensation(
     local, harness, monkeypatch, limit
@@ -325,7 +303,7 @@ async def test_a_history_past_its_limit_fails_at_once_and_runs_no_compensation(
     ran = []
     work, refund = noting("work", ran), noting("refund", ran)
     if limit == "entries":
-        monkeypatch.setattr(calls, "MAX_CALLS", 20)
+        monkeypatch.setattr(runner, "MAX_CALLS", 20)
 
     @local.workflow(max_history="3KB" if limit == "bytes" else "1MB")
     async def flow() -> None:

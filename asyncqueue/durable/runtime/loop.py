@@ -172,7 +172,7 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
         self._refuse_threads(sys._getframe(1).f_code.co_name)
         return asyncio.Future(loop=self)
 
-    def create_task(  # type: ignore[override]
+    def create_task(
         self, coro: Any, *, name: str | None = None, context: Context | None = None, **_: object
     ) -> asyncio.Task[Any]:
         if context is not None:

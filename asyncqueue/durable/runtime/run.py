@@ -217,7 +217,9 @@ class Run:
         scheduler = self._scheduler
         is_live = not scheduler.finished and not scheduler.matcher.unclaimed
         timer = scheduler.timers.first() if is_live else None
-        return min(filter(None, (timer and timer.due, self._waits.deadline())), default=None)
+        return min(
+            filter(None, (timer.due if timer else None, self._waits.deadline())), default=None
+        )
 
     def _is_due(self) -> bool:
         """Whether a deadline has passed, which only a poll can put in order with other news."""
@@ -234,7 +236,7 @@ class Run:
             )
         if hold and (left := hold[1] - journal.now()) > 0:
             raise Snooze(left / 1000, scope=hold[0])
-        suspension, parked = self._waits.suspension(timer and timer.due)
+        suspension, parked = self._waits.suspension(timer.due if timer else None)
         if parked:
             journal.add({"parked": parked})
             await journal.flush()

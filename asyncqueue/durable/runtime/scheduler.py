@@ -48,7 +48,7 @@ class Scheduler:
         self.history = history
         self.matcher = Matcher(history)
         self.timers = Timers(history, self.matcher)
-        self.loop = WorkflowLoop(now / 1000, self._add_timer, self.fail, on_context)
+        self.loop = WorkflowLoop(now / 1000, self._add_timer, self.fail, on_context)  # type: ignore[abstract]
         self.replaying = replaying
         """Whether an earlier attempt has run the code that is running now."""
         self.open: dict[CallId, Call] = {}

@@ -103,8 +103,9 @@ class Delivery:
 
     async def _refusal(self) -> Answer | None:
         """Find the job, which may have been moved or merged, and see that it is a workflow's."""
-        task = self.start.task if self.start else self.handle and task_of(self.handle)
+        task = self.start.task if self.start else None
         if self.handle is not None:
+            task = task_of(self.handle)
             try:
                 job = await job_record(self.handle)
             except JobNotFound:

@@ -61,4 +61,4 @@ class Timers:
     def take_first_sleep(self) -> Handle | None:
         sleeps = (t for t in self._heap if (each := self._handles.get(t.id)) and each.is_sleep)
         timer = min(sleeps, default=None)
-        return timer and self.take(timer.id)
+        return self.take(timer.id) if timer else None

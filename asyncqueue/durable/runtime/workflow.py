@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NoReturn
 
@@ -72,6 +72,7 @@ async def _run(journal: Journal, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     workflow = Workflow(host.app, host.task, journal.run_id, history, replaying=not is_new)
     scheduler, run = workflow.scheduler, Run(workflow, Runner(journal))
     workflow.start(args, kwargs)
+    end: Callable[[], None] | None
     try:
         try:
             suspension = await run.perform()
