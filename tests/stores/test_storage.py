@@ -19,7 +19,7 @@ from tests.support.jobs import HOUR, WAIT, counts, reaches, recorder
 
 pytestmark = pytest.mark.stores(exclude=["memory", "mssql"])
 
-REMEMBERED = ("memos", "memo_ends", "receipts")
+REMEMBERED = ("recent", "recent_ends", "receipts")
 DAMAGE = {
     "deleted": b"",
     "garbled": b"\xff\xfe{not json",
@@ -185,7 +185,9 @@ async def test_store_and_worker_shrink_back_once_retention_has_passed(app, raw, 
     async def leftovers():
         await app.prune()
         # History grows by one entry a minute, whatever the number of jobs, and for a day at most.
-        sizes = {name: size for name, size in raw.sizes().items() if name != "history"}
+        sizes = {
+            name: size for name, size in raw.sizes().items() if name not in ("queue_stats", "stats")
+        }
         # Each cancel is remembered for some minutes, in case it is sent again.
         spare = {name: cancels for name in sizes if name in REMEMBERED}
         return {name: size for name, size in sizes.items() if size > 20 + spare.get(name, 0)}

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from asyncqueue import Limit
-from asyncqueue.stores.contract.journal import Append, Handover, JournalRead
+from asyncqueue.stores.contract.journal import Append, JournalRead, Trim
 from asyncqueue.stores.contract.records import (
     Amendment,
     Failure,
@@ -15,9 +15,17 @@ from asyncqueue.stores.contract.records import (
     TaskStats,
 )
 from asyncqueue.stores.contract.registers import RegisterWrite
-from asyncqueue.stores.sql.verbs import adding, change_log
+from asyncqueue.stores.sql.verbs import change_log, reclaiming
+from asyncqueue.stores.sql.verbs.caller import Caller
 from asyncqueue.values.limits import Limits
 from tests.stores.contract.driver import HOUR, LIVE, Claimer, add, find, job, listed
+
+
+async def as_caller(store, queue, verb, items):
+    """Write as in a caller's transaction, which the memory store has no connection for."""
+    return await store.run(
+        lambda db: getattr(Caller(db, queue, lambda work: work(db)), verb)(items)
+    )
 
 
 async def use_every_verb(store, advance):
@@ -25,6 +33,9 @@ async def use_every_verb(store, advance):
     await _work(store, advance)
     await _keys_and_holds(store, advance)
     await _workflow(store)
+    await _sequences(store)
+    await _long_journals(store)
+    await _handlers_transaction(store)
     await _registers(store, advance)
     await _administer(store, advance)
 
@@ -35,7 +46,7 @@ async def _work(store, advance):
     await store.add("q", [job(str(n), group="g ") for n in range(500)])
     await store.add("q", [job("0"), job("later", delay=10), job("rated", group="h", priority=1)])
     await store.add("q", [job("large", payload=b"1" * 100_000, priority=1)])
-    await store.run(lambda db: adding.add_in(db, "q", [job("in a transaction")], None))
+    await as_caller(store, "q", "add", [job("in a transaction", sequence="s")])
     await store.inspect("q")
     claimer, peer = Claimer(store), Claimer(store, "peer")
     await peer.exchange(presence=LIVE)
@@ -47,10 +58,6 @@ async def _work(store, advance):
     await store.amend("q", [Amendment(*locks[0], "note", 1)])
     await store.find("q", taken[:1], bodies=False, watch=True)
     await store.progress("q", *locks[0], b"1")
-    # Once more as on a store that still serves the code of format 1.
-    await store.run(lambda db: db.execute("DELETE FROM {format} WHERE version > 1"))
-    await store.progress("q", *locks[0], b"2")
-    await store.migrate()
     await claimer.settle(taken[:20], "requeue", offset=1, error=Failure("E", "e"))
     await claimer.settle(taken[20:40], keep=0)
     await claimer.take(30, fills=[Fill("t", 0, "g ", 0, 2)], wanted=["480"])
@@ -71,8 +78,8 @@ async def _work(store, advance):
 async def _keys_and_holds(store, advance):
     claimer, key = Claimer(store, queue="k"), Key("k", debounce=1, throttle=10)
     await add(store, "first", queue="k", key=key, group="g", expires_in=HOUR)
-    await add(store, "absorbed", queue="k", key=key)
-    await store.run(lambda db: adding.add_in(db, "k", [job("joined", key=key)], None))
+    await add(store, "merged", queue="k", key=key, group="g")
+    await as_caller(store, "k", "add", [job("joined", key=key, group="g")])
     await find(store, "joined", queue="k")
     advance(10)
     await claimer.settle(await claimer.take(), "retry", delay=10, hold="group")
@@ -98,11 +105,49 @@ async def _workflow(store):
     await store.read_journal("w", [JournalRead("parent", "t")])
     [copy] = await store.export("w", ["parent"])
     await store.restore("w", [replace(copy, job=replace(copy.job, id="twin"))])
-    await store.hand_over("w", [Handover("parent", "scheduled", 1, copy.job.enqueued_at, b"1")])
+    await store.change("w", "delete", ["parent"])
     await store.add_callbacks("w", [("nobody", b"1")])
     await claimer.exchange()
     await store.acknowledge("w", [ending.id for ending in await store.endings("w")])
     await store.amend("unknown", [])
+
+
+async def _sequences(store):
+    claimer = Claimer(store, queue="s")
+    await add(store, *"abc", queue="s", sequence="s")
+    for reverse in (False, True):
+        await listed(store, "scheduled", queue="s", sequence="s", limit=1, reverse=reverse)
+    await claimer.settle(await claimer.take(), "fail", still_running=True)
+    await store.inspect("s")
+    await store.extend("s", [("a", claimer.tokens["a"])], 2 * HOUR)
+    for names in (None, ["s"]):
+        await store.sequences("s", names=names)
+    await store.change("s", "skip", ["a"], before=2**50)
+    await claimer.exchange(claimer.outcome("a", "fail"))
+    await store.move("s", "elsewhere", ["a"], only="failed", request="r")
+
+
+async def _long_journals(store):
+    await add(store, "long", queue="j")
+    for start in range(0, reclaiming.AT_ONCE + 1000, 500):
+        entries = [Append("long", "t", str(n), b"1") for n in range(start, start + 500)]
+        await store.append("j", entries)
+    await store.append("j", [Trim("long", "t", 1), Append("long", "t", "0", b"1")])
+    await store.append("j", [Trim("long", "empty", None)])
+    await store.change("j", "delete", ["long"])
+    await store.prune("j")
+
+
+async def _handlers_transaction(store):
+    claimer = Claimer(store, queue="t")
+    await add(store, "job", queue="t")
+    await claimer.take()
+    token = claimer.tokens["job"]
+    await store.append("t", [Append("job", "t", "a", b"1", token)])
+    await as_caller(store, "t", "append", [Append("job", "t", "b", b"1", token)])
+    await as_caller(store, "t", "complete", [claimer.outcome("job")])
+    await find(store, "job", queue="t")
+    await claimer.settle(["job"])
 
 
 async def _registers(store, advance):

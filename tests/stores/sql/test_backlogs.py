@@ -7,14 +7,16 @@ import pytest
 
 from asyncqueue import Limit
 from asyncqueue.stores import StoreOptions, load_backend
-from asyncqueue.stores.contract.journal import Append
+from asyncqueue.stores.contract.journal import Append, JournalRead, Trim
 from asyncqueue.stores.contract.records import Failure, Key
 from asyncqueue.stores.contract.store import BATCH, BATCH_BYTES, REPEAT_TIME
 from asyncqueue.stores.sql.dialects.sqlite import SqliteConnection
-from asyncqueue.stores.sql.verbs import adding, change_log, promotion
+from asyncqueue.stores.sql.schema.tables import key_of
+from asyncqueue.stores.sql.verbs import change_log, journal, promotion, reclaiming
 from asyncqueue.values.limits import Limits
-from tests.stores.contract.driver import HOUR, Claimer, add, find, job, listed
+from tests.stores.contract.driver import HOUR, LIVE, Claimer, add, find, job, listed
 from tests.stores.sql.helpers import DATABASES, SERVERS
+from tests.stores.sql.scenario import as_caller
 
 
 @pytest.fixture
@@ -68,15 +70,17 @@ async def test_a_new_group_does_not_wait_behind_groups_that_have_met_their_rate(
 
 
 @pytest.mark.stores(*SERVERS)
-async def test_progress_and_a_new_key_need_no_lock_on_the_queue(store, admin, prefix):
+async def test_progress_and_a_holders_entries_need_no_lock_on_the_queue(store, admin, prefix):
     claimer = Claimer(store)
     await add(store, "job")
     await claimer.take()
     await store.find("q", ["job"], bodies=False, watch=True)
     with contextlib.closing(admin.connect()) as other:
-        other.cursor().execute(f"SELECT 1 FROM {prefix}_queues FOR UPDATE")
+        other.cursor().execute(f"SELECT 1 FROM {prefix}_queuestate FOR UPDATE")
         assert await store.progress("q", "job", claimer.tokens["job"], b"1")
-        assert await store.add("q", [job("keyed", key=Key("k"))]) == [True]
+        token = claimer.tokens["job"]
+        writes = [Append("job", "t", "a", b"1", token), Trim("job", "t", 1, token)]
+        assert await store.append("q", writes) == ["added"] * 2
         assert (await find(store, "job")).progress == b"1"
 
 
@@ -105,28 +109,61 @@ async def test_bookkeeping_goes_once_it_is_of_no_use(backend, monkeypatch):
     store = backend.open()
     claimer, key = Claimer(store), Key("k", throttle=1000)
 
+    its_journal = {"topics": 1, "entries": 1}
+
     async def rows():
-        names = ("keys", "receipts", "holds", "entries", "changes")
+        names = ("sequences", "turns", "receipts", "groups", "topics", "entries", "changes")
         sql = "SELECT " + ", ".join(f"(SELECT COUNT(*) FROM {{{name}}})" for name in names)
         [counts] = await store.run(lambda db: db.fetch(sql))
         return {name: count for name, count in zip(names, counts, strict=True) if count}
 
-    await add(store, "job", "absorbed", key=key, group="g")
-    await store.run(lambda db: adding.add_in(db, "q", [job("joined", key=key)], None))
+    await add(store, "job", "merged", key=key, group="g")
+    await as_caller(store, "q", "add", [job("joined", key=key, group="g")])
     await store.find("q", ["job"], bodies=False, watch=True)
     await store.append("q", [Append("job", "t", "a", b"1")])
     await claimer.settle(await claimer.take(), "retry", delay=10, hold="group")
     await store.change("q", "cancel", ["job"], keep=2 * REPEAT_TIME, request="r")
-    assert await rows() == {"keys": 1, "receipts": 3, "holds": 1, "entries": 1, "changes": 3}
+    assert await rows() == {"sequences": 1, "receipts": 3, "groups": 1, "changes": 4, **its_journal}
 
     backend.advance(REPEAT_TIME + 1)
     await store.prune("q")
     await store.run(change_log.trim)
-    assert await rows() == {"receipts": 1, "entries": 1, "changes": 1}
+    assert await rows() == {"receipts": 1, "changes": 1, **its_journal}
     assert (await find(store, "joined")).id == "job"
-    assert await find(store, "absorbed") is None
+    assert await find(store, "merged") is None
 
     backend.advance(48 * HOUR)
     await store.prune("q")
     await store.prune("q")
     assert await rows() == {"changes": 1}
+
+
+@pytest.mark.stores(*DATABASES)
+@pytest.mark.parametrize("how", ["trim", "delete"])
+async def test_a_long_journal_goes_a_batch_at_a_time(store, monkeypatch, how):
+    for module in (journal, reclaiming):
+        monkeypatch.setattr(module, "AT_ONCE", 100)
+
+    async def stored():
+        [(entries,)] = await store.run(lambda db: db.fetch("SELECT COUNT(*) FROM {entries}"))
+        return entries
+
+    await add(store, "job")
+    await store.append("q", [Append("job", "t", str(n), b"1") for n in range(450)])
+    if how == "trim":
+        await store.append("q", [Trim("job", "t", None)])
+    else:
+        await store.change("q", "delete", ["job"])
+        await add(store, "job")  # on SQLite, with the same row id
+    assert await store.append("q", [Append("job", "t", "7", b"2")]) == ["added"]
+    before = await stored()
+    assert before >= 450
+    assert await store.run(lambda db: reclaiming.reclaim(db, key_of("q")))
+    assert before - await stored() in (99, 100)
+    assert (await Claimer(store).exchange(presence=LIVE)).prunable
+
+    await store.prune("q")
+
+    _, [page] = await store.read_journal("q", [JournalRead("job", "t")])
+    assert ([each.data for each in page.entries], page.total, await stored()) == ([b"2"], 1, 1)
+    assert not (await Claimer(store, "w2").exchange(presence=LIVE)).prunable

@@ -8,7 +8,7 @@ import pytest
 
 from asyncqueue import Limit
 from asyncqueue.stores import StoreOptions, load_backend
-from asyncqueue.stores.contract.journal import Append, Handover, JournalRead
+from asyncqueue.stores.contract.journal import Append, JournalRead
 from asyncqueue.stores.contract.records import Amendment, Fill, Key, Suspension
 from asyncqueue.stores.contract.registers import RegisterWrite
 from asyncqueue.stores.sql.dialects.sqlite import SqliteConnection
@@ -87,7 +87,7 @@ async def fill(store, name, size):
 
 
 async def fill_features(store, ids):
-    """Keys, absorbed jobs, journals, suspended jobs, holds, endings and registers."""
+    """Keys, sequences, merged jobs, journals, suspended jobs, holds, endings and registers."""
     claimer = Claimer(store, "".join(filter(str.isalnum, ids[0])), queue="f")
     for copy in "ab":
         await store.add("f", [job(f"{copy} {id}", key=Key(id), group=id, priority=1) for id in ids])
@@ -96,6 +96,8 @@ async def fill_features(store, ids):
     await claimer.settle(taken[:100], "suspend", suspension=Suspension({"t": 2}, None, b"1"))
     await claimer.settle(taken[100:], "retry", delay=HOUR, hold="group")
     await store.add("f", [job(id, expires_in=HOUR, callback=b"1", group="long") for id in ids])
+    await store.add("f", [job(f"in line {id}", sequence="long", delay=HOUR) for id in ids])
+    await store.add("f", [job(f"alone {id}", sequence=id, delay=HOUR) for id in ids])
     await store.add("f", [job("long history", delay=HOUR)])
     await store.append("f", [Append("long history", "t", id, b"1") for id in ids])
     await store.add_callbacks("f", [(f"nobody {id}", b"1") for id in ids])
@@ -133,8 +135,21 @@ def feature_verbs(store, name):
 
     async def move():
         [copy] = await store.export("f", ids)
-        handover = Handover(ids[0], "completed", 2, copy.job.enqueued_at, b"1")
-        assert await store.hand_over("f", [handover]) == await store.restore("f", [copy]) == [True]
+        await store.change("f", "delete", ids)
+        assert await store.restore("f", [copy]) == [True]
+        await add(store, f"{ids[0]} moves", queue="f", delay=HOUR)
+        assert await store.move("f", "q", [f"{ids[0]} moves"], only="scheduled") == ["moved"]
+
+    async def sequence():
+        first, second = pair = [f"{ids[0]} {turn}" for turn in "12"]
+        await add(store, *pair, queue="f", sequence=ids[0], priority=3)
+        await add(store, f"{ids[0]} last", queue="f", sequence="long")
+        await claimer.settle(await claimer.take(), "fail")
+        assert len(await store.sequences("f")) == await store.change("f", "skip", [first]) == 1
+        assert await claimer.take() == [second]
+        await store.change("f", "cancel", [second, f"{ids[0]} last"])
+        await claimer.exchange(claimer.outcome(second))
+        await store.scan("f", "scheduled", sequence="long", limit=5)
 
     return {
         "add with a key": keyed,
@@ -144,6 +159,7 @@ def feature_verbs(store, name):
         "journal": journal,
         "fill and end": fill_and_end,
         "move": move,
+        "sequence": sequence,
         "delete once": lambda: store.change("f", "delete", ids, request=f"r{name}{next(numbers)}"),
         "swap": lambda: store.swap("r", ids[0], RegisterWrite("", "a", b"1", HOUR)),
         "prune features": lambda: store.prune("f"),
@@ -309,7 +325,7 @@ async def test_no_plan_on_sqlite_depends_on_statistics(monkeypatch):
             text: sorted(
                 step
                 for *_, step in db.raw.execute(explain + text, args)
-                if re.match(r"(SCAN|SEARCH) (TABLE )?asyncqueue_(?!format|layout)", step)
+                if re.match(r"(SCAN|SEARCH) (TABLE )?asyncqueue_(?!format)", step)
             )
             for text, args in sent.items()
         }
@@ -333,4 +349,4 @@ async def test_no_plan_on_sqlite_depends_on_statistics(monkeypatch):
         misled = await store.run(searches)
         # A task's history may be read with or without skipping, but only ever from one queue's day.
         changed = {text for text, steps in misled.items() if steps != plans[text]}
-        assert {text: misled[text] for text in changed if "tallies" not in text} == {}
+        assert {text: misled[text] for text in changed if "_stats" not in text} == {}

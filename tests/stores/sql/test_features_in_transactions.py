@@ -1,4 +1,4 @@
-"""Keys, followers and freed ids, for jobs that are added in a caller's transaction."""
+"""Keys, callbacks and freed ids, for jobs that are added in a caller's transaction."""
 
 import asyncio
 import contextlib
@@ -56,7 +56,7 @@ async def test_concurrent_enqueues_of_new_keys_agree_on_one_job_each(store):
 
 
 @pytest.mark.parametrize("how", ["async session", "sync driver"])
-async def test_an_outlived_id_is_free_and_a_taken_one_is_followed(store, admin, how):
+async def test_an_outlived_id_is_free_and_a_taken_one_gets_the_callback(store, admin, how):
     claimer = Claimer(store)
     await add(store, "outlived", "kept", meta=b"1")
     await claimer.take(2)

@@ -85,7 +85,9 @@ async def test_every_statement_of_the_verbs_parses_as_t_sql(recorded):
 
 
 async def test_the_schema_and_the_sessions_own_statements_parse_as_t_sql():
-    sent = [Statement(text) for text in migrations.statements(DIALECT)]
+    sent = [Statement(text) for since in (0, 1) for text in migrations.statements(DIALECT, since)]
+    # The parser doesn't know EXEC with arguments.
+    sent = [each for each in sent if not each.text.startswith("EXEC sp_rename")]
 
     class Recorder(mssql.SqlServerConnection):
         async def _send(self, statement):
@@ -99,6 +101,7 @@ async def test_the_schema_and_the_sessions_own_statements_parse_as_t_sql():
     await DIALECT.lock_schema(link)
     await DIALECT.limit_lock_wait(link)
     await DIALECT.diagnose(link)
+    await DIALECT.is_transaction_open(link, 1)
     await link.fetch(DIALECT.whereabouts)
     await link.commit()
     await link.close()

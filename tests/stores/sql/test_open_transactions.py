@@ -86,7 +86,7 @@ async def test_a_duplicate_in_an_open_transaction_does_not_stall_pruning(store, 
     add_in = (await store.prepare_sync(tx)).add
     tx.cursor().execute(f"SELECT * FROM {prefix}_jobs")  # its snapshot has no jobs
     await add(store, "a", "b", "c")
-    assert add_in("q", [job("a", meta=b"1")]) == [False]
+    assert await asyncio.to_thread(add_in, "q", [job("a", meta=b"1")]) == [False]
     claimer = Claimer(store)
     await claimer.settle(await claimer.take(2), keep=0)
     assert await store.prune("q") == 1

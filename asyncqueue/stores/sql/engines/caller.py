@@ -1,4 +1,4 @@
-"""A caller's own connection, used to add jobs inside the caller's transaction.
+"""A caller's own connection, used to write inside the caller's transaction.
 
 Connections are recognised by the package of their class, so that none has to be imported. The
 driver's errors pass through untouched: the caller's code for retrying a transaction knows them.
@@ -98,7 +98,7 @@ class _Alchemy(CallerConnection):
         self._connection = connection
 
     async def _send(self, statement: Statement, *, fetch: bool) -> tuple[Sequence[Any], int]:
-        args = list(statement.args) if statement.many else tuple(statement.args)
+        args = [*map(tuple, statement.args)] if statement.many else tuple(statement.args)
         result = await _ready(self._connection.exec_driver_sql(statement.text, args))
         return (result.fetchall(), 0) if fetch else ((), result.rowcount)
 
@@ -129,7 +129,7 @@ def _check_database(name: str, dialect: Dialect) -> None:
     if database != dialect.title:
         raise ConfigurationError(
             f"tx= is a connection to {database}, but the app's store is {dialect.title}; "
-            "a job can join only a transaction on the database that holds the queue"
+            "pass a transaction on the database that holds the queue"
         )
 
 
