@@ -7,13 +7,12 @@ from collections.abc import Awaitable, Callable
 from time import monotonic
 
 from asyncqueue.errors import StoreUnavailable
-from asyncqueue.stores.contract.store import Listener, Store
+from asyncqueue.stores.contract.store import FORMAT, Listener, Store
 from asyncqueue.stores.sql.dialects.base import RowLocked, T, Work
 from asyncqueue.stores.sql.engines.base import Engine, MissingSchema, Mode
 from asyncqueue.stores.sql.notifications.subscribers import Subscribers
 from asyncqueue.stores.sql.schema import migrations
 from asyncqueue.stores.sql.schema.tables import key_of
-from asyncqueue.stores.sql.schema.version import FORMAT
 from asyncqueue.values.backoff import backoff
 
 SHORT_WAIT, LONG_WAIT = 1, 6

@@ -36,6 +36,7 @@ from asyncqueue.stores.contract.records import (
 from asyncqueue.stores.contract.registers import Register, RegisterWrite
 from asyncqueue.stores.contract.store import (
     BATCH,
+    FORMAT,
     Action,
     Backend,
     BlockingWrites,
@@ -51,7 +52,6 @@ from asyncqueue.stores.sql.runner import LONG_WAIT, SHORT_WAIT, Runner
 from asyncqueue.stores.sql.schema import migrations
 from asyncqueue.stores.sql.schema.rows import Watch
 from asyncqueue.stores.sql.schema.tables import key_of
-from asyncqueue.stores.sql.schema.version import FORMAT
 from asyncqueue.stores.sql.verbs import (
     adding,
     appending,
@@ -151,14 +151,16 @@ class SqlStore(Runner):
         patience = 0 if fail_fast else LONG_WAIT if len(jobs) > adding.CROWD else SHORT_WAIT
 
         def attempt(again: bool) -> Awaitable[list[Added]]:
-            work = partial(adding.add, queue=queue, jobs=jobs, again=again or fail_fast)
-            return self.run(work, "nowait")
+            return self._add_once(queue, jobs, again=again or fail_fast)
 
         try:
             return await self._outwait(attempt, patience)
         except RowLocked:
             self._fail_fast_until = monotonic() + FAIL_FAST_TIME
             raise
+
+    async def _add_once(self, queue: str, jobs: Sequence[NewJob], *, again: bool) -> list[Added]:
+        return await self.run(partial(adding.add, queue=queue, jobs=jobs, again=again), "nowait")
 
     # Callers' transactions
 
@@ -205,16 +207,8 @@ class SqlStore(Runner):
         await validate(db)
 
         async def aside(work: Work[T]) -> T:
-            answers = []
-
-            async def keep_answer(db: Connection) -> None:
-                answers.append(await work(db))
-
-            if type(self._backend).run_aside is SqlBackend.run_aside:
-                answers.append(await wait(self._aside(work)))
-            else:
-                await self._backend.run_aside(db, keep_answer, self.run)
-            return answers[-1]
+            answer: T = await self._backend.run_aside(db, work, lambda w: wait(self._aside(w)))
+            return answer
 
         return Caller(db, queue, aside)
 

@@ -118,7 +118,6 @@ class Dialect(ABC):
         deleting, word, index = place.groups()
         if deleting:
             return deleting + self.table_to_delete_from(word, index)
-        word = "queuestate" if word == "queues" else word
         return self.now if word == "now" else self.table(word, index)
 
     def value(self, value: Any, args: list[Any]) -> str:

@@ -404,7 +404,6 @@ CHANGES = Table(
 # The highest version is the store's format. Until the migration to it is complete, `stage` and
 # `reached` say how far that has come.
 FORMAT = Table("format", {"version": "int", "stage": "word", "reached": "int"}, ("version",))
-LAYOUT = FORMAT
 
 TABLES = (
     *(FORMAT, JOBS, QUEUES, LANES, GROUPS, WORKERS, SCHEDULES, SEQUENCES, TURNS, REVOKED),

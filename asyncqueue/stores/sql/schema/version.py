@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from asyncqueue.errors import IncompatibleStore
-
-FORMAT = 3
+from asyncqueue.stores.contract.store import FORMAT
 
 
 def refuse_newer(version: int | None) -> None:

@@ -14,7 +14,6 @@ from asyncqueue.stores.sql.dialects.base import Connection, T, Work
 from asyncqueue.stores.sql.schema.rows import FIRST_NEW, FIRST_STAGED, VERSION
 from asyncqueue.stores.sql.schema.version import refuse_newer
 from asyncqueue.stores.sql.verbs import admission, outbox, sequences, staged
-from asyncqueue.stores.sql.verbs.admission import ADMIT as ADMIT
 from asyncqueue.stores.sql.verbs.locked_queue import LockedQueue
 
 OPENING = f"{{now}}, {VERSION}, ({FIRST_NEW}), ({FIRST_STAGED})"

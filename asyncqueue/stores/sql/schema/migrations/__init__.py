@@ -13,12 +13,13 @@ from time import monotonic
 
 from asyncqueue.errors import ConfigurationError, IncompatibleStore
 from asyncqueue.logs import log
+from asyncqueue.stores.contract.store import FORMAT
 from asyncqueue.stores.sql.dialects.base import Connection, Dialect, Statement
 from asyncqueue.stores.sql.schema import tables
 from asyncqueue.stores.sql.schema.encoding import blob
 from asyncqueue.stores.sql.schema.migrations import converting, reshaping
 from asyncqueue.stores.sql.schema.rows import VERSION
-from asyncqueue.stores.sql.schema.version import FORMAT, refuse_newer
+from asyncqueue.stores.sql.schema.version import refuse_newer
 
 LOG_INTERVAL = 2
 """Seconds between reports of progress."""
@@ -50,11 +51,8 @@ async def _read_progress(db: Connection) -> _Progress:
     return _Progress(version, *row)
 
 
-async def is_current(db: Connection, *, required: bool = False) -> bool:
-    progress = await _read_progress(db)
-    if required and not progress.is_complete:
-        _require_tables(progress)
-    return progress.is_complete
+async def is_current(db: Connection) -> bool:
+    return (await _read_progress(db)).is_complete
 
 
 def _require_tables(progress: _Progress) -> None:
@@ -135,10 +133,6 @@ async def on_first_use(db: Connection, *, may_change_tables: bool) -> None:
     migration = Migration(forced=False, may_change_tables=may_change_tables)
     while not await migration.advance(db):
         pass
-
-
-async def advance(db: Connection) -> bool:
-    return await Migration(forced=False, may_change_tables=True).advance(db)
 
 
 async def _refuse_beside_workers(db: Connection, version: int) -> None:
