@@ -14,7 +14,7 @@ from asyncqueue.errors import ConfigurationError
 _LEVELS = ("OFF", "NORMAL", "FULL", "EXTRA")
 _FOR_OTHER_CLIENTS = {
     *("timeout", "busy_timeout", "check_same_thread", "isolation_level", "detect_types"),
-    *("cached_statements", "cache", "foreign_keys", "connection_limit"),
+    *("cached_statements", "cache", "foreign_keys", "connection_limit", "procedures"),
 }
 """These tune the application's own connections, and say nothing about the file."""
 _AS_WE_DO = {("mode", "rwc"), ("journal_mode", "wal")}
