@@ -13,12 +13,14 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from time import monotonic
 from typing import Any, Literal
 
 from asyncqueue.errors import StoreUnavailable
 from asyncqueue.stores.contract.records import NewJob
 from asyncqueue.stores.redis import scripts
+from asyncqueue.stores.redis.connection import doctor
 from asyncqueue.stores.redis.connection.errors import FeaturesChanged
 from asyncqueue.stores.redis.connection.pipeline import Argument
 from asyncqueue.stores.redis.connection.router import Purpose
@@ -74,6 +76,7 @@ class Catalog:
         self._runner = runner
         self._open_queues: dict[str, OpenQueue] = {}
         self._registers_listed_until: dict[str, float] = {}
+        self._may_write = runner.allows_eviction
 
     def known(self, queue: str) -> OpenQueue | None:
         return self._open_queues.get(queue)
@@ -131,6 +134,10 @@ class Catalog:
 
     async def _open(self, queue: str, needs: Collection[Feature]) -> OpenQueue:
         await self._runner.check_rights(queue)
+        if not self._may_write:
+            ask = partial(self._runner.router.call, self._runner.stem(queue))
+            await doctor.refuse_eviction(ask, self._runner.description)
+            self._may_write = True
         is_listed = await self._list(queue, *_lists_for(needs))
         # An outbox that no list names might never be read, so a first callback must wait for that.
         allowed = [feature for feature in needs if is_listed or feature != "callbacks"]
@@ -153,7 +160,7 @@ class Catalog:
     async def _list(self, name: str, *lists: str) -> bool:
         """Add a name to some of the store's lists, and say whether that worked. They are on a slot
         of their own, and if its node is down, the queues on other nodes must go on."""
-        listing = self._runner.script("store/list", None, (name, *lists))
+        listing = partial(self._runner.script, "store/list", None, (name, *lists))
         return bool(await self._runner.router.attempt(listing))
 
 

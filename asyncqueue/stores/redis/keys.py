@@ -7,8 +7,6 @@ from urllib.parse import quote
 
 from redis.crc import key_slot
 
-FORMAT = 3
-"""The layout of the keys; see docs/internals/redis.md."""
 SLOTS = 16384
 
 

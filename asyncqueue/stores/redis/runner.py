@@ -36,6 +36,7 @@ class Runner:
         self.router = Router(endpoint)
         self.description = endpoint.description
         self.prefix = options.prefix
+        self.allows_eviction = endpoint.allows_eviction
         self.may_migrate = options.migrate
         self.durable: Purpose = "replicated" if options.replicas else "main"
         """The purpose of a write that its caller will take for stored."""
@@ -98,7 +99,7 @@ class Runner:
                 await self._await_replicas(pipeline)
             return reply
 
-        return await self.router.use(stem, purpose, talk)
+        return await self.router.use(keys.slot(stem), purpose, talk)
 
     async def read_all(
         self, verb: str, queue: str, options: Command, ids: Sequence[Argument]
@@ -126,7 +127,7 @@ class Runner:
         async with self._format_lock:
             if not self._has_checked_format:
                 try:
-                    await self.router.attempt(self.send("store/format", None))
+                    await self.router.attempt(lambda: self.send("store/format", None))
                 except EarlierFormat:
                     await self._migrate(self, None)
                 self._has_checked_format = True

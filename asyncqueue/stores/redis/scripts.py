@@ -24,7 +24,6 @@ from typing import NamedTuple
 from asyncqueue.stores.contract import store as contract
 from asyncqueue.stores.contract.records import Failure
 from asyncqueue.stores.redis.encoding import pack_failure
-from asyncqueue.stores.redis.keys import FORMAT
 
 _COMMENT = re.compile(r"^ *--.*\n", re.MULTILINE)
 _DEFINITION = re.compile(
@@ -104,7 +103,7 @@ class _Linker:
         self._build = build
         self._constants: dict[str, str | Failure] = {
             "FEATURES": build.features or "",
-            "FORMAT": str(FORMAT),
+            "FORMAT": str(contract.FORMAT),
             "DAMAGED_MOVE": _DAMAGED_MOVE,
         }
         self._linked: dict[str, str] = {}

@@ -52,6 +52,15 @@ async def test_the_wrong_scheme_is_named(redis_cluster, redis, connect, prefix):
         await connect(f"redis+cluster://{redis.address}").enqueue("echo")
 
 
+async def test_every_primary_is_examined(connect):
+    with RedisCluster(appendonly="yes") as cluster:
+        for node in cluster.nodes:
+            node.command("CONFIG", "SET", "appendfsync", "no")
+            findings = await connect(cluster.url).diagnose()
+            assert [each.check for each in findings if each.level != "ok"] == ["persistence"]
+            node.command("CONFIG", "SET", "appendfsync", "everysec")
+
+
 async def test_work_goes_on_through_resharding(connect, prefix):
     with RedisCluster() as cluster:
         app, queues = connect(cluster.url, store_timeout=WAIT), spread(cluster, prefix)

@@ -125,7 +125,8 @@ async def test_the_documented_rights_are_enough_and_each_is_used(redis, connect,
 
     with redis.client() as client:
         refused = {entry["object"] for entry in client.acl_log(100)}
-    assert refused <= {"client|setinfo"}  # redis-py tells the server its version, if it may
+    # Where they may, redis-py tells the server its version, and `diagnose` reads appendfsync.
+    assert refused <= {"client|setinfo", "config|get"}
     assert logs("rights") == logs("denied") == []
     used = {name.removeprefix("cmdstat_") for name in redis.info("commandstats")}
     scripted = {command.lower() for command in scripts.key_commands()}

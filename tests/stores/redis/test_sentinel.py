@@ -128,3 +128,9 @@ async def test_leaving_an_app_in_a_cancelled_scope_closes_every_connection(group
             await anyio.sleep_forever()
 
     await eventually(lambda: asyncio.all_tasks() - before, set())
+
+
+async def test_a_replica_that_enqueues_do_not_wait_for_gets_a_warning(redis, replica, connect):
+    for replicas, warnings in [(0, ["replication"]), (1, [])]:
+        findings = await connect(redis.url, replicas=replicas).diagnose()
+        assert [each.check for each in findings if each.level != "ok"] == warnings

@@ -7,7 +7,14 @@ import threading
 import pytest
 from redis import ResponseError
 
-from asyncqueue import IncompatibleStore, StoreError, StoreFull, Worker, current_job
+from asyncqueue import (
+    ConfigurationError,
+    IncompatibleStore,
+    StoreError,
+    StoreFull,
+    Worker,
+    current_job,
+)
 from asyncqueue.api.app import state_of
 from tests.support import RedisServer, eventually
 from tests.support.faults import (
@@ -195,6 +202,7 @@ async def test_a_full_redis_refuses_jobs_whole_and_is_drained(redis, connect):
 
 RISKS = {
     "eviction": ({"appendonly": "yes", "maxmemory_policy": "allkeys-lru"}, "deletes whole queues"),
+    "no sync": ({"appendonly": "yes", "appendfsync": "no"}, "a power failure loses many jobs"),
     "no persistence": ({}, "a restart loses every job"),
     "snapshots": ({"save": "3600 1"}, "a crash loses the jobs since the last one"),
     "no config": ({"user": "-config allchannels"}, "CONFIG is denied"),
@@ -214,6 +222,17 @@ async def test_a_risky_server_gets_a_warning_and_work_goes_on(connect, logs, con
             lines = await eventually(lambda: logs(warning))
             await wakes_promptly(app)
     assert {line["log_level"] for line in lines} == {"warning"}
+
+
+async def test_a_server_that_would_delete_jobs_is_refused_unless_the_url_allows_it(connect):
+    with RedisServer(maxmemory="1gb", maxmemory_policy="allkeys-lru") as redis:
+        app = connect(redis.url)
+        task, _ = echo(app)
+        for action in [task.enqueue, Worker(app).start]:
+            with pytest.raises(ConfigurationError, match=r"noeviction, or add \?eviction=allow"):
+                await action()
+        assert redis.command("DBSIZE") == 0
+        assert (await connect(f"{redis.url}?eviction=allow").enqueue("echo")).created
 
 
 async def test_a_sound_server_gets_no_warning(redis, connect):

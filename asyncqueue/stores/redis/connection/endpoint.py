@@ -69,6 +69,8 @@ class Endpoint:
     timeout: float = _TIMEOUT
     """Seconds for a connection or a reply."""
     remap: Callable[[Address], Address] | None = None
+    allows_eviction: bool = False
+    """Whether to use a server that deletes keys when it is full."""
 
     @property
     def description(self) -> str:
@@ -138,6 +140,9 @@ def _parse(scheme: str, credentials: str, location: str) -> Endpoint:
     timeout = options.pop("socket_timeout", str(_TIMEOUT))
     if not re.fullmatch(r"[0-9]*\.?[0-9]+", timeout) or not float(timeout):
         raise ValueError("socket_timeout must be a positive number of seconds")
+    eviction = options.pop("eviction", "refuse")
+    if eviction not in ("allow", "refuse"):
+        raise ValueError("eviction must be allow or refuse")
     sentinels = {key: options.pop(f"sentinel_{key}", None) for key in ("username", "password")}
     tls = base == "rediss"
     known = (_SETTINGS - {"credential_provider"}) | (_TLS_SETTINGS if tls else set())
@@ -162,6 +167,7 @@ def _parse(scheme: str, credentials: str, location: str) -> Endpoint:
         sentinel_dialer=Dialer(tls=tls, settings={**secure, **sentinels}),
         service=unquote(service),
         timeout=float(timeout),
+        allows_eviction=eviction == "allow",
     )
 
 

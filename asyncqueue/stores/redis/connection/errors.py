@@ -15,8 +15,8 @@ from asyncqueue.errors import (
     StoreFull,
     StoreUnavailable,
 )
+from asyncqueue.stores.contract.store import FORMAT
 from asyncqueue.stores.redis.connection.endpoint import Address, Endpoint, show
-from asyncqueue.stores.redis.keys import FORMAT
 
 _PASSING = ("BUSY ", "LOADING", "MISCONF", "NOREPLICAS", "MASTERDOWN", "CLUSTERDOWN", "UNBLOCKED")
 _PASSING_KINDS = (exceptions.AskError, exceptions.TryAgainError, exceptions.ClusterDownError)

@@ -42,23 +42,30 @@ class Router:
         )
 
     async def call(self, key: bytes, command: Command) -> Any:
-        return await self.use(key, "main", lambda pipeline: pipeline.call(command))
+        return await self.call_slot(keys.slot(key), command)
 
-    async def attempt(self, request: Awaitable[T]) -> T | None:
-        """Await a request that must not hold up a cluster's other nodes. None if it failed."""
+    async def call_slot(self, slot: int, command: Command) -> Any:
+        return await self.use(slot, "main", lambda pipeline: pipeline.call(command))
+
+    def other_servers(self, slot: int) -> list[int]:
+        """A slot of each known server but the one that holds this slot."""
+        known = self._topology.known
+        return [each for each in self._topology.slots() if known(each) != known(slot)]
+
+    async def attempt(self, request: Callable[[], Awaitable[T]]) -> T | None:
+        """Make a request that must not hold up a cluster's other nodes. None if it failed."""
         if self._endpoint.mode != "cluster":
-            return await request
+            return await request()
         try:
             async with asyncio.timeout(_ASIDE_TIME):
-                return await request
+                return await request()
         except (StoreUnavailable, TimeoutError):
             return None
 
     async def use(
-        self, key: bytes, purpose: Purpose, talk: Callable[[Pipeline], Awaitable[Any]]
+        self, slot: int, purpose: Purpose, talk: Callable[[Pipeline], Awaitable[Any]]
     ) -> Any:
         """Run `talk` on the right connection. Whatever goes wrong is one of our own errors."""
-        slot = keys.slot(key)
         for _ in range(_REDIRECTS):
             address = self._topology.known(slot) or await self._locate(slot)
             pipeline = self._pipelines.get((address, purpose))

@@ -35,6 +35,10 @@ class Topology:
     async def discover(self) -> None:
         """Find out what `known` should answer."""
 
+    def slots(self) -> list[int]:
+        """A slot for each server that is known to hold any."""
+        return [0]
+
     def doubt(self, address: Address) -> None:
         """This server failed, or said that it isn't the one."""
 
@@ -180,6 +184,9 @@ class ClusterTopology(Topology):
             self._nodes.update(addresses)
         if not ranges:
             raise StoreUnavailable(f"the Redis Cluster at {show(asked)} has no slots assigned")
+
+    def slots(self) -> list[int]:
+        return list({owner: slot for slot, owner in enumerate(self._owners) if owner}.values())
 
     def doubt(self, address: Address) -> None:
         self._owners = [None if owner == address else owner for owner in self._owners]

@@ -2,14 +2,15 @@
 -- Reads the sequences that are named, or else the blocked ones.
 --
 -- In:  the most blocked ones to read; or empty, and then names
--- Out: for each that has jobs: {name, the job with the turn, whether that has failed, how many wait}
+-- Out: for each that has jobs: {name, its first job, whether that has failed, how many follow}
 
 local NO_TASK_OR_GROUP = '\0\0'
 
 local lines = {}
 for at = 2, #ARGV do lines[at - 1] = NO_TASK_OR_GROUP .. ARGV[at] end
 if ARGV[1] ~= '' then
-  for _, id in ipairs(redis.call('ZRANGEBYSCORE', K.blocked, '-inf', '+inf', 'LIMIT', '0', ARGV[1])) do
+  local blocked = redis.call('ZRANGEBYSCORE', K.blocked, '-inf', '+inf', 'LIMIT', '0', ARGV[1])
+  for _, id in ipairs(blocked) do
     local place = Lines.place_of(Records.placeholder(id))
     lines[#lines + 1] = place and place.line
   end

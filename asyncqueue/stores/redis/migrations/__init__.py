@@ -19,7 +19,7 @@ from typing import Any
 
 from asyncqueue.errors import IncompatibleStore
 from asyncqueue.logs import log
-from asyncqueue.stores.redis.keys import FORMAT
+from asyncqueue.stores.contract.store import FORMAT
 from asyncqueue.stores.redis.migrations.moves import deliver_half_done_moves
 from asyncqueue.stores.redis.runner import Runner
 

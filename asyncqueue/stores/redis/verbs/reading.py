@@ -9,6 +9,7 @@ from asyncqueue.errors import ConfigurationError
 from asyncqueue.stores.contract.records import StoredJob
 from asyncqueue.stores.contract.store import BATCH
 from asyncqueue.stores.redis import decoding
+from asyncqueue.stores.redis.connection.pipeline import Command
 from asyncqueue.stores.redis.decoding import Found
 from asyncqueue.stores.redis.verbs.base import Verbs
 from asyncqueue.values import checks
@@ -128,7 +129,7 @@ class ReadingVerbs(Verbs):
         start, end = (high, low) if reverse else (low, high)
         if after and after.member.startswith(line + b"\0"):
             start = b"(" + after.member
-        options = ("BYLEX", *["REV"] * reverse, "LIMIT", 0, count)
+        options: Command = ("BYLEX", *["REV"] * reverse, "LIMIT", 0, count)
         found = await self._runner.command("ZRANGE", queue, "lines", start, end, *options)
         return list(map(_Entry, found))
 

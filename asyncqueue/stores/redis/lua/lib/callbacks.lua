@@ -8,7 +8,7 @@ local function how_it_ended(job)
   return job.state == State.FAILED and 'failed' or 'cancelled', Errors.latest(job.id)
 end
 
--- Posts an ending for each callback of these jobs. They have finished, unless `gone` says otherwise.
+-- Posts an ending for each callback of these jobs. They have finished, or else are `gone`.
 function Callbacks.notify(jobs, gone)
   local endings = {}
   for _, job in ipairs(jobs) do

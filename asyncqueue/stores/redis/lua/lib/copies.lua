@@ -19,6 +19,7 @@ end
 local function join_line(job, copy)
   local place = Lines.unpack(copy.place)
   job.place, place.position = place, ''
+  Features.add('lines')
   if State.is_final(job.state) and (place.is_key or not copy.is_first) then
     Lines.save_place(job)
   elseif not place.is_key then

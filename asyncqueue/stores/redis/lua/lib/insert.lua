@@ -71,7 +71,7 @@ local function share(id, job)
   if USES.callbacks and job.callback then Callbacks.add(id, job.callback) end
 end
 
--- Answers for a job whose id is in use, as Insert.jobs does. Returns nil if the id is free after all.
+-- Answers for a job whose id is in use, as Insert.jobs does. Returns nil if it has freed the id.
 local function answer_for_used_id(job)
   local existing = Records.load(job.id)
   if not existing then return 0 end

@@ -1,7 +1,7 @@
 -- Journals. All of a queue's share the same few keys, since a script must be given its keys.
 -- A job's details have its journal's number and the order of its latest entry.
 --
---   K.topics     path -> total NUL last_at NUL; and once it is trimmed, first NUL offset NUL swept NUL
+--   K.topics     path -> total NUL last_at NUL; once trimmed, also first NUL offset NUL swept NUL
 --   K.entries    path NUL index -> time, a space and the order unless that is 0; NUL id NUL data
 --   K.entry_ids  path NUL id NUL index, all with score 0; a trimmed topic also has path NUL NUL
 --   K.discarded  the numbers of journals whose jobs are gone, and the paths of trimmed topics
@@ -91,7 +91,11 @@ end
 function Journal.close(journal)
   if not journal.has_changed then return end
   for _, topic in pairs(journal.topics) do
-    if topic.was_just_trimmed then reclaim(topic) elseif topic.has_changed then save_topic(topic) end
+    if topic.was_just_trimmed then
+      reclaim(topic)
+    elseif topic.has_changed then
+      save_topic(topic)
+    end
   end
   if Details.set(journal.job, Flag.JOURNAL, journal.number .. ' ' .. Util.text(journal.order)) then
     Records.save({journal.job})
@@ -103,7 +107,8 @@ local function has_entry(topic, id)
   local name = topic.path .. '\0' .. id
   local member = Index.under(K.entry_ids, name, '1')[1]
   if not member then return false end
-  if tonumber(string.sub(member, #name + 2)) >= topic.first + topic.offset then return true end
+  local index = tonumber(string.sub(member, #name + 2)) or -1
+  if index >= topic.first + topic.offset then return true end
   redis.call('ZREM', K.entry_ids, member)
   return false
 end

@@ -33,9 +33,9 @@ end
 
 -- Cancels a job that is in no index. Whoever waited for it waits for its successor instead.
 function Keys.supersede(job, successor_id, keep)
-  local callbacks = Details.get(job, Flag.CALLBACKS)
-  local successor = callbacks and Records.load(successor_id)
-  if successor and not State.is_final(successor.state) then
+  local successor = Records.load(successor_id)
+  if successor then
+    local callbacks = Details.get(job, Flag.CALLBACKS) or ''
     Details.drop(job, Flag.CALLBACKS)
     for _, callback in ipairs(Util.split(callbacks)) do Callbacks.attach(successor, callback) end
     Details.share(successor, Details.get(job, Flag.OWNER))

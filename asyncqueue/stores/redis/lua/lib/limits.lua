@@ -16,7 +16,7 @@ local function limit_of(concurrency, starts, period)
 end
 
 -- Returns the limits of the `queue` and of each `group`; `stopped_until`, the end of a timed pause
--- or a hold on the whole queue; whether `some_group_held`; and `rescan`, for which see rotation.lua.
+-- or a hold on the whole queue; whether `some_group_held`; and `rescan` (see rotation.lua).
 function Limits.settings()
   if queue.limits then return queue.limits end
   local declared, override, rescan, paused_until, held_until, last_hold_ends = unpack(redis.call(

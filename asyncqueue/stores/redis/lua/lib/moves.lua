@@ -45,7 +45,8 @@ end
 function Moves.copy(job, keep_until, expires_at)
   local id, flags, pass_over = job.id, job.flags, job.pass_over
   job.flags, job.pass_over = '', ''
-  local copy = {id = id, record = Records.pack(job), keep_until = keep_until, expires_at = expires_at}
+  local copy = {id = id, record = Records.pack(job)}
+  copy.keep_until, copy.expires_at = keep_until, expires_at
   job.flags, job.pass_over = flags, pass_over
 
   local size = #copy.record

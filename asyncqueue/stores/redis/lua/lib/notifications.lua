@@ -37,7 +37,8 @@ function Notifications.changed(jobs, ended)
   for i = 1, #jobs do
     local job = jobs[i]
     if job.flags ~= '' then
-      if string.find(job.flags, ended and EITHER_WATCH or Flag.WATCHED) then ids[#ids + 1] = job.id end
+      local is_watched = string.find(job.flags, ended and EITHER_WATCH or Flag.WATCHED)
+      if is_watched then ids[#ids + 1] = job.id end
       if ended then job.flags = string.gsub(job.flags, EITHER_WATCH, '') end
     end
   end

@@ -44,7 +44,9 @@ function Reading.pages(list)
   for at = 1, #list, 3 do
     local id, name, start = list[at], list[at + 1], tonumber(list[at + 2])
     local record = not journals[id] and redis.call('HGET', K.jobs, id)
-    if record then journals[id] = Journal.open(Records.parse(id, record) or Records.placeholder(id)) end
+    if record then
+      journals[id] = Journal.open(Records.parse(id, record) or Records.placeholder(id))
+    end
     local journal, page = journals[id], {0, 0, false, {}}
     if journal then
       local topic, entries = Journal.topic(journal, name), {}

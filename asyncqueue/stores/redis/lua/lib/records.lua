@@ -2,7 +2,7 @@
 --
 --   state+flags attempts position ready_at started_at since extra note lane | body
 --
--- The body is enqueued_at, task, meta and payload. An empty ready_at stands for the time of enqueue.
+-- The body is enqueued_at, task, meta and payload. An empty ready_at stands for enqueued_at.
 -- `since` is when the job entered its state; if it is empty, that was its start or its enqueue.
 -- What `extra` holds depends on the state:
 --

@@ -3,8 +3,8 @@
 -- meets anything out of the ordinary. The part `later` allows a delay, and `keyed` a key too.
 --
 -- In:  id, lane, the body from the task on; delay; the job's place under its key
--- Out: 1 if it added the job and could signal, or else as add.lua. Redis is slow to reply with a
---      table.
+-- Out: 1 if it added the job and could wake a worker, or else as add.lua. Redis is slow to reply
+--      with a table.
 --
 -- It makes an enqueue cost Redis a third fewer instructions than add.lua does.
 
@@ -23,9 +23,8 @@ if WITH.keyed then
   local first = Index.under(K.lines, place.line, '1')[1]
   if first then
     local pending = Records.load(Lines.id_in(place.line, first))
-    if not pending or pending.flags ~= flags or pending.started_at ~= '' or pending.lane ~= lane then
-      return false
-    end
+    if not pending or pending.started_at ~= '' then return false end
+    if pending.flags ~= flags or pending.lane ~= lane then return false end
     local is_waiting, old_due = pending.state == State.WAITING, Records.ready_at(pending)
     due = Merge.merged_due_time(pending, place, due)
     if is_waiting ~= (due <= now) or (not is_waiting and due < old_due) then return false end

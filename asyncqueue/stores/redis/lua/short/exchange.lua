@@ -31,7 +31,7 @@ local lanes = redis.call('ZRANGE', K.lanes, '0', '1')
 local lane, next_lane = lanes[1], lanes[2]
 local entries, taken, lane_is_open = nil, 0, lane ~= nil
 if lane and count > 0 then
-  -- Without limits no lane leaves the rotation, so a lone lane is the whole set, and needs no search.
+  -- Without limits every lane is in the rotation, so a lone lane is the whole of K.waiting.
   if not next_lane then
     entries = redis.call('ZRANGE', K.waiting, '0', ARGV[3])
   elseif string.byte(next_lane) ~= string.byte(lane) then

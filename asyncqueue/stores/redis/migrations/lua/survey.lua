@@ -2,7 +2,7 @@
 -- Reads how far the store has got. Formats 1 and 2 list their queues in the set K.old_queues, and
 -- format 1 has no K.format.
 --
--- Out: 'old' (or empty), 'migrating' or 'current'; {the queues that older code listed}; {the others}
+-- Out: 'old' (or empty), 'migrating' or 'current'; {queues listed by older code}; {the others}
 
 local current, migrating = unpack(redis.call('HMGET', K.format, 'current', 'migrating'))
 if (tonumber(current) or 0) > tonumber(Build.FORMAT) then
