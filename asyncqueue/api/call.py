@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any, Generic, TypeVar
 
-from asyncqueue.api.options import Options as Options
 from asyncqueue.api.spec import JobSpec as JobSpec
 from asyncqueue.api.state import AppState, Membership
 from asyncqueue.errors import ConfigurationError

@@ -8,17 +8,15 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
 from typing import Any, Generic, Self, TypeVar, cast
 
-from asyncqueue.api import actions
-from asyncqueue.api.reading import AWAIT_CHANGE, WHOLE, JobReader
-from asyncqueue.api.reading import describe as describe
-from asyncqueue.api.reading import no_result as no_result
-from asyncqueue.api.reading import too_slow as too_slow
-from asyncqueue.api.recording import recorded, refuse_in_workflow
+from asyncqueue.api.actions import change
+from asyncqueue.api.reading import AWAIT_CHANGE, WHOLE, JobReader, describe
+from asyncqueue.api.recording import recorded
 from asyncqueue.api.spec import Enqueued, JobSpec
 from asyncqueue.api.state import AppState
-from asyncqueue.client import Client, blocking
-from asyncqueue.durable.control.current import DURABLE, runtime
-from asyncqueue.durable.control.history import read_history
+from asyncqueue.client import blocking
+from asyncqueue.durable.control import actions
+from asyncqueue.durable.control.current import DURABLE, refuse_in_workflow, runtime
+from asyncqueue.durable.control.reading import steps
 from asyncqueue.errors import ConfigurationError, JobNotFound, ResultTimeout
 from asyncqueue.stores.contract.records import StoredJob
 from asyncqueue.values import checks
@@ -45,9 +43,7 @@ class Job(Generic[R_co]):
         self._app = app
         self._decode = decode
         # A handle that was asked of a queue doesn't search other queues until it has seen its job.
-        self._reader = JobReader(
-            getattr(app, "client", app), queue, id, task, b"" if task else None
-        )
+        self._reader = JobReader(app.client, queue, id, task, b"" if task else None)
         self.created = False
         """Whether the enqueue that returned this handle made the job; not if its id existed."""
 
@@ -83,7 +79,8 @@ class Job(Generic[R_co]):
         """
         limit = checks.optional_seconds("timeout", timeout)
         if workflow := DURABLE.get():
-            return cast(R_co, await workflow.result(self.queue, self.id, self._decode, limit))
+            task = self._reader.task
+            return cast(R_co, await workflow.result(self.queue, self.id, self._decode, limit, task))
         return cast(R_co, self._decode(await self._reader.result(limit)))
 
     def result_sync(self, timeout: Duration | None = None) -> R_co:
@@ -102,8 +99,7 @@ class Job(Generic[R_co]):
     async def steps(self) -> list[StepInfo]:
         """A workflow's history, oldest first; empty for any other job. Raises `JobNotFound`."""
         await self._reader.read()
-        history, _ = await read_history(self._reader.client, self.queue, self.id)
-        return history.steps()
+        return await steps(self._app.client, self.queue, self.id)
 
     async def replay(self) -> None:
         """Run today's code of a workflow against the job's history. It runs no step, and changes
@@ -133,7 +129,7 @@ class Job(Generic[R_co]):
         """
         force = checks.boolean("force", force)
         job = await self._reader.read()
-        return bool(await actions.cancel(self._reader.client, self.queue, [job], force=force))
+        return bool(await actions.cancel(self._app.client, self.queue, [job], force=force))
 
     @recorded
     async def retry(self, *, from_step: int | None = None) -> bool:
@@ -144,15 +140,15 @@ class Job(Generic[R_co]):
         `from_step`, a completed workflow can be retried too.
         """
         job = await self._reader.read()
-        client = self._reader.client
-        return bool(await actions.retry(client, self.queue, [job], from_step=from_step))
+        if from_step is not None:
+            return await actions.retry_from(self._app.client, self.queue, job, from_step)
+        return bool(await actions.retry(self._app.client, self.queue, [job], before=job.since))
 
     @recorded
     async def skip(self) -> bool:
         """Let the rest of a failed job's sequence go on. False if the job wasn't holding it up."""
         job = await self._reader.read()
-        client = self._reader.client
-        return bool(await actions.change(client, self.queue, "skip", [job.id], before=job.since))
+        return bool(await change(self._app.client, self.queue, "skip", [job.id], before=job.since))
 
     @recorded
     async def delete(self) -> bool:
@@ -164,7 +160,7 @@ class Job(Generic[R_co]):
         # A job whose record is lost may still have parts, which a queue's handle can delete.
         if job is None and self._reader.task:
             return False
-        return bool(await actions.change(self._reader.client, self.queue, "delete", [self.id]))
+        return bool(await change(self._app.client, self.queue, "delete", [self.id]))
 
 
 def _blocks_a_worker(app: AppState) -> bool:
@@ -180,10 +176,6 @@ def handle_on(app: AppState, spec: JobSpec, enqueued: Enqueued) -> Job[Any]:
     )
     job.created, job._reader.meta = enqueued.created, enqueued.meta
     return job
-
-
-def client_of(job: Job[Any]) -> Client:
-    return job._reader.client
 
 
 def app_of_job(job: Job[Any]) -> AppState:

@@ -8,10 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from asyncqueue.api.context import CURRENT
-from asyncqueue.api.recording import refuse_in_workflow
 from asyncqueue.api.spec import Enqueued, JobSpec
 from asyncqueue.client import Client, blocking
-from asyncqueue.durable.control.current import DURABLE
+from asyncqueue.durable.control.current import DURABLE, refuse_in_workflow
 from asyncqueue.errors import IdConflict, PayloadTooLarge
 from asyncqueue.stores.contract.records import Added, IdTaken, NewJob
 from asyncqueue.stores.contract.store import BATCH, BATCH_BYTES
@@ -64,10 +63,7 @@ class Producer:
         """Check every job, and then add them in order."""
         self._check_all(specs)
         if workflow := DURABLE.get():
-            return [
-                each if isinstance(each, Enqueued) else Enqueued(each.id, each.created)
-                for each in await workflow.enqueue(specs)
-            ]
+            return await workflow.enqueue(specs)
         with self.headers(specs) as headers:
             batches = _split(specs, headers)
             for batch in batches:

@@ -12,6 +12,7 @@ from pydantic_core import from_json, to_json, to_jsonable_python
 
 from asyncqueue import errors
 from asyncqueue.durable.control.current import DURABLE
+from asyncqueue.durable.control.current import refuse_in_workflow as refuse_in_workflow
 from asyncqueue.errors import ConfigurationError, JobNotFound
 
 Method = TypeVar("Method", bound=Callable[..., Coroutine[Any, Any, Any]])
@@ -52,13 +53,6 @@ def recorded(method: Method) -> Method:
         return returned.validate_python(outcome["value"])
 
     return cast(Method, call)
-
-
-def refuse_in_workflow(call: str, advice: str) -> None:
-    if DURABLE.get() is not None:
-        raise ConfigurationError(
-            f"{call} can't be replayed in a workflow; {advice}, or move it into a step"
-        )
 
 
 @functools.cache

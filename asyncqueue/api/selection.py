@@ -8,10 +8,11 @@ from datetime import datetime
 from functools import partial
 from itertools import groupby
 
-from asyncqueue.api import actions
+from asyncqueue.api.actions import change
 from asyncqueue.api.selector import Selector as Selector
 from asyncqueue.api.state import AppState
 from asyncqueue.client import Client
+from asyncqueue.durable.control import actions
 from asyncqueue.stores.contract.records import QueueState, StoredJob
 from asyncqueue.stores.contract.store import BATCH, Action
 from asyncqueue.values import checks, meta
@@ -130,7 +131,7 @@ class Selection:
                         self._client, self._queue, action, jobs, only, self.before, force
                     )
                     if action == "cancel":
-                        cleaning_up.update(job.id for job in jobs if actions.is_workflow(job))
+                        cleaning_up.update(job.id for job in jobs if _may_clean_up(job))
                     if progress:
                         progress(changed)
             if not repeat or changed == changed_before:
@@ -218,11 +219,16 @@ async def change_listed(
     for start in range(0, len(ids), BULK_BATCH):
         some = ids[start : start + BULK_BATCH]
         if action == "delete":  # a job whose record is lost may still have parts to delete
-            changed += await actions.change(client, queue, action, some, only=only, before=limit)
+            changed += await change(client, queue, action, some, only=only, before=limit)
         else:
             jobs = [job for job in await _find(client, queue, some, bodies=False) if job]
             changed += await _act(client, queue, action, jobs, only, limit, force)
     return changed
+
+
+def _may_clean_up(job: StoredJob) -> bool:
+    """A workflow that was enqueued by its name alone looks like any other job that has started."""
+    return job.started_at is not None or "workflow" in meta.load(job.meta)
 
 
 def _has_left_its_sequence(job: StoredJob) -> bool:
@@ -231,7 +237,7 @@ def _has_left_its_sequence(job: StoredJob) -> bool:
 
 
 def _in_cancelling_order(jobs: Sequence[StoredJob]) -> Iterator[list[StoredJob]]:
-    """A cancel takes one request for each retention, which must not reorder a sequence's jobs."""
+    """A cancel sends one request for each retention, which must not reorder a sequence's jobs."""
     behind = (job for job in jobs if job.behind_sequence)
     for _, run in groupby(behind, lambda job: meta.retention(meta.load(job.meta))):
         yield list(run)
@@ -254,7 +260,7 @@ async def _act(
     if action == "retry":
         return await actions.retry(client, queue, jobs, only=only, before=before)
     ids = [job.id for job in jobs]
-    return await actions.change(client, queue, action, ids, only=only, before=before)
+    return await change(client, queue, action, ids, only=only, before=before)
 
 
 async def _find(

@@ -9,7 +9,6 @@ from typing import Any, Self
 
 from pydantic_core import CoreSchema, core_schema
 
-from asyncqueue.api.actions import is_workflow
 from asyncqueue.api.schedules import Schedules
 from asyncqueue.api.selection import BULK_BATCH, OnProgress, Selection
 from asyncqueue.api.selector import Selector
@@ -106,7 +105,8 @@ def _why_it_stays(job: StoredJob) -> str | None:
     """A workflow's history and its children refer to each other by queue."""
     if job.state == "active":
         return "active"
-    return _WORKFLOW if is_workflow(job) or "parent" in meta.load(job.meta) else None
+    facts = meta.load(job.meta)
+    return _WORKFLOW if "workflow" in facts or "parent" in facts else None
 
 
 def _why_refused(job: StoredJob, answer: Moved) -> str:

@@ -1,5 +1,6 @@
 """Choosing jobs, and cancelling, retrying and purging them."""
 
+import asyncio
 from functools import partial
 
 import pytest
@@ -7,8 +8,11 @@ from pydantic import BaseModel
 
 from asyncqueue import ConfigurationError, Fail, Snooze, Worker, current_job
 from asyncqueue.api.app import state_of
+from asyncqueue.api.options import Options
 from asyncqueue.api.selection import Selection
 from asyncqueue.api.selector import Selector
+from asyncqueue.api.spec import JobSpec
+from asyncqueue.workflows import sleep, step
 from tests.support import eventually
 from tests.support.jobs import HOUR, Gate, counts, drain, reaches, recorder
 
@@ -187,3 +191,33 @@ async def test_only_an_empty_queue_can_be_removed(app):
     await job.delete()
     assert await app.queue("old").remove()
     assert await app.queues() == []
+
+
+@pytest.mark.parametrize("force", [False, True])
+async def test_a_bulk_cancel_counts_each_workflow_once_and_lets_it_clean_up(app, force):
+    released, finish = [], asyncio.Event()
+
+    @step
+    async def release(n: int) -> None:
+        await finish.wait()
+        released.append(n)
+
+    @app.workflow(name="trip")
+    async def trip(n: int) -> None:
+        try:
+            await sleep(HOUR)
+        finally:
+            await release(n)
+
+    jobs = [await trip.enqueue(n) for n in range(2)]
+    by_name = JobSpec("trip", b'{"n":2}', Options(), bytes)  # as from a process without the code
+    jobs.append(trip.job((await state_of(app).producer.send_one(by_name)).id))
+    async with Worker(app):
+        for job in jobs:
+            await reaches(job, "scheduled")
+        await trip.options(delay=HOUR).enqueue(3)
+
+        assert await app.queue().cancel_jobs(force=force) == 4
+        finish.set()
+        await eventually(app.queue().counts, counts(cancelled=4))
+    assert sorted(released) == ([] if force else [0, 1, 2])

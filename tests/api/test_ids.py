@@ -7,6 +7,7 @@ from contextlib import closing
 import pytest
 
 from asyncqueue import ConfigurationError, Fail, IdConflict, JobNotFound, Worker, current_job
+from asyncqueue.workflows import Signal, gather
 from tests.support.jobs import HOUR, WAIT, Gate, counts, drain, recorder, shared_stores
 
 AWKWARD = [
@@ -225,3 +226,32 @@ async def test_a_tasks_handle_never_reaches_another_tasks_job(app, origin):
             await call()
     assert not await handle.delete()
     assert (await theirs.info()).state == (await app.queue().job("7").info()).state == "scheduled"
+
+
+@pytest.mark.stores("memory")
+async def test_ids_belong_to_one_task_in_workflows_and_signals_too(app):
+    charge, _ = recorder(app, name="charge")
+    ship, shipped = recorder(app, name="ship")
+
+    @app.workflow
+    async def fulfil() -> None:
+        with pytest.raises(IdConflict):
+            await ship.options(id="7").enqueue(1)
+        with pytest.raises(IdConflict):
+            await gather([ship.options(id="7").call(1)])
+        with pytest.raises(JobNotFound):
+            await ship.job("7").result()
+
+    @app.workflow
+    async def other() -> None: ...
+
+    await other.options(id="8", delay=HOUR).enqueue()
+    with pytest.raises(JobNotFound):
+        await Signal[int]("paid").send(fulfil.job("8"), 1)
+    with pytest.raises(IdConflict):
+        await Signal[int]("paid").send(fulfil.options(id="8").call(), 1)
+
+    await charge.options(id="7").enqueue("charged")
+    async with Worker(app):
+        await (await fulfil.enqueue()).result(WAIT)
+    assert shipped == []
