@@ -23,7 +23,7 @@ _MODULES = {
     "jobs": "jobs",
     "show": "show",
     **dict.fromkeys(["retry", "cancel", "skip", "delete", "purge", "move"], "changes"),
-    **dict.fromkeys(["signal"], "workflows"),
+    **dict.fromkeys(["signal", "children", "replay"], "workflows"),
     **dict.fromkeys(["pause", "resume", "limits", "remove"], "queues"),
     **dict.fromkeys(["migrate", "copy"], "store"),
     **dict.fromkeys(["health", "doctor", "dashboard"], "deployment"),

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
 from typing import Any
 
 import click
@@ -13,7 +12,7 @@ from asyncqueue.api.job import Job
 from asyncqueue.api.queue import Filters
 from asyncqueue.api.selection import UNFINISHED
 from asyncqueue.api.selector import Selector
-from asyncqueue.cli import output
+from asyncqueue.cli import output, prompts
 from asyncqueue.cli.options import queues_option, with_app
 from asyncqueue.cli.prompts import yes_option
 from asyncqueue.cli.selecting import (
@@ -24,13 +23,14 @@ from asyncqueue.cli.selecting import (
     read_filters,
     states_option,
 )
-from asyncqueue.errors import JobNotFound
+from asyncqueue.operations import workflows
 from asyncqueue.operations.bulk import FITTING_STATES, PAST_TENSE, BulkAction, Verb, states_in_words
 from asyncqueue.operations.formats import plural
 from asyncqueue.operations.lookup import choose_queues, why_unserved
 from asyncqueue.operations.refusals import NEEDS_A_STEP, why_refused
 from asyncqueue.values.model import State
 
+_PREVIEWED = 20
 _ids_argument = click.argument("ids", nargs=-1, metavar="[ID]...")
 
 
@@ -68,9 +68,9 @@ async def retry(
     if from_step is not None and len(ids) != 1:
         raise click.UsageError("--from-step goes with the id of one workflow")
     if _by_id(ids, every or bool(states or filters), "failed"):
-        return await _change_each(
-            app, ids, names, lambda job: job.retry(from_step=from_step), "retry"
-        )
+        if from_step is not None:
+            return await _retry_from(app, ids[0], names, from_step, yes)
+        return await _change_each(app, ids, names, Job.retry, "retry")
     states = states or ("failed",)
     ask = not yes and set(states) != {"failed"}
     return await _change_matching(app, "retry", names, states, filters, ask=ask)
@@ -175,6 +175,29 @@ async def move(
     output.say(f"Moved {plural(sum(moved.values()), 'job')} from {queue.name} to {target.name}.")
 
 
+async def _retry_from(app: App, id: str, names: Sequence[str], number: int, yes: bool) -> int:
+    """Says what will run again, and on a terminal asks first."""
+    job = await locate(await choose_queues(app, names), id)
+    workflow = await workflows.read_workflow(app, job)
+    if workflow is None:
+        raise click.ClickException(f"job {job.id!r} has no steps; retry it without --from-step")
+    if job.state not in workflows.REWINDABLE:
+        raise click.ClickException(f"job {job.id!r} is {job.state}; cancel it, or let it stop")
+    steps = workflows.steps_to_repeat(workflow, number)
+    for step in steps[:_PREVIEWED]:
+        output.say(
+            f"  {step.number}  {step.name or step.kind}: {workflows.repetition(step)}", err=True
+        )
+    if more := len(steps[_PREVIEWED:]):
+        output.say(f"  and {plural(more, 'later step')}", err=True)
+    if not yes and prompts.on_terminal():
+        prompts.confirm(f"Go back to step {number}?", "nothing was retried")
+    if not await workflows.retry_from(app, job, number, workflow.version):
+        raise click.ClickException(f"job {job.id!r} was not retried: it has changed meanwhile")
+    output.say(f"Retried {job.id} in {job.queue}.")
+    return 0
+
+
 def _by_id(ids: Sequence[str], selects: bool, kind: str) -> bool:
     if ids and selects:
         raise click.UsageError("give either the ids of jobs, or --all and filters, not both")
@@ -213,10 +236,8 @@ async def _change_each(
 
 async def _report(job: Job[Any], verb: Verb) -> str:
     where = f"{job.id} in {job.queue}"
-    if verb == "cancel":
-        with suppress(JobNotFound):
-            if not (await job.info()).finished:
-                return f"Cancelling {where}, which first runs its clean-up; --force ends it now."
+    if verb == "cancel" and await workflows.is_cleaning_up(job):
+        return f"Cancelling {where}, which first runs its clean-up; --force ends it now."
     return f"{PAST_TENSE[verb].capitalize()} {where}."
 
 

@@ -13,7 +13,7 @@ from asyncqueue.cli import output
 from asyncqueue.cli.options import json_option, queues_option, with_app
 from asyncqueue.cli.output import STATE_STYLES, cell, number
 from asyncqueue.operations import formats
-from asyncqueue.operations.lookup import choose_queues
+from asyncqueue.operations.lookup import choose_queues, store_time
 from asyncqueue.operations.tasks import TaskFigures, all_task_figures
 from asyncqueue.stores.contract.store import BATCH, HISTORY_MINUTES
 
@@ -95,7 +95,7 @@ async def tasks(app: App, names: Sequence[str], minutes: int, as_json: bool) -> 
 
     The tasks that have slowed down come first.
     """
-    now = (await app.queue().info()).at
+    now = await store_time(app)
     found = await all_task_figures(await choose_queues(app, names), minutes, now)
     if as_json:
         output.print_json(found)

@@ -87,14 +87,16 @@ def open_app(
 
 
 def with_app(
-    *, reads: bool = False, creates: bool = False, log_level: str = "warning"
+    *, reads: bool = False, creates: bool = False, tasks: bool = False, log_level: str = "warning"
 ) -> Callable[[Callable[..., Coroutine[Any, Any, int | None]]], Callable[..., Any]]:
     """Make a command of `async def command(app, **options)`, which may return an exit code."""
 
     def decorate(command: Callable[..., Coroutine[Any, Any, int | None]]) -> Callable[..., Any]:
         @functools.wraps(command)
         def invoke(**options: Any) -> int | None:
-            app = open_app(options, reads=reads, creates=creates, log_as=(log_level, "text"))
+            app = open_app(
+                options, reads=reads, creates=creates, tasks=tasks, log_as=(log_level, "text")
+            )
             return run(app, command(app, **options))
 
         return store_options(invoke)

@@ -18,7 +18,7 @@ from asyncqueue.cli import text
 from asyncqueue.operations import formats
 from asyncqueue.values.model import JobInfo
 
-STATE_STYLES = {"failed": "red", "active": "cyan", "completed": "green"}
+STATE_STYLES = {"failed": "red", "active": "cyan", "running": "cyan", "completed": "green"}
 LEVEL_STYLES = {"ok": "green", "warning": "yellow", "error": "red"}
 _UNWRAPPED = 10_000
 """The width of output that goes to a file or a pipe, where a cut line would defeat grep."""

@@ -15,6 +15,10 @@ from asyncqueue.cli import output, text
 yes_option = click.option("--yes", "-y", is_flag=True, help="Don't ask first.")
 
 
+def on_terminal() -> bool:
+    return sys.stdin is not None and sys.stdin.isatty()
+
+
 def confirm(question: str, refusal: str) -> None:
     """Ends the command with `refusal` unless the answer is yes."""
     # asyncio's own handler would only note a Ctrl-C, and leave the question waiting.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import shlex
 from collections.abc import Iterator, Sequence
+from datetime import datetime
 from itertools import zip_longest
 
 import click
@@ -16,14 +17,23 @@ from asyncqueue.cli import output, text
 from asyncqueue.cli.options import json_option, queues_option, with_app
 from asyncqueue.cli.output import STATE_STYLES, cell
 from asyncqueue.cli.selecting import locate
-from asyncqueue.operations import formats
-from asyncqueue.operations.lookup import choose_queues
+from asyncqueue.durable.control.reading import WorkflowInfo
+from asyncqueue.operations import formats, signals, workflows
+from asyncqueue.operations.lookup import choose_queues, store_time
+from asyncqueue.operations.workflows import Children
 from asyncqueue.values.model import AttemptError, JobInfo, StepInfo
 
 _LONGEST_VALUE = 2000
 _LONGEST_RESULT = 60
 _STEPS = 200
-_CHILDREN = 5
+_JSON_FIELDS = (
+    "started_at",
+    "restarts",
+    "cancel_requested_at",
+    "needs_from_step",
+    "awaited",
+    "unread",
+)
 
 
 @click.command()
@@ -34,16 +44,30 @@ _CHILDREN = 5
 async def show(app: App, id: str, names: Sequence[str], as_json: bool) -> None:
     """Show a job's arguments, result and errors, and a workflow's steps."""
     job = await locate(await choose_queues(app, names), id)
-    steps = await app.queue(job.queue).job(job.id).steps()
+    workflow = await workflows.read_workflow(app, job, whole=as_json)
+    steps = workflow.steps if workflow else []
+    children = (
+        await workflows.summarize_children(app, workflow, steps[-_STEPS:]) if workflow else {}
+    )
     if as_json:
-        output.print_json({**output.job_data(job), "steps": steps})
-    else:
-        output.show(_facts(job), *_timeline(job, steps), *_errors(job.errors, "attempt"))
+        counts = {number: page.counts for number, page in children.items()}
+        about = workflow and {name: getattr(workflow, name) for name in _JSON_FIELDS} | {
+            "children": counts
+        }
+        output.print_json({**output.job_data(job), "steps": steps, "workflow": about})
+        return
+    parts = [_facts(job, workflow)]
+    if workflow:
+        parts += _timeline(steps, children, job.finished_at or await store_time(app))
+        parts += _next_moves(job, workflow, children)
+    output.show(*parts, *_errors(job.errors, "attempt"))
 
 
-def _facts(job: JobInfo) -> RenderableType:
+def _facts(job: JobInfo, workflow: WorkflowInfo | None) -> RenderableType:
     awaited = job.waiting_for
     due = awaited.until if awaited else job.run_at
+    started = workflow.started_at if workflow else job.started_at
+    cancelled = workflow and not job.finished and workflow.cancel_requested_at
     facts = {
         "id": job.id,
         "queue": job.queue,
@@ -59,7 +83,9 @@ def _facts(job: JobInfo) -> RenderableType:
         "enqueued": output.timestamp(job.enqueued_at),
         "due": job.state == "scheduled" and due and output.timestamp(due),
         "expires": job.expires_at and output.timestamp(job.expires_at),
-        "started": job.started_at and output.timestamp(job.started_at),
+        "started": started and output.timestamp(started),
+        "restarts": workflow and workflow.restarts,
+        "cleaning up": cancelled and f"cancelled at {output.timestamp(cancelled)}",
         "finished": job.finished_at and output.timestamp(job.finished_at),
         "worker": job.worker,
         "progress": formats.progress(job.progress),
@@ -71,43 +97,72 @@ def _facts(job: JobInfo) -> RenderableType:
     return output.table(["", ""], rows)
 
 
-def _timeline(job: JobInfo, steps: Sequence[StepInfo]) -> Iterator[RenderableType]:
+def _timeline(
+    steps: Sequence[StepInfo], children: dict[int, Children], now: datetime
+) -> Iterator[RenderableType]:
     if not steps:
         return
     yield Text()
     if earlier := len(steps) - len(steps[-_STEPS:]):
         yield cell(f"{formats.plural(earlier, 'earlier step')}; --json has all", "dim")
     headings = [">#", "kind", "name", "state", "started", ">took", ""]
-    yield output.table(headings, map(_step_row, steps[-_STEPS:]))
+    rows = (_step_row(step, children.get(step.number), now) for step in steps[-_STEPS:])
+    yield output.table(headings, rows)
+    for number, page in children.items():
+        for child in page.children:
+            if child.state == "failed" and child.job:
+                where = f"{child.job.id} in {child.job.queue}"
+                yield cell(f"step {number}, child {where}: {formats.clip(child.error or '', 200)}")
     troubled = [step for step in steps if step.errors and step.state != "completed"]
     for step in troubled[-3:]:
         yield from _errors(step.errors[-1:], f"step {step.number} ({step.name}), attempt")
-    if job.state in ("failed", "cancelled"):
-        command = f"asyncqueue retry {shlex.quote(job.id)} -q {shlex.quote(job.queue)}"
-        yield Text()
-        yield cell(f"resume: {command} [--from-step N]", "dim")
 
 
-def _step_row(step: StepInfo) -> list[object]:
+def _step_row(step: StepInfo, children: Children | None, now: datetime) -> list[object]:
     details = [step.arguments]
     if step.state == "completed" and step.result is not None:
         details.append(f"-> {formats.data(step.result, _LONGEST_RESULT, None)}")
     elif step.state != "completed" and step.errors:
         details.append(formats.clip(str(step.errors[-1]), _LONGEST_RESULT))
-    if listed := step.children[:_CHILDREN]:
-        more = step.child_count - len(listed)
-        ids = ", ".join(f"{child.id} in {child.queue}" for child in listed)
-        details.append(f"({ids}{f' and {more:,} more' if more > 0 else ''})")
-    took = (step.finished_at - step.started_at).total_seconds() if step.finished_at else None
+    if step.attempts > 1:
+        details.append(f"({formats.plural(step.attempts, 'attempt')})")
+    if children and step.child_count == 1:
+        details += (f"({child.id} in {child.queue})" for child in step.children)
+    elif children:
+        details.append(f"({children})")
     return [
         step.number,
         step.kind,
         step.name,
         cell(step.state, STATE_STYLES.get(step.state, "")),
         formats.timestamp(step.started_at),
-        "" if took is None else formats.duration(took),
+        formats.duration(workflows.seconds_taken(step, now)),
         " ".join(filter(None, details)),
     ]
+
+
+def _next_moves(
+    job: JobInfo, workflow: WorkflowInfo, children: dict[int, Children]
+) -> Iterator[RenderableType]:
+    """The signals that it has not taken, and the commands that would move it on."""
+    target = f"{shlex.quote(job.id)} -q {shlex.quote(job.queue)}"
+    lines = [
+        f"unread: {formats.plural(each.count, 'signal')} named {each.name!r}: "
+        + formats.data(each.values, 200, None)
+        for each in workflow.unread
+    ]
+    for signal in () if job.finished else workflow.awaited:
+        value = signals.shape(signal.schema) if signal.schema else signal.type
+        lines.append(f"send: asyncqueue signal {target} {shlex.quote(signal.name)} JSON  # {value}")
+    for number, page in children.items():
+        if page.counts.get("failed", 0) > 1:
+            lines.append(f"list: asyncqueue children {target} {number} --state failed")
+    if job.state in ("failed", "cancelled"):
+        step = "--from-step N" if workflow.needs_from_step else "[--from-step N]"
+        lines.append(f"resume: asyncqueue retry {target} {step}")
+    if lines:
+        yield Text()
+        yield from (cell(line, "dim") for line in dict.fromkeys(lines))
 
 
 def _errors(errors: Sequence[AttemptError], what: str) -> Iterator[RenderableType]:

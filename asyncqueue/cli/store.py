@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import sys
-
 import click
 
 from asyncqueue.api import transfer
@@ -62,7 +60,7 @@ async def copy(app: App, target_url: str, to_prefix: str | None, yes: bool) -> i
     counts = await read_each(await app.queues(), Queue.counts)
     total = sum(sum(each.values()) for each in counts)
     # A copy removes no job, so a deployment's script may run it without --yes.
-    if not yes and sys.stdin is not None and sys.stdin.isatty():
+    if not yes and prompts.on_terminal():
         question = f"Copy {plural(total, 'job')} from {here} to {there}?"
         prompts.confirm(question, "nothing was copied")
     async with other:

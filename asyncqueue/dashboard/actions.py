@@ -18,15 +18,18 @@ from starlette.responses import Response
 from asyncqueue.api.app import App
 from asyncqueue.api.queue import Queue
 from asyncqueue.api.selector import Selector
-from asyncqueue.dashboard import forms, listing, reports
+from asyncqueue.dashboard import forms, listing, reports, workflows
 from asyncqueue.dashboard.rendering import Page
-from asyncqueue.errors import ConfigurationError
+from asyncqueue.durable.control.reading import WorkflowInfo
+from asyncqueue.errors import ConfigurationError, InvalidArguments
 from asyncqueue.logs import log
-from asyncqueue.operations import parsing
+from asyncqueue.operations import parsing, signals
 from asyncqueue.operations.bulk import BulkAction, Outcome, Verb, change_shown
 from asyncqueue.operations.lookup import why_unserved
 from asyncqueue.operations.refusals import why_not_removed
+from asyncqueue.operations.workflows import is_cleaning_up, read_workflow, retry_from
 from asyncqueue.stores.contract.store import Action
+from asyncqueue.values.model import JobInfo
 
 _MAX_FORM = 1 << 20
 
@@ -66,7 +69,7 @@ async def _fields(request: Request) -> QueryParams:
     return QueryParams(body.decode(errors="replace"))
 
 
-async def _change_ticked(action: Action, form: Form) -> Answer:
+async def _change_ticked(action: Action, form: Form) -> tuple[str, Outcome]:
     ids = [form.queue.job(id).id for id in dict.fromkeys(form.fields.getlist("id")) if id]
     state, at = forms.known_state(form.fields.get("state", "")), forms.shown_at(form.fields)
     return action, await change_shown(form.app, form.queue.name, action, ids, state=state, at=at)
@@ -103,12 +106,43 @@ async def _remove(form: Form) -> Answer:
 
 
 async def _retry_workflow(form: Form) -> Answer:
-    job = form.queue.job(form.fields.get("id", ""))
-    if (await job.info()).state != form.fields.get("state"):
-        return "resume-workflow", Outcome(0)
-    return "resume-workflow", Outcome(
-        int(await job.retry(from_step=forms.whole_number(form.fields, "step")))
-    )
+    job, workflow = await _workflow(form)
+    number, done = forms.whole_number(form.fields, "step"), Outcome(0)
+    shown = form.fields.get("state"), forms.whole_number(form.fields, "version")
+    if workflow and (job.state, workflow.version) == shown:
+        if number:
+            done = Outcome(int(await retry_from(form.app, job, number, workflow.version)))
+        else:
+            _, done = await _change_ticked("retry", form)
+    return "resume-workflow", done
+
+
+async def _cancel_workflow(form: Form) -> Answer:
+    """A workflow goes from state to state all the time, so any unfinished one will do."""
+    handle, force = form.queue.job(form.fields.get("id", "")), "force" in form.fields
+    same = (await handle.info()).enqueued_at <= forms.shown_at(form.fields)
+    if not (same and await handle.cancel(force=force)):
+        return "cancel", Outcome(0, stale=1)
+    return "clean-up" if await is_cleaning_up(handle) else "cancel", Outcome(1)
+
+
+async def _signal(form: Form) -> Answer:
+    job, workflow = await _workflow(form)
+    fields, name = form.fields, form.fields.get("signal", "")
+    awaited = signals.find_awaited(workflow, name)
+    if not (workflow and awaited and signals.awaited_since(workflow, name, forms.shown_at(fields))):
+        return "signal", Outcome(0)
+    try:
+        value, once = fields.get("value", ""), fields.get("once")
+        sent = await signals.send_typed(form.app, job, name, value, awaited, once)
+    except InvalidArguments as error:
+        return workflows.signal_form(job, workflow, fields, str(error))
+    return "signal", Outcome(int(sent))
+
+
+async def _workflow(form: Form) -> tuple[JobInfo, WorkflowInfo | None]:
+    job = await form.queue.job(form.fields.get("id", "")).info()
+    return job, await read_workflow(form.app, job)
 
 
 ACTIONS: dict[str, Callable[[Form], Awaitable[Answer]]] = {
@@ -118,6 +152,8 @@ ACTIONS: dict[str, Callable[[Form], Awaitable[Answer]]] = {
     "delete": partial(_change_ticked, "delete"),
     **{route: partial(_change_matching, verb) for verb, route in listing.BULK_ROUTES.items()},
     "retry-workflow": _retry_workflow,
+    "cancel-workflow": _cancel_workflow,
+    "signal": _signal,
     "pause": _pause,
     "resume": _resume,
     "remove": _remove,

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from asyncqueue.operations import formats
-from asyncqueue.values.model import Sample, StepInfo, TaskSample
+from asyncqueue.values.model import Sample, TaskSample
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,16 +54,6 @@ class Column:
         self.retried += other.retried
         self.seconds += other.seconds
         self.longest = max(self.longest, other.longest)
-
-
-@dataclass(frozen=True, slots=True)
-class StepBar:
-    """A step's stretch of a timeline that is 100 units wide."""
-
-    step: StepInfo
-    seconds: float
-    left: float
-    width: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -148,21 +138,6 @@ def task_charts(history: Sequence[Column], span: Span) -> list[Chart]:
 def run_times(history: Sequence[Column]) -> dict[str, str]:
     means = [column.mean for column in history]
     return _bars({"active": means}, max(means) or 1)
-
-
-def timeline(steps: Sequence[StepInfo], now: datetime) -> list[StepBar]:
-    """Each step from its start to its end, or to `now` if it has none."""
-    if not steps:
-        return []
-    start = min(step.started_at for step in steps)
-    whole = (max(step.finished_at or now for step in steps) - start).total_seconds() or 1
-    bars = []
-    for step in steps:
-        seconds = max(0, ((step.finished_at or now) - step.started_at).total_seconds())
-        width = min(max(100 * seconds / whole, 1.5), 100)
-        left = min(100 * (step.started_at - start).total_seconds() / whole, 100 - width)
-        bars.append(StepBar(step, seconds, round(left, 2), round(width, 2)))
-    return bars
 
 
 def sparkline(history: Sequence[Column]) -> dict[str, str]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import chain
@@ -15,15 +14,13 @@ from asyncqueue.api.app import App
 from asyncqueue.api.queue import Queue
 from asyncqueue.dashboard import charts, forms
 from asyncqueue.dashboard.rendering import ROWS, Page
-from asyncqueue.errors import JobNotFound
 from asyncqueue.operations.diagnosis import Diagnosis, Problem, diagnose_queue
-from asyncqueue.operations.lookup import UnknownName, choose_queues, find_job, read_each
+from asyncqueue.operations.lookup import UnknownName, choose_queues, read_each, store_time
 from asyncqueue.operations.notices import store_notices
 from asyncqueue.operations.tasks import all_task_figures, task_figures
-from asyncqueue.values.model import STATES, JobInfo, Sample
+from asyncqueue.values.model import STATES, Sample
 
 _ALERTS = 10
-_STEPS = 100
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,41 +73,8 @@ async def overview(app: App, request: Request) -> Page:
     return Page("overview", values)
 
 
-async def job(app: App, request: Request) -> Page | Response:
-    id, name = request.query_params.get("id", ""), request.query_params.get("queue")
-    found = await _find(app, name, id)
-    if len(found) > 1:
-        return Page("found", {"jobs": found, "now": await _now(app)})
-    (info,) = found
-    if (info.queue, info.id) != (name, id):
-        was = name if name and name != info.queue else None
-        return RedirectResponse(forms.link("job", queue=info.queue, id=info.id, was=was), 303)
-    steps = await app.queue(info.queue).job(info.id).steps()
-    end = min(forms.whole_number(request.query_params, "until") or len(steps), len(steps))
-    now = await _now(app)
-    values = {
-        "job": info,
-        "shown_at": now,
-        "sequence": info.blocks_sequence
-        and await app.queue(info.queue).sequence(info.sequence or ""),
-        "elsewhere": "was" in request.query_params,
-        "now": now,
-        "steps": charts.timeline(steps[max(0, end - _STEPS) : end], info.finished_at or now),
-        "step_count": len(steps),
-    }
-    return Page("job", values)
-
-
-async def _find(app: App, queue: str | None, id: str) -> list[JobInfo]:
-    """A link names the queue that its job was in, and the job may have been moved since."""
-    if queue:
-        with suppress(JobNotFound):
-            return await find_job([app.queue(queue)], id)
-    return await find_job(await app.queues() or [app.queue(queue or "default")], id)
-
-
 async def tasks(app: App, request: Request) -> Page:
-    span, now, chosen = _span(request), await _now(app), await _chosen_queue(app, request)
+    span, now, chosen = _span(request), await store_time(app), await _chosen_queue(app, request)
     queues = [app.queue(chosen)] if chosen else await app.queues()
     figures = await all_task_figures(queues, span.minutes, now)
     rows = [(each, charts.run_times(charts.columns(each.samples, span, now))) for each in figures]
@@ -119,7 +83,7 @@ async def tasks(app: App, request: Request) -> Page:
 
 async def task(app: App, request: Request) -> Page | Response:
     name, chosen = request.query_params.get("name", ""), await _chosen_queue(app, request)
-    span, now = _span(request), await _now(app)
+    span, now = _span(request), await store_time(app)
     if chosen is None:
         queues = await app.queues()
         names = await read_each(queues, Queue.tasks)
@@ -134,7 +98,7 @@ async def task(app: App, request: Request) -> Page | Response:
 
 
 async def workers(app: App, request: Request) -> Page:
-    return Page("workers", {"workers": await app.workers(), "now": await _now(app)})
+    return Page("workers", {"workers": await app.workers(), "now": await store_time(app)})
 
 
 async def schedules(app: App, request: Request) -> Page:
@@ -152,7 +116,7 @@ async def schedules(app: App, request: Request) -> Page:
         "match": text,
         "after": after,
         "more": len(rest) > ROWS,
-        "now": await _now(app),
+        "now": await store_time(app),
     }
     return Page("schedules", values)
 
@@ -181,8 +145,3 @@ def _span(request: Request) -> charts.Span:
 async def _chosen_queue(app: App, request: Request) -> str | None:
     name = request.query_params.get("queue")
     return (await choose_queues(app, [name]))[0].name if name else None
-
-
-async def _now(app: App) -> datetime:
-    """The store's time, so that this machine's clock can't make a job look late."""
-    return (await app.queue().info()).at

@@ -16,7 +16,7 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
 from asyncqueue.dashboard import forms, reports
-from asyncqueue.operations import formats
+from asyncqueue.operations import formats, workflows
 from asyncqueue.values.model import CRASHED
 
 STATIC = Path(__file__).with_name("static")
@@ -55,6 +55,7 @@ _FILTERS: list[Callable[..., object]] = [
     *(formats.awaited, formats.clip, formats.compact, formats.cron, formats.data),
     *(formats.duration, formats.limit, formats.number, formats.percent, formats.plural),
     *(formats.first_line, formats.relative, formats.timestamp, clock, sentence, tokens),
+    workflows.repetition,
 ]
 
 
@@ -69,6 +70,7 @@ def _templates(*, read_only: bool) -> Environment:
         lstrip_blocks=True,
     )
     templates.filters.update({each.__name__: each for each in _FILTERS})
+    templates.globals["REWINDABLE"] = workflows.REWINDABLE
     templates.globals.update(link=forms.link, TONES=_TONES, CRASHED=CRASHED, writable=not read_only)
     return templates
 

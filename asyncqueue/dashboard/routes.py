@@ -20,7 +20,7 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from asyncqueue import App, AsyncQueueError, ConfigurationError, JobNotFound, StoreError
-from asyncqueue.dashboard import actions, forms, listing, pages
+from asyncqueue.dashboard import actions, forms, job, listing, pages, workflows
 from asyncqueue.dashboard.guard import Auth, Guard
 from asyncqueue.dashboard.rendering import STATIC, Page, Renderer
 from asyncqueue.operations.lookup import UnknownName
@@ -59,7 +59,8 @@ def create_dashboard(app: App, *, auth: Auth, read_only: bool = False) -> ASGIAp
         routes=[
             route("/", pages.overview),
             route("/jobs", listing.jobs),
-            route("/job", pages.job),
+            route("/job", job.job),
+            route("/children", workflows.children),
             route("/tasks", pages.tasks),
             route("/task", pages.task),
             route("/workers", pages.workers),

@@ -11,7 +11,7 @@ from typing import Any
 from asgiref.sync import async_to_sync
 from django.contrib import admin
 from django.db import connections, transaction
-from django.http import HttpRequest, HttpResponse
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.urls import re_path
 from django.views.decorators.csrf import csrf_exempt
 
@@ -110,4 +110,8 @@ async def _ask(dashboard: Any, scope: dict[str, Any], body: bytes) -> HttpRespon
             response.write(message.get("body", b""))
 
     await dashboard(scope, inbox.get, send)
+    if "Location" in response:  # middleware and Django's test client expect a redirect's `url`
+        return HttpResponseRedirect(
+            response["Location"], status=response.status_code, headers=dict(response.headers)
+        )
     return response

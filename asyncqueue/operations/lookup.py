@@ -71,6 +71,11 @@ async def look_up(app: App, queue: str, ids: Sequence[str]) -> dict[str, JobInfo
     return found
 
 
+async def store_time(app: App) -> datetime:
+    """Ages are measured against this, so that this machine's clock can't make a job look late."""
+    return (await app.queue().info()).at
+
+
 def entered(job: JobInfo) -> datetime:
     """When the job entered its present state."""
     return job.since or job.enqueued_at

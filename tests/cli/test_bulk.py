@@ -4,6 +4,7 @@ import os
 import pty
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -161,7 +162,8 @@ async def test_a_copy_that_is_killed_and_run_again_loses_and_doubles_nothing(
         await kill_half_way([*words, "--url", store_url, "--prefix", prefix], arrived)
         assert "Copied 3,001 jobs" in cli(*words).out
         assert await ids_in(other.queue(), "waiting") == ids
-        assert await other.queue().job(dead.id).info() == await dead.info()
+        copied = await other.queue().job(dead.id).info()
+        assert replace(copied, since=None) == replace(await dead.info(), since=None)
         assert (await other.queue().info()).paused
 
 

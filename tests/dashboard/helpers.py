@@ -31,11 +31,11 @@ def links(response, pattern=""):
     return [link for link in found if pattern in link]
 
 
-def form(page, action):
-    """The address and the hidden fields of the page's first form that posts to `action`."""
-    pattern = rf'<form[^>]* action="(\./{action}\?[^"]*)".*?</form>'
-    found = re.search(pattern, page.text, re.DOTALL)
-    assert found, f"no form for {action} in: {text(page)}"
+def form(page, marker):
+    """The address and the hidden fields of the page's first form whose markup has `marker`."""
+    forms = re.finditer(r'<form[^>]* action="([^"]*)".*?</form>', page.text, re.DOTALL)
+    found = next((each for each in forms if marker in each[0]), None)
+    assert found, f"no form with {marker} in: {text(page)}"
     fields = {}
     for name, value in re.findall(r'type="hidden" name="(\w+)" value="([^"]*)"', found[0]):
         fields.setdefault(name, []).append(html.unescape(value))
@@ -44,8 +44,14 @@ def form(page, action):
 
 async def press(web, page, action, **more):
     """Send one of a page's forms, however old the page is by now."""
-    address, fields = form(page, action)
+    address, fields = form(page, f'action="./{action}?')
     return await web.post(address, data={**fields, **more})
+
+
+async def ask(web, page, question, **more):
+    """Press the page's first button that leads to this question."""
+    address, fields = form(page, f'name="confirm" value="{question}"')
+    return await web.get(address, params={**fields, "confirm": question, **more})
 
 
 async def confirm(web, action, **fields):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 from urllib.parse import urlencode
 
 import pytest
@@ -14,11 +15,15 @@ from starlette.routing import Mount
 from asyncqueue import App, Cron, Fail, Retry, Worker, current_job
 from asyncqueue.dashboard import create_dashboard
 from asyncqueue.dashboard.server import standalone
+from tests.dashboard.flows import Decision, Flows, approved
 from tests.dashboard.helpers import anyone, serving
-from tests.support import Proxy, find_program
+from tests.support import Proxy, eventually, find_program
+from tests.support.jobs import drain
+from tests.support.waiting import DEADLINE
 
 pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
-expect.set_options(timeout=60_000)
+PATIENCE = 1000 * DEADLINE
+expect.set_options(timeout=PATIENCE)
 
 MARKUP = "\"'><img src=x onerror=alert(1)></pre></title><script>alert(2)</script>{{7*7}}"
 
@@ -43,7 +48,7 @@ async def visit(browser, app, *, site=None, errors=(), **options):
     site = site or Starlette(routes=[Mount(path, create_dashboard(app, auth=anyone))])
     async with app, serving(site) as address:
         context = await browser.new_context(base_url=address + path, **options)
-        context.set_default_timeout(60_000)
+        context.set_default_timeout(PATIENCE)
         page, problems = await context.new_page(), []
         page.on("pageerror", lambda error: problems.append(str(error)))
         page.on("console", lambda line: problems.append(line.text))
@@ -159,7 +164,7 @@ async def test_the_theme_follows_the_system_until_one_is_chosen(browser, app):
         await page.reload()
         await expect(page.locator("body")).to_have_css("background-color", light)
         await page.locator(".chart rect").last.hover()
-        await expect(page.locator("#reading")).to_contain_text("no jobs")
+        await expect(page.locator("#reading")).to_contain_text("UTC · no jobs")
 
 
 async def test_a_page_says_when_it_is_out_of_date_and_recovers(browser, redis_server, prefix):
@@ -254,7 +259,7 @@ async def test_a_job_that_was_cancelled_elsewhere_is_not_run(browser, app):
         await page.get_by_label("Select every job on this page").check()
         await gone.cancel()
         await button(page, "Run selected now").click()
-        await expect(page.get_by_role("status")).to_have_text(
+        await expect(page.get_by_role("alert")).to_contain_text(
             "1 job will run again. 1 job had changed in the meantime."
         )
         assert (await ids_in(app, "cancelled"), await ids_in(app, "waiting")) == (
@@ -295,6 +300,8 @@ async def test_what_is_typed_in_the_filter_limits_a_bulk_action(browser, app):
         await expect(dialog).to_contain_text("Move 2 waiting jobs of shop.send from default?")
         await dialog.get_by_label("The queue to move them to").fill("slow")
         await page.keyboard.press("Enter")
+        await expect(page.get_by_role("alert")).to_contain_text("no worker serves it")
+        await button(page, "Move anyway").click()
         await expect(page.get_by_role("status")).to_have_text("Moved 2 jobs.")
         assert [job.task async for job in app.queue().jobs()] == ["shop.charge"]
 
@@ -306,3 +313,142 @@ async def test_exact_times_need_no_pointer(browser, app):
         await page.goto("jobs?queue=default&state=scheduled")
         await expect(page.locator(".jobs time")).to_contain_text("in 1d 23h")
         await expect(page.get_by_text(f"{job.run_at:%Y-%m-%d %H:%M:%S} UTC")).to_be_visible()
+
+
+class Visitor:
+    """Someone at a desktop, at a phone, or with a keyboard alone.
+
+    With ASYNCQUEUE_TEST_SCREENSHOTS set to a folder, each `look` leaves a picture there.
+    """
+
+    def __init__(self, kind):
+        self.kind, self.page = kind, None
+        phone = kind == "phone"
+        size = {"width": 360, "height": 740} if phone else {"width": 1280, "height": 800}
+        self.options = {"viewport": size, "has_touch": phone}
+
+    async def press(self, target):
+        await expect(target).to_be_visible()
+        if self.kind != "keyboard":
+            await (target.tap() if self.kind == "phone" else target.click())
+            return
+        await self.reach(target)
+        radio = await target.get_attribute("type") == "radio"
+        await self.page.keyboard.press("Space" if radio else "Enter")
+
+    async def reach(self, target):
+        element = await target.element_handle()
+        for _ in range(80):
+            if await element.evaluate("node => node === document.activeElement"):
+                return
+            radio = await self.page.evaluate("document.activeElement.type === 'radio'")
+            choosing = radio and await element.get_attribute("type") == "radio"
+            await self.page.keyboard.press("ArrowDown" if choosing else "Tab")
+        raise AssertionError(f"the keyboard doesn't reach {target}")
+
+    async def agree(self, name, in_dialog=None):
+        await self.press(button(self.page.locator("main"), name).first)
+        await self.press(button(self.page.get_by_role("dialog"), in_dialog or name))
+
+    async def look(self, name):
+        width = await self.page.evaluate("document.documentElement.scrollWidth")
+        assert width <= self.options["viewport"]["width"], name
+        if folder := os.environ.get("ASYNCQUEUE_TEST_SCREENSHOTS"):
+            await self.page.screenshot(path=f"{folder}/{name}-{self.kind}.png", full_page=True)
+
+
+@pytest.fixture(params=["desktop", "phone", "keyboard"])
+def visitor(request):
+    return Visitor(request.param)
+
+
+async def test_a_running_workflow_is_followed_explored_and_signalled(browser, app, visitor):
+    flows = Flows(app)
+    job = await flows.ingest.options(id="doc").enqueue(200)
+    async with Worker(app, log_jobs=False, grace=0), visit(browser, app, **visitor.options) as page:
+        visitor.page = page
+        await eventually(lambda: "encode" in flows.ran)
+        await page.goto("job?queue=default&id=doc")
+        await expect(page.locator(".step.running")).to_contain_text("encode")
+        await visitor.look("running")
+        await visitor.press(page.get_by_role("link", name="3 failed"))
+        await expect(page.locator(".children li")).to_have_count(3)
+        await visitor.look("children")
+        await visitor.press(page.get_by_role("link", name="page 129 is torn"))
+        await expect(page.get_by_role("heading", name="read_page Failed")).to_be_visible()
+
+        await visitor.press(page.get_by_role("link", name="doc", exact=True))
+        await button(page, "Cancel").focus()
+        flows.release.set()
+        await expect(page.locator(".step.waiting")).to_contain_text("approved")
+        await expect(button(page, "Cancel")).to_be_focused()
+        await visitor.look("waiting")
+
+        await visitor.press(button(page, "Send approved"))
+        await expect(page.get_by_role("textbox", name="Value")).to_be_focused()
+        await page.keyboard.type('{"ok": "perhaps"}')
+        await visitor.look("signal")
+        await visitor.press(button(page, "Send"))
+        await expect(page.get_by_role("alert")).to_contain_text("boolean")
+        await page.get_by_role("textbox", name="Value").fill(
+            Decision(ok=True, note=MARKUP).model_dump_json()
+        )
+        await visitor.press(button(page, "Send"))
+        await expect(page.get_by_role("status")).to_have_text("Sent the signal.")
+        assert await job.result(30) == MARKUP
+
+
+async def test_stopped_workflows_and_a_blocked_sequence_are_put_right(browser, app, visitor):
+    flows = Flows(app)
+    flows.release.set()
+    await dead_letters(app)
+    await flows.fulfil.options(id="refunded").enqueue()
+    diverged = await flows.pay.options(id="diverged").enqueue()
+    await app.enqueue_many(flows.ingest.options(id=id).call(1) for id in ("gentle", "forced"))
+    await app.enqueue_many(app.call("doomed", id=f"entry-{n}", sequence=MARKUP) for n in range(3))
+    await drain(app)
+    flows.amount = 7
+    await approved.send(diverged, Decision(ok=True))
+    await drain(app)
+    flows.ran[:] = ["refund"]
+    async with visit(browser, app, **visitor.options) as page:
+        visitor.page, status = page, page.get_by_role("status")
+        blocked = page.locator(".alert", has_text="blocked sequence")
+        await expect(blocked).to_contain_text(f"{MARKUP[2:]}' with 2 jobs waiting")
+        await visitor.look("blocked")
+        await visitor.agree("Skip")
+        await expect(status).to_have_text("Skipped 1 job.")
+        await drain(app)
+        await page.reload()
+        await expect(blocked).to_contain_text("entry-1")
+        await visitor.press(button(blocked, "Retry"))
+        await expect(status).to_have_text("1 job will run again.")
+
+        await page.goto("job?queue=default&id=diverged")
+        await expect(page.locator("#divergence pre")).to_contain_text(["pay 5", "pay 7"])
+        await visitor.look("diverged")
+
+        await page.goto("job?queue=default&id=refunded")
+        await visitor.look("failed")
+        await visitor.press(button(page, "Retry from a step"))
+        await visitor.press(page.get_by_role("radio", name="charge"))
+        await visitor.look("choice")
+        await visitor.press(button(page, "Preview"))
+        await expect(page.get_by_label("What will run again").locator("li")).to_have_count(3)
+        await visitor.look("preview")
+        await visitor.press(button(page.get_by_role("dialog"), "Retry from step 2"))
+        await expect(status).to_have_text("The workflow will resume.")
+        await drain(app)
+
+        await page.goto("job?queue=default&id=forced")
+        await visitor.agree("Cancel without clean-up")
+        await expect(status).to_have_text("Cancelled 1 job.")
+        await page.goto("job?queue=default&id=gentle")
+        await visitor.agree("Cancel")
+        await expect(page.locator("#cancelling")).to_be_visible()
+        await visitor.press(button(page.locator("main"), "Cancel without clean-up"))
+        await drain(app)  # it ends while the question is open
+        assert flows.ran == ["refund", "charge", "ship", "clean up"]
+        await visitor.press(button(page.get_by_role("dialog"), "Cancel without clean-up"))
+        await expect(page.get_by_role("alert")).to_contain_text("Nothing changed")
+        await visitor.look("refused")

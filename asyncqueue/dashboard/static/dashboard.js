@@ -159,7 +159,9 @@
     leaving = true;
     button.setAttribute("aria-busy", "true");
     try {
-      one("#counted").replaceChildren(one("#confirmation", await fetchPage(url)));
+      const question = one("#confirmation", await fetchPage(url));
+      one("#counted").close(); // one question may lead to another, which must take the focus
+      one("#counted").replaceChildren(question);
       one("#counted").showModal();
     } catch {
       location.assign(url); // the page itself says what is wrong
