@@ -234,11 +234,16 @@ class SqlStore(Runner):
             if not busy:
                 break
             await asyncio.sleep(pause)
-            work = partial(holding.extend, queue=queue, locks=busy, lease=lease)
-            gone, busy = await self.run(work, "urgent")
+            gone, busy = await self._extend_once(queue, busy, lease)
             lost.update(gone)
         # Nobody can take over a job whose row is locked, so those that are left are still held.
         return [lock for lock in locks if lock in lost]
+
+    async def _extend_once(
+        self, queue: str, locks: Sequence[holding.Lock], lease: int
+    ) -> tuple[list[holding.Lock], list[holding.Lock]]:
+        work = partial(holding.extend, queue=queue, locks=locks, lease=lease)
+        return await self.run(work, "urgent")
 
     async def amend(self, queue: str, amendments: Sequence[Amendment]) -> list[bool]:
         verb = partial(holding.amend, amendments=amendments)

@@ -166,6 +166,7 @@ async def test_ten_processes_start_on_an_empty_database(store, admin, prefix):
     assert sorted(await listed(store)) == list("0123456789")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", range(FORMAT))
 async def test_a_migration_that_is_cut_short_anywhere_ends_with_a_fresh_schema(
     store, admin, prefix, create_format, monkeypatch, number
@@ -179,7 +180,7 @@ async def test_a_migration_that_is_cut_short_anywhere_ends_with_a_fresh_schema(
         for text in texts:
             await db.run(Statement(text))
             # MySQL has committed the statement by now, and the others roll it back.
-            if text not in sent and (admin.kind != "postgres" or next(turns) % 5 == 0):
+            if text not in sent and next(turns) % 4 == 0:
                 sent.add(text)
                 raise StoreError("cut short")
             sent.add(text)

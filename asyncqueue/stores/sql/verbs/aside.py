@@ -53,7 +53,8 @@ class AllowAppend:
     tx_lock: int
 
     async def __call__(self, db: Connection) -> Appended:
-        return await transaction.locking_existing(self.queue, self._allow, "missing")(db)
+        missing: Appended = "missing"
+        return await transaction.locking_existing(self.queue, self._allow, missing)(db)
 
     async def _allow(self, locked: LockedQueue) -> Appended:
         while locked.inbox_pending and await staged.apply_entries(locked):
@@ -74,7 +75,8 @@ class ConfirmLocks:
     """By job id and token."""
 
     async def __call__(self, db: Connection) -> set[tuple[str, str]]:
-        return await transaction.locking_existing(self.queue, self._confirm, set())(db)
+        none: set[tuple[str, str]] = set()
+        return await transaction.locking_existing(self.queue, self._confirm, none)(db)
 
     async def _confirm(self, locked: LockedQueue) -> set[tuple[str, str]]:
         held = set()

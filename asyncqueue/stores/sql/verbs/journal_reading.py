@@ -95,8 +95,8 @@ async def _fill(db: Connection, reads: Sequence[tuple[JournalRead, TopicRow, Jou
     for read, topic, page in reads:
         start = max(topic.base + read.start, topic.trimmed)
         if (end := min(topic.last_number, start + BATCH)) > start:
-            span = {"seq": topic.job_seq, "topic": topic.topic, "start": start, "end": end}
-            spans.append((page, span))
+            place = {"seq": topic.job_seq, "topic": topic.topic}
+            spans.append((page, {**place, "start": start, "end": end}))
     sizes = {
         (job, topic, number): (seq, size)
         for job, topic, number, seq, size in await db.fetch_each(_SIZES, [s for _, s in spans])

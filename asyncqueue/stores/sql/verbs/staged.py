@@ -25,7 +25,7 @@ from asyncqueue.stores.sql.verbs import finding, journal, stats
 from asyncqueue.stores.sql.verbs.locked_queue import LockedQueue
 from asyncqueue.values import meta
 
-_REASONS = {
+REASONS = {
     "missing": ("JobNotFound", "there is no such job"),
     "full": ("MailboxFull", "the job has as many as it can take"),
 }
@@ -67,8 +67,8 @@ async def apply_entries(locked: LockedQueue) -> bool:
     answers = await journal.write(locked, appends)
     locked.writes.send(*locked.db.dialect.delete(STAGED, seqs))
     for append, answer in zip(appends, answers, strict=True):
-        if answer in _REASONS and append.token is None:
-            kind, reason = _REASONS[answer]
+        if answer in REASONS and append.token is None:
+            kind, reason = REASONS[answer]
             message = f"a signal that was sent with tx= to job {append.job!r} is refused: {reason}"
             await add_failed_job(locked, UNDELIVERED_TASK, append.data, Failure(kind, message))
     await locked.flush()
@@ -94,7 +94,9 @@ async def conclude(
     That may complete a job; one that is `still_running` then leaves a revoked lock. Returns the
     jobs whose attempts have a transaction open, and which must stay as they are.
     """
-    db, undecided, decided = locked.db, [], []
+    db = locked.db
+    undecided: list[JobRow] = []
+    decided: list[JobRow] = []
     for job in jobs:
         if job.tx_lock is not None:
             is_open = await db.dialect.is_transaction_open(db, job.tx_lock)
