@@ -18,7 +18,7 @@ from asyncqueue import (
     Worker,
 )
 from asyncqueue.api.app import state_of
-from asyncqueue.workflows import gather
+from asyncqueue.workflows import gather, sleep, step
 from tests.support import eventually
 from tests.support.jobs import HOUR, ONCE, WAIT, Gate, counts, drain, recorder, skip_ahead
 
@@ -262,3 +262,39 @@ async def test_a_sequence_is_refused_with_a_key_on_a_batch_task_and_without_a_na
     ]:
         with pytest.raises(ConfigurationError, match=complaint):
             attempt()
+
+
+@on_memory
+@pytest.mark.parametrize("wait", ["result", "gather"])
+async def test_a_workflow_that_would_wait_for_a_child_behind_it_is_refused(app, wait):
+    post, _ = ledger_of(app)
+
+    @app.workflow(retry=ONCE)
+    async def impatient() -> None:
+        await (gather([post.call(1)]) if wait == "gather" else (await post.enqueue(1)).result())
+
+    job = await impatient.options(sequence="acct").enqueue()
+    await drain(app)
+    assert "sequence 'acct'" in (await job.info()).error.message
+
+
+async def test_a_cancelled_workflow_keeps_its_turn_until_it_has_cleaned_up(app):
+    post, posted = ledger_of(app)
+
+    @step
+    async def release() -> None:
+        posted.append("released")
+
+    @app.workflow
+    async def booking() -> None:
+        try:
+            await sleep(HOUR)
+        finally:
+            await release()
+
+    first, second = await booking.options(sequence="acct").enqueue(), await post.enqueue(1)
+    await drain(app)
+    assert await first.cancel()
+    async with Worker(app):
+        await second.result(WAIT)
+    assert posted == ["released", 1]
