@@ -96,6 +96,7 @@ async def counted(app, state):
     return partial(selection.apply, most=count.jobs)
 
 
+@pytest.mark.stores("memory", "redis")
 async def test_cancelling_the_counted_active_jobs_spares_those_that_started_later(app):
     gate = Gate(app)
     first, second = [await gate.task.enqueue(n) for n in range(2)]
@@ -194,6 +195,7 @@ async def test_only_an_empty_queue_can_be_removed(app):
 
 
 @pytest.mark.parametrize("force", [False, True])
+@pytest.mark.stores("memory", "redis")
 async def test_a_bulk_cancel_counts_each_workflow_once_and_lets_it_clean_up(app, force):
     released, finish = [], asyncio.Event()
 

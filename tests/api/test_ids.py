@@ -171,6 +171,7 @@ async def test_another_task_cannot_be_enqueued_under_an_id_that_is_in_use(app):
     assert (await ship.options(id="order-7").enqueue(1)).created
 
 
+@pytest.mark.stores("memory", "redis")
 async def test_a_conflict_among_concurrent_enqueues_refuses_only_its_own(app):
     await app.enqueue("charge", id="2")
     enqueues = [app.enqueue("ship", id=str(n)) for n in range(4)]
@@ -178,6 +179,7 @@ async def test_a_conflict_among_concurrent_enqueues_refuses_only_its_own(app):
     assert [isinstance(answer, IdConflict) for answer in answers] == [False, False, True, False]
 
 
+@pytest.mark.stores("memory", "redis")
 async def test_enqueue_many_adds_the_other_jobs_and_then_reports_a_conflict(app):
     await app.enqueue("charge", id="1")
     with pytest.raises(IdConflict, match="1 refused for this reason, 599 enqueued"):
@@ -202,6 +204,7 @@ async def test_a_conflict_in_a_transaction_is_raised_there(app, tmp_path):
 
 
 @pytest.mark.parametrize("origin", ["job()", "an enqueue before the id was taken again"])
+@pytest.mark.stores("memory", "redis")
 async def test_a_tasks_handle_never_reaches_another_tasks_job(app, origin):
     greet, _ = recorder(app, name="greet")
     handle = greet.job("7")

@@ -68,6 +68,7 @@ async def test_an_enqueue_is_no_worse_off_for_joining_a_pending_job(app):
     assert ran == [2]
 
 
+@pytest.mark.stores("memory", "redis")
 async def test_someone_who_is_waiting_for_a_retry_gets_the_result_of_the_job_in_its_place(app):
     @app.task(retry=Retry(base=HOUR))
     async def sync(n: int) -> int:

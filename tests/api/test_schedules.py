@@ -9,7 +9,7 @@ import pytest
 from asyncqueue import App, ConfigurationError, Cron, Fail, IdConflict, Retry, Worker, current_job
 from asyncqueue.api.app import state_of
 from tests.support import eventually
-from tests.support.jobs import HOUR, drain, live_workers, recorder, shared_stores, skip_ahead
+from tests.support.jobs import HOUR, drain, live_workers, recorder, skip_ahead
 
 BEAT = timedelta(milliseconds=200)
 
@@ -49,7 +49,7 @@ async def finish(deploy, make_app, queues):
     assert {later - tick for tick, later in pairwise(ticks)} == {BEAT}
 
 
-@shared_stores
+@pytest.mark.stores("sqlite", "cluster", "postgres")
 async def test_a_schedule_that_changes_queues_fires_once_through_a_deploy_and_a_rollback(make_app):
     deploy = Deploy(make_app)
     old, new = deploy.version("old"), deploy.version("new")
@@ -95,6 +95,7 @@ async def test_a_tick_that_is_owed_goes_with_its_schedule_to_another_queue(app):
     assert ran == ["new"]
 
 
+@pytest.mark.stores("memory", "redis")
 async def test_a_schedules_id_belongs_to_one_task(app):
     nightly = Cron("0 3 * * *")
     await app.schedule("user-7", nightly, app.call("digest"))

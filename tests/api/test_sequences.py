@@ -63,6 +63,7 @@ async def test_jobs_of_a_sequence_run_in_order_through_retries_snoozes_and_prior
 
 
 @pytest.mark.parametrize("way_out", ["retry", "retry_failed", "skip", "delete", "purge"])
+@pytest.mark.stores("memory", "redis")
 async def test_a_failed_job_holds_up_its_sequence_until_someone_deals_with_it(app, way_out):
     broken, queue = {1}, app.queue()
     post, posted = ledger_of(app, broken)
@@ -117,6 +118,7 @@ async def test_jobs_are_chosen_by_sequence_in_its_order(app):
 
 
 @pytest.mark.parametrize("filters", [{"sequence": "acct"}, {}], ids=["by name", "whole queue"])
+@pytest.mark.stores("memory", "redis")
 async def test_cancelling_a_sequence_lets_none_of_its_later_jobs_start(app, filters):
     gate = Gate(app)
     await app.enqueue_many(gate.task.options(sequence="acct").call(n) for n in range(230))
@@ -147,6 +149,7 @@ async def test_a_cancel_of_jobs_with_different_retentions_passes_the_turn_to_non
 
 
 @pytest.mark.parametrize("action", ["cancel_jobs", "purge"])
+@pytest.mark.stores("memory", "redis")
 async def test_what_runs_during_a_bulk_action_is_an_unbroken_start_of_the_sequence(
     app, monkeypatch, action
 ):
@@ -168,6 +171,7 @@ async def test_what_runs_during_a_bulk_action_is_an_unbroken_start_of_the_sequen
     assert posted == list(range(30))
 
 
+@pytest.mark.stores("memory", "redis")
 async def test_a_job_that_is_cancelled_or_expires_before_its_turn_just_leaves(app):
     post, posted = ledger_of(app)
     await post.enqueue(0)
@@ -220,6 +224,7 @@ async def test_each_tick_of_a_schedule_joins_its_sequence(app):
     assert posted == [1, 1, 1]
 
 
+@pytest.mark.stores("memory", "redis")
 async def test_a_workflows_children_join_a_sequence_in_the_order_of_the_calls(app):
     post, posted = ledger_of(app)
 
@@ -278,6 +283,7 @@ async def test_a_workflow_that_would_wait_for_a_child_behind_it_is_refused(app, 
     assert "sequence 'acct'" in (await job.info()).error.message
 
 
+@pytest.mark.stores("memory", "redis")
 async def test_a_cancelled_workflow_keeps_its_turn_until_it_has_cleaned_up(app):
     post, posted = ledger_of(app)
 

@@ -117,6 +117,7 @@ async def test_a_move_that_dies_half_way_loses_and_doubles_nothing(app, monkeypa
     assert await app.queue().counts() == counts()
 
 
+@pytest.mark.stores("memory", "redis")
 async def test_a_move_that_is_run_again_after_its_jobs_are_gone_brings_none_back(app, monkeypatch):
     record, ran = recorder(app, keep=0)
     await app.enqueue_many(record.call(n) for n in range(150))
