@@ -78,7 +78,7 @@ class Codec:
         try:
             plain = survey(values.values(), limit)
             if plain and self._needs_no_check(values):
-                payload = shape.dump(values)
+                payload = shape.dump_plain(values)
             else:
                 payload = shape.encode(values, limit, plain=plain, partial=True)
         except TooLarge as excess:
@@ -145,7 +145,7 @@ class Codec:
         try:
             plain = survey((value,), limit)
             if plain and fits(value, self._accepted_results):
-                data = shape.dump(value)
+                data = shape.dump_plain(value)
             else:
                 data = shape.encode(value, limit, plain=plain)
             if len(data) > limit:

@@ -100,8 +100,8 @@ def _describe_model(sent: BaseModel, back: Any) -> Node:
 
 def _describe_time(sent: datetime | time, back: Any) -> Node:
     node: Node = {"fold": 1} if sent.fold else {}
-    zone = sent.tzinfo
-    if isinstance(back, _TIMES) and back.utcoffset() != sent.utcoffset():
+    zone, loaded = sent.tzinfo, isinstance(back, _TIMES)
+    if loaded and back.utcoffset() != sent.utcoffset():
         return {}  # the annotation has a validator that converts it to a zone of its own choice
     if isinstance(zone, ZoneInfo) and zone.key:
         node["zone"] = zone.key
@@ -110,7 +110,7 @@ def _describe_time(sent: datetime | time, back: Any) -> Node:
             f"its time zone is a {type(zone).__module__.partition('.')[0]} object that can't be "
             "stored; convert it with astimezone(ZoneInfo(name))"
         )
-    elif zone is not None and (name := sent.tzname()) and name != "UTC":
+    elif (name := sent.tzname()) and name != (back.tzname() if loaded else "UTC"):
         node["name"] = name
     return node
 

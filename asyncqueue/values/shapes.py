@@ -49,6 +49,8 @@ class Shape:
         adapter.rebuild(raise_errors=True)
         self.schema = adapter.core_schema
         self._validator, self._serializer = adapter.validator, adapter.serializer
+        self.dump_plain: Callable[[Any], bytes] = self._serializer.to_json
+        """`dump` for a plain value that fits, to which none of the options makes a difference."""
 
     def dump(self, value: Any, by_alias: bool = False, exclude_unset: bool = False) -> bytes:
         return self._serializer.to_json(
