@@ -213,6 +213,10 @@ async def awaits_a_workflow(secret: str):
     await (await cases["in_a_step"].enqueue(secret)).result()
 
 @case()
+async def awaits_a_divergence(secret: str):
+    await (await cases["diverges"].enqueue(secret)).result()
+
+@case()
 async def sees_an_error_line(secret: str):
     log.error("the store refused a request")
     raise Fail("no")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from datetime import UTC, datetime
 from typing import Any
@@ -13,6 +14,7 @@ from django.apps import apps
 from django.db import connections
 from django.utils import timezone
 
+from asyncqueue import workflows
 from asyncqueue.api.app import state_of
 from asyncqueue.api.call import spec_of
 from asyncqueue.api.task import Enqueuer
@@ -106,7 +108,8 @@ class Backend(BaseTaskBackend):
             return await super().aenqueue(task, args, kwargs)
         result = self._new_result(task, args, kwargs)
         job = await _enqueuer(task).enqueue(result.args, result.kwargs)
-        results.update(result, id=job.id)
+        results.update(result, id=job.id, enqueued_at=results.local(workflows.now()))
+        await _announce(self.alias, job.id)
         return result
 
     def get_result(self, result_id: str) -> Any:
@@ -143,6 +146,14 @@ class Backend(BaseTaskBackend):
         declared = app.task(handler, name=task.module_path, queue=task.queue_name, **options)
         declared.on_failure(task_finished)
         _tasks[task.module_path] = task
+
+
+@workflows.step(name="django.task_enqueued")
+def _announce(alias: str, id: str) -> None:
+    """A step, since receivers may have effects and use the ORM, as a workflow's own code can't."""
+    backend = task_backends[alias]
+    with suppress(TaskResultDoesNotExist):  # it has run and been pruned already
+        signals.task_enqueued.send_robust(type(backend), task_result=backend.get_result(id))
 
 
 def task_finished(job: JobInfo) -> None:

@@ -9,8 +9,8 @@ from typing import Any
 
 from asyncqueue import App, JobContext, Snooze, current_job
 from asyncqueue.api.app import state_of
-from asyncqueue.api.call import JobSpec
 from asyncqueue.api.context import running_job
+from asyncqueue.api.spec import JobSpec
 from asyncqueue.errors import missing_extra
 from asyncqueue.worker import outcomes
 

@@ -27,8 +27,6 @@ from asyncqueue.values.shapes import Changed, Shape
 from asyncqueue.values.signatures import VARIADIC, Signature, first_line, is_async
 from asyncqueue.values.sizes import LARGEST, TooLarge, survey
 
-__all__ = ["Codec", "decode_data"]
-
 _ITEM = "item"
 
 

@@ -20,7 +20,7 @@ VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Dependency:
-    """The default of a parameter whose value is made for each attempt, and isn't part of the job."""
+    """Says that a parameter's value is made for each attempt, and isn't part of the job."""
 
     source: Any
     shared: bool = True

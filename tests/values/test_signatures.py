@@ -215,10 +215,10 @@ async def test_a_handler_may_never_return_or_return_a_coroutine(app):
 
 
 @pytest.mark.parametrize("kind", ["deep", "long"])
-def test_a_value_past_the_json_readers_limits_is_refused_by_name(app, kind):
+def test_a_value_past_the_json_readers_limits_is_refused_by_name(kind):
     note = 10**5000 if kind == "long" else reduce(lambda inner, _: [inner], range(220), [])
     with pytest.raises(InvalidArguments, match="argument 'note' can't be encoded"):
-        app.task(charge).call(ORDER, note=note)
+        App("memory://").task(charge).call(ORDER, note=note)
 
 
 @pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are evaluated at once")

@@ -37,6 +37,7 @@ def exists(result):
 
 class Case(unittest.TestCase):
     def setUp(self):
+        work()  # whatever an earlier test left
         tasks.ran.clear()
         Order.objects.all().delete()
 
@@ -152,8 +153,15 @@ class Results(Case):
                 await app.queue().job(id).result(30)
                 assert (await tasks.echo.aget_result(id)).args == [argument]
 
+        announced = []
+
+        def hear(task_result, **_):
+            announced.append(task_result.enqueued_at)
+
+        signals.task_enqueued.connect(hear)
         asyncio.run(run())
         assert tasks.ran == [("once",)]
+        assert len(announced) == 1 and announced[0]
 
     def test_an_id_that_is_unknown_or_another_kind_of_jobs_has_no_result(self):
         for id in ("nosuch", "", "x" * 300, None, tasks.count.enqueue_sync().id):
