@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from asyncqueue import App, JobContext, JobInfo, Worker
 from asyncqueue.api.app import state_of
 from asyncqueue.api.context import running_job
+from asyncqueue.api.plan import Plan
 from asyncqueue.api.reading import describe
-from asyncqueue.api.schedules import Plan, Schedules
+from asyncqueue.api.schedules import Schedules
 from asyncqueue.client.limiting import count_waiters
 from asyncqueue.durable.control import outbox
 from asyncqueue.stores.contract.records import Exchange

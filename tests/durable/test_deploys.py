@@ -7,14 +7,18 @@ import subprocess
 import sys
 import uuid
 from dataclasses import dataclass, field
+from datetime import timedelta
 
 import pytest
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, create_model
 
+from asyncqueue import App, current_job
+from asyncqueue.api.app import state_of
 from asyncqueue.durable.history import identity
 from asyncqueue.testing import Harness
-from asyncqueue.workflows import Diverged, Signal, sleep, step
+from asyncqueue.workflows import Diverged, Signal, patched, sleep, step
 from tests.durable.helpers import deploy, noting
+from tests.support.jobs import drain
 
 go = Signal[None]("go")
 
@@ -114,7 +118,7 @@ async def test_changed_arguments_diverge_and_keep_the_history(local, harness, ca
     await go.send(job, None)
     [info] = await harness.drain()
     assert (info.state, info.attempts, info.error.type) == ("failed", 1, "Diverged")
-    assert "card-1111" in info.error.message and "card-2222" in info.error.message
+    assert "card-1111" in info.error.traceback and "card-2222" in info.error.traceback
     logged = capfd.readouterr().err + caplog.text
     assert "Diverged" in logged and "card-" not in logged
 
@@ -204,3 +208,184 @@ def test_a_digest_is_the_same_in_every_process_and_release():
     environment = {**os.environ, "PYTHONHASHSEED": "random"}
     printed = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
     assert printed.strip() == "12cb1bee4d369cbb59ac35b1"
+
+
+async def test_a_patch_applies_only_to_runs_that_had_not_passed_it(local, harness):
+    ran, is_deployed = [], False
+    check, pay = noting("check", ran), noting("pay", ran)
+
+    @local.workflow
+    async def flow(name: str) -> None:
+        await go.wait()
+        if is_deployed and patched("check"):
+            await check(name)
+        await pay(name)
+        await asyncio.sleep(60)
+        if is_deployed and patched("check"):
+            await check(f"{name} again")
+        await go.wait()
+
+    old, new = await flow.enqueue("old"), await flow.enqueue("new")
+    await go.send(old, None)
+    await harness.advance(0)
+    is_deployed = True
+    await old.replay()
+    await go.send(new, None)
+    await harness.drain()
+    for job in (old, new):
+        await go.send(job, None)
+        await harness.drain()
+        await job.result(0)
+    assert ran == ["payold", "checknew", "paynew", "checknew again"]
+
+    assert await old.retry(from_step=2)
+    await harness.drain()
+    assert ran[4:] == ["checkold", "payold", "checkold again"]
+
+
+async def test_a_patch_can_be_dropped_and_its_branch_kept(local, harness):
+    is_dropped, check = False, noting("check", [])
+
+    @local.workflow
+    async def flow() -> None:
+        if is_dropped or patched("check"):
+            await check()
+        await go.wait()
+        await check()
+
+    job = await flow.enqueue()
+    await harness.drain()
+    is_dropped = True
+    await go.send(job, None)
+    await harness.drain()
+    await job.result(0)
+
+
+async def test_older_code_leaves_a_patched_run_to_newer_code(local, harness):
+    ran, is_new = [], True
+    survey = noting("survey", ran)
+
+    @local.workflow
+    async def flow() -> None:
+        if is_new and patched("survey"):
+            await survey(1)
+            await go.wait()
+            await survey(2)
+
+    job, stranded = await flow.enqueue(), await flow.enqueue()
+    await harness.drain()
+    is_new = False
+    await go.send(job, None)
+    [info] = await harness.advance(60)
+    assert (info.state, info.attempts) == ("scheduled", 0)
+    is_new = True
+    await harness.drain()
+    assert (await job.result(0), ran.count("survey2")) == (None, 1)
+
+    is_new = False
+    await go.send(stranded, None)
+    [info] = await harness.drain()
+    assert (info.state, info.error.type) == ("failed", "Diverged")
+
+
+async def test_a_replay_changes_nothing_and_shows_both_calls(app):
+    ran, name = [], "charge"
+
+    @app.workflow
+    async def flow() -> None:
+        await current_job().progress(0.5)
+        await noting(name, ran)(1)
+        await go.wait()
+        await noting("after", ran)()
+
+    job = await flow.enqueue()
+    await job.replay()
+    await drain(app)
+    await go.send(job, None)
+    before = await job.info(), await job.steps()
+    await job.replay()
+    name = "renamed"
+    with pytest.raises(Diverged) as raised:
+        await job.replay()
+    error = raised.value
+    assert (error.step, error.recorded) == (1, 'charge {"value":1}')
+    assert error.made == 'renamed {"value":1}'
+    assert ((await job.info(), await job.steps()), ran) == (before, ["charge1"])
+
+
+async def test_new_defaults_and_fields_change_no_call_and_no_input(local):
+    seen = []
+
+    def release(retries, rate, fields):
+        order_type = create_model("Order", id=(int, ...), **fields)
+        app = App("memory://")
+        state_of(app).client.retarget(state_of(local).client.target)
+
+        async def charge(order, retries: int = retries) -> None:
+            seen.append("charge")
+
+        async def flow(order, rate: timedelta = rate) -> None:
+            await charging(order, retries=3)
+            await charging(order_type(id=2))
+            for _ in range(2):
+                seen.append((order.model_dump(), rate))
+                await go.wait()
+
+        charge.__annotations__["order"] = flow.__annotations__["order"] = order_type
+        charging = step(charge, name="charge")
+        return app, app.workflow(flow, name="flow"), order_type
+
+    with Harness(local):
+        app, flow, order_type = release(1, timedelta(days=1), {})
+        job = await flow.enqueue(order_type(id=1))
+        await drain(app)
+        token = (uuid.UUID, Field(default_factory=uuid.uuid4))
+        app, flow, _ = release(3, timedelta(days=2), {"token": token})
+        for _ in range(2):
+            await go.send(job, None)
+            await drain(app)
+        await job.result(0)
+    assert seen[:3] == ["charge", "charge", ({"id": 1}, timedelta(days=1))]
+    assert "token" in seen[3][0] and seen[3:] == [(seen[3][0], timedelta(days=1))] * 4
+
+
+async def test_a_set_has_one_order(local, harness):
+    letters = set("qwertyuiopasdfgh")
+
+    @step
+    async def find() -> dict[str, set[str]]:
+        return {"found": letters}
+
+    @local.workflow
+    async def flow(given: frozenset[str]) -> list[str]:
+        return ["".join(given), "".join((await find())["found"])]
+
+    job = await flow.enqueue(frozenset(letters))
+    await harness.drain()
+    assert await job.result(0) == ["".join(sorted(letters))] * 2
+
+
+@pytest.mark.parametrize("awaited", [False, True])
+async def test_a_deploy_may_give_a_child_another_queue(local, harness, awaited):
+    queue = "old"
+
+    @local.task
+    async def child(number: int) -> int:
+        return number
+
+    @local.workflow
+    async def flow() -> list[int]:
+        jobs = await local.enqueue_many(map(child.options(queue=queue).call, range(102)))
+        if not awaited:
+            await go.wait()
+        assert (await jobs[0].info()).queue == "old"
+        return [await jobs[0].result(), await jobs[101].result()]
+
+    await local.queue("old").pause()
+    job = await flow.enqueue()
+    await harness.drain()
+    queue = "new"
+    await go.send(job, None)
+    await local.queue("old").resume()
+    await harness.drain()
+    assert await job.result(0) == [0, 101]

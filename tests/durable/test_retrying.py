@@ -5,6 +5,9 @@ from contextvars import Context
 import pytest
 
 from asyncqueue import ConfigurationError, Fail, current_job
+from asyncqueue.api.app import state_of
+from asyncqueue.api.job import job_record
+from asyncqueue.durable.control import actions, reading
 from asyncqueue.workflows import Signal, StepFailed, gather, step
 from tests.durable.helpers import ONCE, flaky, noting, states, store_of
 from tests.support.jobs import counts, drain
@@ -241,3 +244,65 @@ async def test_an_ordinary_job_has_no_steps(local, harness):
     with pytest.raises(ConfigurationError, match="has no steps"):
         await job.retry(from_step=1)
     assert await local.queue().counts() == counts(failed=1)
+
+
+async def test_a_rewind_puts_signals_back_and_runs_children_afresh(app):
+    broken = {1, 2}
+    child, _, runs = picky(app, broken, keep=3600)
+    go = Signal[int]("go")
+
+    @app.workflow
+    async def flow() -> list[int]:
+        kept, value = await go.wait(), await go.wait()
+        return [kept, await (await child.options(id="the-child").enqueue(value)).result()]
+
+    job = await flow.enqueue()
+    for value in (0, 1, 2):
+        await go.send(job, value, id=f"event-{value}")
+    await drain(app)
+    assert (await job.info()).state == "failed"
+    broken.clear()
+    for number, count in [(2, 2), (2, 3), (1, 4)]:  # from the second on, it has completed
+        assert await job.retry(from_step=number)
+        await go.send(job, 1, id="event-1")
+        await drain(app)
+        assert (await job.result(0), runs) == ([0, 1], {1: count})
+
+
+async def test_a_rewind_to_the_wait_for_a_failed_child_retries_it(local, harness):
+    broken = {1}
+    child, ids, _ = picky(local, broken, keep=3600)
+
+    @local.workflow
+    async def flow() -> int:
+        return await (await child.enqueue(1)).result()
+
+    job = await flow.enqueue()
+    await harness.drain()
+    broken.clear()
+    assert await job.retry(from_step=2)
+    await harness.drain()
+    assert (await job.result(0), len(ids)) == (1, 1)
+
+
+@pytest.mark.parametrize("reason", ["key", "stale"])
+async def test_a_retry_that_is_refused_changes_nothing(app, reason):
+    ship = flaky("ship")
+
+    @app.workflow
+    async def flow() -> None:
+        await ship()
+
+    job = await flow.options(key="k").enqueue()
+    await drain(app)
+    before = await job.steps()
+    if reason == "key":
+        await flow.options(key="k").enqueue()
+        assert not await job.retry(from_step=1)
+    else:
+        client = state_of(app).client
+        info = await reading.describe(client, job.queue, job.id)
+        assert (info.causes, info.needs_from_step) == ([1], False)
+        stored = await job_record(job)
+        assert not await actions.retry_from(client, job.queue, stored, 1, version=info.version - 1)
+    assert (await job.steps(), (await job.info()).state) == (before, "failed")
