@@ -213,7 +213,7 @@ async def test_sets_of_tasks_and_coroutines_have_one_order(local, harness):
 
     @local.workflow
     async def flow() -> None:
-        for each in asyncio.as_completed(take(number) for number in range(8)):
+        for each in asyncio.as_completed([take(number) for number in range(8)]):
             await seen(await each)
         done, _ = await asyncio.wait([asyncio.create_task(take(number)) for number in range(8)])
         await seen(" ".join(task.result() for task in done))

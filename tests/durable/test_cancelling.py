@@ -115,7 +115,7 @@ async def test_every_branch_cleans_up_once_however_long_it_takes(local, replay):
             await asyncio.gather(branch(1), branch(2))
         except asyncio.CancelledError:
             return "swallowed"
-        await stray
+        return await stray
 
     with Harness(local, replay=replay) as harness:
         job = await flow.enqueue()

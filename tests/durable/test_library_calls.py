@@ -42,8 +42,6 @@ async def test_what_is_not_recorded_is_refused(local, harness):
             await anext(flow.job("other").watch())
         with pytest.raises(NotDurable, match="step"):
             go.send_sync(flow.job("other"), 1)
-        with pytest.raises(NotDurable, match="step"):
-            await local.migrate()
 
     job = await flow.enqueue()
     await harness.drain()

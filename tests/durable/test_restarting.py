@@ -24,7 +24,7 @@ def ledger(app, keys, turns=2):
             if not (amount := await deposit.wait()):
                 return balance
             balance += await book(amount)
-        await restart(balance)
+        return await restart(balance)
 
     return account
 

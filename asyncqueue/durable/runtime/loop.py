@@ -14,6 +14,7 @@ from collections.abc import AsyncGenerator, Callable, Coroutine
 from contextlib import suppress
 from contextvars import Context, copy_context
 from itertools import count
+from types import FrameType
 from typing import Any, NoReturn
 
 from asyncqueue.durable.control.current import NotDurable
@@ -22,6 +23,8 @@ from asyncqueue.durable.history.identity import describe_values
 _MOST_THROWS = 100
 _AS_COMPLETED = ("as_completed", "_AsCompletedIterator")
 _AWAITS_A_THREAD = frozenset({"wrap_future", "run_sync_in_worker_thread"})
+_THREAD_DEPTH = 3
+"""How many calls below one of those functions its future is made, at most."""
 
 _stubborn: list[Coroutine[Any, Any, Any]] = []
 """Code that kept catching `Unloaded`. Freeing it would run it again, outside any workflow."""
@@ -169,7 +172,6 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
         return timer
 
     def create_future(self) -> asyncio.Future[Any]:
-        self._refuse_threads(sys._getframe(1).f_code.co_name)
         return asyncio.Future(loop=self)
 
     def create_task(
@@ -184,7 +186,12 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
         return task
 
     def get_debug(self) -> bool:
-        self._refuse_threads(sys._getframe(1).f_code.co_name)  # each new future asks this
+        """Each new future asks this, and so does one that a thread is about to resolve."""
+        frame: FrameType | None = sys._getframe(1)
+        for _ in range(_THREAD_DEPTH):
+            if frame is not None and frame.f_code.co_name in _AWAITS_A_THREAD:
+                self.refuse("awaiting a thread")
+            frame = frame and frame.f_back
         return False
 
     def get_task_factory(self) -> None:
@@ -210,10 +217,6 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
     sock_accept = sock_connect = sock_recv = sock_recv_into = _refusing("a socket")
     sock_recvfrom = sock_recvfrom_into = sock_sendall = sock_sendto = _refusing("a socket")
     sock_sendfile = sendfile = remove_reader = remove_writer = _refusing("a socket")
-
-    def _refuse_threads(self, caller: str) -> None:
-        if caller in _AWAITS_A_THREAD:
-            self.refuse("awaiting a thread")
 
     def _inside(self, work: Callable[..., None], *args: Any) -> None:
         """Call `work` with this as the running loop, and outside the worker's task."""

@@ -11,6 +11,7 @@ from typing import Any, cast
 
 from pydantic_core import to_json
 
+from asyncqueue.api.context import CURRENT
 from asyncqueue.api.definition import TaskDefinition
 from asyncqueue.api.spec import Enqueued, JobSpec
 from asyncqueue.api.state import AppState
@@ -38,6 +39,7 @@ class Workflow:
         self.places = Places(self.scheduler)
         self.progress: bytes | None = None
         """The code's latest report, until the store has it."""
+        self._job = CURRENT.get()
         self._step_code: dict[str, object] = {}
 
     @property
@@ -91,6 +93,7 @@ class Workflow:
 
     def _enter(self) -> None:
         DURABLE.set(self)
+        CURRENT.set(self._job)
 
 
 def current_workflow() -> Workflow | None:
