@@ -54,7 +54,7 @@ class RunningJob(Protocol):
     interruption: Interruption | None
     writers: dict[object, Writer]
     """Under keys of their owners' choice. They are flushed before the attempt gets its outcome."""
-    cleanups: set[Callable[[], None]]
+    cleanups: dict[object, Callable[[], None]]
     """Called if the attempt's code is still running `max_stall` after it was cancelled."""
 
     @property
@@ -114,7 +114,7 @@ class DetachedJob:
     interruption: Interruption | None = None
     max_stall: float = DEFAULT_MAX_STALL
     writers: dict[object, Writer] = field(default_factory=dict)
-    cleanups: set[Callable[[], None]] = field(default_factory=set)
+    cleanups: dict[object, Callable[[], None]] = field(default_factory=dict)
     completion: Completion | None = None
     lending: Callable[[str, str], AbstractContextManager[None]] = lambda queue, id: nullcontext()
     on_progress: Callable[[bytes], bool] | None = None

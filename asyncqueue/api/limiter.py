@@ -8,10 +8,10 @@ from dataclasses import replace
 from typing import Any
 
 from asyncqueue.api.context import CURRENT, DEFAULT_MAX_STALL
-from asyncqueue.api.recording import recorded, refuse_in_workflow
+from asyncqueue.api.recording import recorded
 from asyncqueue.client import Client, blocking
 from asyncqueue.client.limiting import LimiterClient, LimiterKey, change_shares
-from asyncqueue.durable.control.current import DURABLE, Release
+from asyncqueue.durable.control.current import DURABLE, Release, refuse_in_workflow
 from asyncqueue.errors import ConfigurationError
 from asyncqueue.values import checks
 from asyncqueue.values.checks import Duration
@@ -117,16 +117,16 @@ class Limiter:
         local, job = LimiterClient.of(self._client, key), CURRENT.get(None)
         if not await local.enter(cost, timeout, job.max_stall if job else DEFAULT_MAX_STALL):
             raise TimeoutError(f"limiter {self.name!r} had no room within {timeout:g} s")
-        return _Place(local, job.cleanups if job else set()).release
+        return _Place(local, job.cleanups if job else {}).release
 
 
 class _Place:
     """Returns a place once: when its holder leaves, or when the worker gives up on the holder."""
 
-    def __init__(self, local: LimiterClient, cleanups: set[Callable[[], None]]) -> None:
+    def __init__(self, local: LimiterClient, cleanups: dict[object, Callable[[], None]]) -> None:
         self._local = local
         self._cleanups = cleanups
-        cleanups.add(self._take_away)
+        cleanups[self] = self._take_away
 
     async def release(self) -> None:
         if self._give_back():
@@ -137,8 +137,7 @@ class _Place:
             self._local.loop.call_soon_threadsafe(self._give_back)
 
     def _give_back(self) -> bool:
-        if is_held := self._take_away in self._cleanups:
-            self._cleanups.remove(self._take_away)
+        if is_held := self._cleanups.pop(self, None) is not None:
             self._local.leave()
         return is_held
 

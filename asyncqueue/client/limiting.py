@@ -322,9 +322,6 @@ class LimiterClient:
                 waiter.granted.set_exception(error)
 
 
-Party = LimiterClient
-
-
 @dataclass(frozen=True, slots=True)
 class _Standing:
     """What a register says of one client."""

@@ -130,7 +130,6 @@ class Attempt:
         "jobs",
         "leftovers",
         "meta",
-        "on_interrupt",
         "queued",
         "runner",
         "step",
@@ -155,14 +154,12 @@ class Attempt:
         self.queued = False
         """It waits for its turn, and its handler has not been called."""
         self.interruption: Interruption | None = None
-        self.on_interrupt: Callable[[], None] | None = None
-        """Called once `interruption` is set, before the handler is cancelled."""
         self.completing = False
         """The handler has called `complete(tx=)`."""
         self.leftovers: tuple[asyncio.Future[Any], ...] = ()
         """The ends of the threads and tasks that were still running when they were cancelled."""
         self.writers: dict[object, Writer] = {}
-        self.cleanups: set[Callable[[], None]] = set()
+        self.cleanups: dict[object, Callable[[], None]] = {}
 
     @property
     def items(self) -> list[LockedJob]:
@@ -188,8 +185,6 @@ class Attempt:
         first = self.interruption is None
         if first or reason == "lost":
             self.interruption = reason
-        if first and self.on_interrupt is not None:
-            self.on_interrupt()
         if first and self.began:  # one that hasn't begun sees the reason when it does
             self.runner.cancel()
         if reason == "shutdown":

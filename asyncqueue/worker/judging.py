@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from asyncqueue.api.definition import TaskDefinition
 from asyncqueue.errors import InvalidResult, LockLost
 from asyncqueue.stores.contract.records import Outcome
 from asyncqueue.worker import outcomes
@@ -33,13 +34,20 @@ def reject(job: LockedJob, error: BaseException) -> None:
     job.outcome, job.cause = outcomes.dead(job.claimed, job.token, job.task, failure), error
 
 
-def returned(attempt: Attempt, value: Any) -> None:
-    """The handler returned `value`. A job that already has an outcome keeps it."""
-    task = attempt.task
-    assert task is not None
-    if task.batch is None:
-        _complete(attempt.jobs[0], value)
-        return
+def returned(job: LockedJob, value: Any) -> None:
+    """The handler returned `value` for this job. Here and below, a job that already has an outcome
+    keeps it."""
+    task = job.task
+    if job.outcome is None and task is not None:
+        try:
+            result = task.codec.encode_result(value, job.context.app.producer.max_payload)
+        except BaseException as error:
+            reject(job, error)
+        else:
+            job.outcome = outcomes.completed(job.claimed, job.token, task, job.meta, result)
+
+
+def returned_batch(attempt: Attempt, task: TaskDefinition, value: Any) -> None:
     items = attempt.items
     try:
         results = outcomes.batch_results(task, value, len(items))
@@ -53,7 +61,7 @@ def returned(attempt: Attempt, value: Any) -> None:
         if isinstance(result, BaseException):
             _fail(job, result, shared=False)
         else:
-            _complete(job, result)
+            returned(job, result)
 
 
 def raised(attempt: Attempt, error: BaseException) -> None:
@@ -80,17 +88,6 @@ def committed(attempt: Attempt, results: Mapping[str, bytes]) -> None:
 def _was_refused_completion(attempt: Attempt, error: BaseException) -> bool:
     """One item's lost lock rolls back a whole batch's transaction, which is no item's fault."""
     return attempt.completing and isinstance(outcomes.unwrapped(error), LockLost)
-
-
-def _complete(job: LockedJob, value: Any) -> None:
-    task = job.task
-    if job.outcome is None and task is not None:
-        try:
-            result = task.codec.encode_result(value, job.context.app.producer.max_payload)
-        except BaseException as error:
-            reject(job, error)
-        else:
-            job.outcome = outcomes.completed(job.claimed, job.token, task, job.meta, result)
 
 
 def _fail(job: LockedJob, error: BaseException, *, shared: bool) -> None:

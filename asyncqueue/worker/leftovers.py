@@ -25,5 +25,5 @@ async def wait_for(attempt: Attempt) -> None:
             advice="poll current_job().interrupted, or give the task isolate=True",
             **attempt.jobs[0].log_fields(),
         )
-        for cleanup in attempt.cleanups.copy():
+        for cleanup in attempt.cleanups.copy().values():
             cleanup()

@@ -17,6 +17,7 @@ from asyncqueue.values.retry import Requeue, allows_retry, retry_delay
 _MAX_TYPE = 200
 _MAX_MESSAGE = 2_000
 _MAX_TRACEBACK = 12_000
+_USUAL_KEEP = meta.retention({})
 _UNKNOWN_TASK_PATIENCE = 3_600_000
 _UNKNOWN_SINCE = "unknown since "
 CORRUPT = Failure("CorruptJob", "the job's stored record is missing or unreadable")
@@ -90,7 +91,8 @@ def batch_results(task: TaskDefinition, value: Any, items: int) -> Sequence[Any]
 def completed(
     job: ClaimedJob, token: str, task: TaskDefinition, facts: meta.Meta, result: bytes
 ) -> Outcome:
-    return Outcome(job.id, token, "complete", result, meta.retention(facts, task.keep))
+    keep = meta.retention(facts, task.keep) if facts or task.keep is not None else _USUAL_KEEP
+    return Outcome(job.id, token, "complete", result, keep)
 
 
 def dead(

@@ -11,6 +11,7 @@ from time import monotonic
 from typing import Any
 
 from asyncqueue.api.context import CURRENT, flush_writers
+from asyncqueue.api.definition import TaskDefinition
 from asyncqueue.api.handlers import prepare_middleware
 from asyncqueue.errors import StoreError
 from asyncqueue.logs import log
@@ -77,24 +78,31 @@ class Pipeline:
 
     async def _run(self, attempt: Attempt) -> None:
         attempt.began = monotonic()
-        first = attempt.jobs[0].claimed
+        first, task = attempt.jobs[0], attempt.task
         try:
-            if first.attempt > 1 or first.note or len(attempt.jobs) > 1:
+            if first.claimed.attempt > 1 or first.claimed.note or len(attempt.jobs) > 1:
                 await self._review_crashes(attempt)
-            if arguments := self._decode(attempt):
+            is_batch = task is not None and task.batch is not None
+            arguments = self._decode_batch(attempt) if is_batch else self._decode(attempt, first)
+            if arguments and task:
                 CURRENT.set(attempt)
                 variables.name_job(attempt)
                 try:
-                    value = await self._call(attempt, arguments)
+                    value = await self._call(attempt, task, arguments)
                 finally:
                     if attempt.writers:
                         await flush_writers(attempt)
-                judging.returned(attempt, value)
+                if is_batch:
+                    judging.returned_batch(attempt, task, value)
+                else:
+                    judging.returned(first, value)
         except BaseException as error:  # even SystemExit is only this attempt's failure
             self._notice_end_of_program(attempt, error)
             judging.raised(attempt, error)
         if attempt.completing:
             await self._look_for_commit(attempt)
+        if first.crashes:
+            await self._suspects.wait_until_stored(first)
         self._end(attempt)
 
     async def _review_crashes(self, attempt: Attempt) -> None:
@@ -103,23 +111,24 @@ class Pipeline:
         if jobs and attempt.task and not attempt.step and not attempt.interruption:
             await self._suspects.review(attempt, jobs)
 
-    def _decode(self, attempt: Attempt) -> Arguments | None:
-        """The handler's arguments; None if no job can run. Each that can't gets its outcome."""
-        task, decoded = attempt.task, []
-        for job in attempt.jobs:
-            if refusal := judging.refusal(attempt, job):
-                job.outcome, job.refused = refusal, True
-                continue
-            assert task is not None
+    def _decode(self, attempt: Attempt, job: LockedJob) -> Any:
+        """The job's arguments, or its item in a list. None if it has an outcome instead."""
+        if refusal := judging.refusal(attempt, job):
+            job.outcome = refusal
+        elif attempt.step:
+            return attempt.step.arguments
+        elif task := job.task:
             try:
-                if attempt.step:
-                    return attempt.step.arguments
                 if task.batch is None:
                     return task.codec.decode(job.claimed.payload)
-                decoded.append(task.codec.decode_item(job.claimed.payload))
+                return [task.codec.decode_item(job.claimed.payload)]
             except BaseException as error:
                 judging.reject(job, error)
-                job.refused = True
+        job.refused = True
+        return None
+
+    def _decode_batch(self, attempt: Attempt) -> Arguments | None:
+        decoded = [item for job in attempt.jobs for item in self._decode(attempt, job) or ()]
         if not decoded:
             return None
         # Refused items are settled with the rest: one of them may hold the batch's place under the
@@ -128,10 +137,9 @@ class Pipeline:
         attempt.meta = variables.shared_meta(attempt.items)
         return (decoded,), {}
 
-    def _call(self, attempt: Attempt, arguments: Arguments) -> Awaitable[Any]:
+    def _call(self, attempt: Attempt, task: TaskDefinition, arguments: Arguments) -> Awaitable[Any]:
         """Start the timeout, and call the handler inside the middleware."""
-        task, app = attempt.task, attempt.context.app
-        assert task is not None
+        app = attempt.context.app
         if timeout := attempt.meta.get("timeout") or task.timeout:
             attempt.set_timer(timeout, attempt.interrupt, "timeout")
         run = self._run_workflow if task.workflow else self._executors.run
@@ -166,8 +174,8 @@ class Pipeline:
     def _end(self, attempt: Attempt) -> None:
         if attempt.runner is None:  # it was abandoned earlier
             return
-        # These refer back to the attempt, whose payloads must not wait for a garbage collection.
-        attempt.runner = attempt.on_interrupt = None
+        # The runner and the jobs refer back to the attempt, which must not wait for a collection.
+        attempt.runner = None
         if attempt.timer is not None:
             attempt.cancel_timer()
         took = monotonic() - attempt.began

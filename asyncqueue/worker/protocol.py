@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import Generic, Protocol, TypeVar
 
 from asyncqueue.errors import StoreError
@@ -45,7 +45,7 @@ class ExchangeProtocol(Generic[E]):
         self._worker = worker
         self._lease = lease
         self._number = 0
-        self._unsent: deque[E] = deque()
+        self._unsent: list[E] = []
         self._sent: list[E] = []
 
     @property
@@ -90,16 +90,17 @@ class ExchangeProtocol(Generic[E]):
         wanted: Sequence[str] = (),
     ) -> Exchange:
         """The next request: as many outcomes as fit, and a claim for up to `count` jobs."""
-        unsent, sent, size = self._unsent, self._sent, 0
+        unsent, size = self._unsent, 0
         outcomes: dict[str, Outcome] = {}
-        while unsent and len(sent) < BATCH and size < BATCH_BYTES:
-            outcome = unsent[0].outcome
+        for ended in islice(unsent, BATCH):
+            outcome = ended.outcome
             assert outcome is not None
-            if outcome.id in outcomes:  # a request has one outcome for each job, so this goes next
+            if size >= BATCH_BYTES or outcome.id in outcomes:  # a request has one for each job
                 break
-            sent.append(unsent.popleft())
             outcomes[outcome.id] = outcome
             size += len(outcome.result) if outcome.verdict == "complete" else _weight(outcome)
+        self._sent = unsent[: len(outcomes)]
+        del unsent[: len(outcomes)]
         self.prompted, self.urgent = False, bool(unsent)
         self._number += 1
         if not self.joined:  # limits are declared on joining, and must precede any claim

@@ -25,6 +25,7 @@ class Settler:
         self.unprepared: list[LockedJob] = []
         """Jobs whose outcomes must wait until failures have been given their hooks."""
         self._context = context
+        self._loans = context.loans
         self._slots = slots
         self._protocol = slots.protocol
         self._locked = context.leases.locked[slots.queue]
@@ -38,9 +39,7 @@ class Settler:
 
     def take(self, attempt: Attempt) -> None:
         """An attempt has ended: log its outcomes, queue them for the store, and free its slot."""
-        context = self._context
-        runs_on = attempt.leftovers and attempt.running_leftovers
-        if runs_on and attempt.interruption != "shutdown":
+        if attempt.leftovers and attempt.running_leftovers and attempt.interruption != "shutdown":
             self._send_when_code_ends(attempt)
         else:
             for job in attempt.jobs:
@@ -48,8 +47,8 @@ class Settler:
                     self._protocol.settle(job)
                 else:
                     self._send(job)
-        if context.loans.waits:
-            context.loans.ended(attempt.jobs, attempt)
+        if self._loans.waits:
+            self._loans.ended(attempt.jobs, attempt)
         self._protocol.ready = True  # for the slot, and for whatever waited under a limit
         self._slots.release(1)
 
@@ -57,7 +56,7 @@ class Settler:
         """Return a job that was never started, and that has no slot."""
         job.outcome = outcomes.released(job.claimed, job.token)
         self._send(job)
-        self._context.loans.ended([job])
+        self._loans.ended([job])
         self._protocol.ready = True
         self._slots.review()
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from contextvars import Context
 from dataclasses import dataclass, replace
 from math import inf
@@ -47,7 +48,7 @@ class Suspects:
         """The running job whose stored note says that it is the only suspect."""
         self._changing_alone = asyncio.Lock()
         self._timer: asyncio.TimerHandle | None = None
-        self._forgiving: set[asyncio.Task[None]] = set()
+        self._forgiving: dict[LockedJob, asyncio.Task[None]] = {}
 
     @classmethod
     def of_this_loop(cls) -> Suspects:
@@ -74,9 +75,14 @@ class Suspects:
         if job.crashes and job.crashes.crashes:
             self.leave(job)
             _apply(job, job.crashes.forgiven())
-            storing = asyncio.Task(self._store([job]), context=Context())
-            self._forgiving.add(storing)
-            storing.add_done_callback(self._forgiving.discard)
+            self._forgiving[job] = storing = asyncio.Task(self._store([job]), context=Context())
+            storing.add_done_callback(lambda _: self._forgiving.pop(job))
+
+    async def wait_until_stored(self, job: LockedJob) -> None:
+        """The job's outcome must not overtake its refund, which needs the lock."""
+        if storing := self._forgiving.get(job):
+            with suppress(asyncio.CancelledError):
+                await asyncio.wait([storing])
 
     def leave(self, job: LockedJob) -> None:
         """A crash can no longer cost this job its attempt."""

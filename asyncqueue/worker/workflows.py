@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -111,9 +111,6 @@ class _Host:
         await ended.wait()
         if not workflow.interruption or not step.running_leftovers:
             await asyncio.wait([rest])
-
-    def on_interrupt(self, callback: Callable[[], None]) -> None:
-        self._attempt.on_interrupt = callback
 
     def suspend(self, suspension: Suspension) -> None:
         self._stop_with(outcomes.suspended(self.claimed, self.token, suspension))

@@ -11,7 +11,8 @@ import pytest
 from asyncqueue import App, ConfigurationError, Cron, Fail, Worker, current_job
 from asyncqueue.api.app import state_of
 from asyncqueue.api.call import spec_of
-from asyncqueue.api.schedules import Plan, Schedules
+from asyncqueue.api.plan import Plan
+from asyncqueue.api.schedules import Schedules
 from asyncqueue.values import checks
 from tests.support import RedisServer, eventually
 from tests.support.jobs import WAIT, counts, drain, recorder, shared_stores
