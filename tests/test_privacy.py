@@ -64,8 +64,12 @@ cases = {}
 
 def case(declare=app.task, **options):
     def register(function):
-        name = function.__name__ + ("_isolated" if options.get("isolate") else "")
-        cases[name] = declare(name=name, retry=TWICE, **options)(function)
+        if not options.get("isolate"):
+            name = function.__name__
+            cases[name] = declare(name=name, retry=TWICE, **options)(function)
+        elif os.environ["LOGS"] == "logging":  # each child process takes seconds to start
+            name = function.__name__ + "_isolated"
+            cases[name] = declare(name=name, retry=Retry(attempts=1), **options)(function)
         return function
     return register
 
@@ -282,8 +286,8 @@ async def main():
             while (info := await job.info()).state != "failed":
                 await asyncio.sleep(0.05)
             errors[name] = info.error.type
-        del info
-    await Worker(app).run(burst=True)  # the hooks
+        while (counts := await app.queue().counts())["waiting"] or counts["active"]:  # the hooks
+            await asyncio.sleep(0.05)
     print((await asyncio.to_thread(generate_latest)).decode())
     json.dump(errors, open("errors.json", "w"))
 
@@ -304,10 +308,11 @@ def test_a_marker_in_the_arguments_is_in_nothing_that_the_library_reports(run, t
 
     errors = json.loads((tmp_path / "errors.json").read_text())
     assert set(errors.values()) >= {
-        *("ValueError", "ExceptionGroup", "Fail", "SystemExit", "ProcessDied", "TimeoutError"),
+        *("ValueError", "ExceptionGroup", "Fail", "SystemExit", "TimeoutError"),
         *("InvalidArguments", "InvalidResult", "LockExpired", "JobFailed"),
         *("StepFailed", "Diverged", "WorkflowTooLarge"),
     }
+    assert errors.get("killed_isolated") == ("ProcessDied" if logs == "logging" else None)
     events = [line for line in output.splitlines() if "SENTRY {" in line and '"exception"' in line]
     for name in errors.keys() - {"stale_arguments", "stale_model", "stale_item"}:
         assert any(f'{name}"' in event for event in events), name
