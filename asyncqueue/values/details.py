@@ -12,7 +12,7 @@ that has none is stored as its JSON alone. Each node may have these keys:
     members            the nodes of a set's members, by index in the order of `sets.in_order`
     pairs              for a dict whose keys aren't all text, the node of `list(value.items())`
 
-A detail that no longer fits, because a deploy has changed the annotation, is passed over.
+A detail that no longer fits, because a deploy has changed the value's type, is passed over.
 """
 
 from __future__ import annotations
@@ -160,11 +160,13 @@ def _restore(value: Any, node: Node) -> Any:
     if isinstance(value, _TIMES):
         return _restore_time(value, node)
     if isinstance(value, SEQUENCES):
+        _refuse_misplaced(node.get("members"))
         value = refilled(value, _restore_items(list(value), node.get("in", {})))
         if isinstance(value, deque) and "maxlen" in node:
             return deque(value, node["maxlen"])
         return value
     if isinstance(value, SETS):
+        _refuse_misplaced(node.get("in"))
         return type(value)(_restore_items(in_order(value), node.get("members", {})))
     if isinstance(value, dict):
         return _restore_mapping(value, node)
@@ -176,6 +178,15 @@ def _restore(value: Any, node: Node) -> Any:
         value.model_fields_set.difference_update(node.get("unset", ()))
         value.model_fields_set.update(fields.keys() & node.get("set", ()))
     return value
+
+
+def _refuse_misplaced(nodes: Node | None) -> None:
+    """A call by name may give a list for a set, or the reverse, and the indexes then differ."""
+    if nodes and any(key in to_json(nodes) for key in (b'"zone":', b'"unset":')):
+        raise ValueError(
+            "a list in place of a set, or the reverse, would lose its items' time zones or unset "
+            "fields; pass the annotated type"
+        )
 
 
 def _restore_items(items: list[Any], nodes: Node) -> list[Any]:

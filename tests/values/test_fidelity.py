@@ -193,6 +193,13 @@ def test_a_model_given_as_a_dict_by_name_keeps_its_zone_under_an_alias():
     assert codec_for(Meeting).decode(payload)[1]["value"].starts_at.tzinfo == PARIS
 
 
+@pytest.mark.parametrize(("hint", "kind"), [(set[datetime], list), (list[datetime], set)])
+def test_zones_given_by_name_in_another_kind_of_collection_are_refused(hint, kind):
+    given = {"value": kind([EVE_OF_SUMMER_TIME])}
+    with pytest.raises(InvalidArguments, match="pass the annotated type"):
+        codec_for(hint).validate(encode_data("handler", given), given)
+
+
 def test_defaults_can_be_filled_in_for_a_selector():
     def handler(n: int, channel: str = "email", day: date = date(2026, 1, 2), odd=object()): ...
 
