@@ -74,7 +74,7 @@ async def children(
     output.say(str(page))
     rows = [
         [
-            child.index + 1,
+            child.index,
             child.job.id if child.job else "",
             child.job.queue if child.job else "",
             cell(child.state, STATE_STYLES.get(child.state, "")),

@@ -19,6 +19,7 @@ from asyncqueue.operations.formats import plural
 FIELDS = ("did", "n", "refused", "stale")
 NOT_SENT = "not-sent"
 
+_OUT_OF_DATE = "Nothing changed: the page was out of date. This is how things are now."
 _FOR_JOBS: dict[Verb, str] = {
     "retry": "{} will run again.",
     "cancel": "Cancelled {}.",
@@ -52,14 +53,14 @@ def redirect(page: str, did: str, outcome: Outcome) -> RedirectResponse:
 def read(query: QueryParams) -> Report | None:
     did = query.get("did", "")
     try:
-        outcome = Outcome(*(forms.whole_number(query, name) or 0 for name in FIELDS[1:]))
+        changed, refused, stale = (forms.whole_number(query, name) or 0 for name in FIELDS[1:])
     except ConfigurationError:
         return None
+    outcome = Outcome(changed, refused, stale)
     if did == NOT_SENT:
         return Report("Nothing changed: the request was interrupted, as by a login.", False)
     if did in _FOR_ONE:
-        stale = "Nothing changed: the page was out of date. This is how things are now."
-        return Report(_FOR_ONE[did], True) if outcome.changed else Report(stale, False)
+        return Report(_FOR_ONE[did], True) if outcome.changed else Report(_OUT_OF_DATE, False)
     for verb, words in _FOR_JOBS.items():
         if verb == did:
             rest = " ".join(outcome.exceptions(verb))

@@ -100,11 +100,12 @@ def signal_form(
     job: JobInfo, workflow: WorkflowInfo, fields: QueryParams, error: str | None = None
 ) -> Page:
     awaited = signals.find_awaited(workflow, fields.get("signal", ""))
+    schema = awaited.schema if awaited else None
     values = {
         "job": job,
         "signal": awaited,
-        "shape": awaited and awaited.schema and signals.shape(awaited.schema),
-        "choices": signals.choices(awaited and awaited.schema),
+        "shape": schema and signals.shape(schema),
+        "choices": signals.choices(schema),
         "before": forms.shown_at(fields).isoformat(),
         "once": meta.new_id(),  # so that a form which is sent twice sends one signal
         "value": fields.get("value", ""),

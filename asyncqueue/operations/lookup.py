@@ -64,7 +64,7 @@ async def find_job(queues: Sequence[Queue], id: str) -> list[JobInfo]:
 
 async def look_up(app: App, queue: str, ids: Sequence[str]) -> dict[str, JobInfo]:
     """Those of these jobs that exist, as a listing shows them."""
-    found = {}
+    found: dict[str, JobInfo] = {}
     for some in batches(ids, lambda _: 0):
         jobs = await state_of(app).client.ask(methodcaller("find", queue, some, bodies=False))
         found |= {id: describe(queue, job) for id, job in zip(some, jobs, strict=True) if job}

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, cast
+from typing import Any
 
 from asyncqueue.api.app import App, state_of
 from asyncqueue.api.job import Job, job_record
@@ -37,6 +37,7 @@ class Divergence:
 @dataclass(frozen=True, slots=True)
 class Child:
     index: int
+    """Its place among the step's calls, from 0."""
     job: JobRef | None
     state: str
     """How it ended, or else its job's state; "unfinished" if it has no job yet."""
@@ -94,7 +95,7 @@ async def list_children(
         state_of(app).client,
         workflow,
         step,
-        state=cast(ChildState | None, state),
+        state=state,
         offset=offset,
         limit=limit,
     )

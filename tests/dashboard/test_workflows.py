@@ -46,7 +46,9 @@ async def test_the_page_shows_the_running_step_and_each_failed_child(app, web, f
         page = await page_saying(web, "3 encode Running")
         flows.release.set()
         await page_saying(web, "Waiting for the signal 'approved'.")
-    assert "1 do 2 attempts Completed" in text(page) and "reset by peer" in text(page)
+    assert '1 do 2 attempts {"what":"flaky"} Completed' in text(page) and "reset by peer" in text(
+        page
+    )
     assert "3 failed 197 completed" in text(page)
     assert '"error": "Fail: page 59 is torn"' in text(page)
     failed = [text(await web.get(link)) for link in links(page, "./job?queue=pages")]
