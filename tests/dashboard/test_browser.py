@@ -26,6 +26,11 @@ PATIENCE = 1000 * DEADLINE
 expect.set_options(timeout=PATIENCE)
 
 MARKUP = "\"'><img src=x onerror=alert(1)></pre></title><script>alert(2)</script>{{7*7}}"
+CUT_OFF = """[...document.querySelectorAll("main *")]
+    .filter((node) => !node.closest(".line, .tag, .progress, pre, aside"))
+    .filter((node) => node.getBoundingClientRect().right > innerWidth)
+    .map((node) => node.outerHTML.slice(0, 80))"""
+"""The elements that a card would clip, other than those that end in an ellipsis or scroll."""
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
@@ -130,7 +135,7 @@ async def test_job_text_is_only_ever_text_and_fits_a_phone(browser, app):
         running.set()
         await asyncio.Event().wait()
 
-    await task.options(id=name, group=name).enqueue(name, True)
+    await task.options(id=name, group=name, headers={"W" * 60: name}).enqueue(name, True)
     await Worker(app).run(burst=True)
     await task.enqueue(name, False)
     await task.options(group=name).enqueue(name, False)
@@ -146,6 +151,7 @@ async def test_job_text_is_only_ever_text_and_fits_a_phone(browser, app):
             assert MARKUP[:30] in await page.locator("main").text_content()
             assert await page.locator("img, script").count() == 2  # the logo, and our script
             assert await page.evaluate("document.documentElement.scrollWidth") == 360, page.url
+            assert await page.evaluate(CUT_OFF) == [], page.url
 
         for link in pages:
             await page.goto(link)
@@ -316,7 +322,7 @@ async def test_exact_times_need_no_pointer(browser, app):
 
 
 class Visitor:
-    """Someone at a desktop, at a phone, or with a keyboard alone.
+    """Someone who taps on a phone, or who uses only the keyboard at a desktop.
 
     With ASYNCQUEUE_TEST_SCREENSHOTS set to a folder, each `look` leaves a picture there.
     """
@@ -329,8 +335,8 @@ class Visitor:
 
     async def press(self, target):
         await expect(target).to_be_visible()
-        if self.kind != "keyboard":
-            await (target.tap() if self.kind == "phone" else target.click())
+        if self.kind == "phone":
+            await target.tap()
             return
         await self.reach(target)
         radio = await target.get_attribute("type") == "radio"
@@ -353,11 +359,12 @@ class Visitor:
     async def look(self, name):
         width = await self.page.evaluate("document.documentElement.scrollWidth")
         assert width <= self.options["viewport"]["width"], name
+        assert await self.page.evaluate(CUT_OFF) == [], name
         if folder := os.environ.get("ASYNCQUEUE_TEST_SCREENSHOTS"):
             await self.page.screenshot(path=f"{folder}/{name}-{self.kind}.png", full_page=True)
 
 
-@pytest.fixture(params=["desktop", "phone", "keyboard"])
+@pytest.fixture(params=["desktop", "phone"])
 def visitor(request):
     return Visitor(request.param)
 
@@ -365,7 +372,8 @@ def visitor(request):
 async def test_a_running_workflow_is_followed_explored_and_signalled(browser, app, visitor):
     flows = Flows(app)
     job = await flows.ingest.options(id="doc").enqueue(200)
-    async with Worker(app, log_jobs=False, grace=0), visit(browser, app, **visitor.options) as page:
+    visiting = visit(browser, app, errors=["400"], **visitor.options)
+    async with Worker(app, log_jobs=False, grace=0), visiting as page:
         visitor.page = page
         await eventually(lambda: "encode" in flows.ran)
         await page.goto("job?queue=default&id=doc")
