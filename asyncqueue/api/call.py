@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Generic, TypeVar
 
-from asyncqueue.api.spec import JobSpec as JobSpec
+from asyncqueue.api.spec import JobSpec
 from asyncqueue.api.state import AppState, Membership
 from asyncqueue.errors import ConfigurationError
 

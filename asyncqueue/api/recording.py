@@ -12,7 +12,6 @@ from pydantic_core import from_json, to_json, to_jsonable_python
 
 from asyncqueue import errors
 from asyncqueue.durable.control.current import DURABLE
-from asyncqueue.durable.control.current import refuse_in_workflow as refuse_in_workflow
 from asyncqueue.errors import ConfigurationError, JobNotFound
 
 Method = TypeVar("Method", bound=Callable[..., Coroutine[Any, Any, Any]])

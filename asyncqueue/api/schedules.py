@@ -21,7 +21,7 @@ from typing import Annotated, Any
 
 from pydantic import PlainSerializer, PlainValidator
 
-from asyncqueue.api.plan import Plan as Plan
+from asyncqueue.api.plan import Plan
 from asyncqueue.client import Client
 from asyncqueue.client.batching import batches
 from asyncqueue.errors import ConfigurationError, IdConflict

@@ -9,7 +9,7 @@ from functools import partial
 from itertools import groupby
 
 from asyncqueue.api.actions import change
-from asyncqueue.api.selector import Selector as Selector
+from asyncqueue.api.selector import Selector
 from asyncqueue.api.state import AppState
 from asyncqueue.client import Client
 from asyncqueue.durable.control import actions
