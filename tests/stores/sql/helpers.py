@@ -70,3 +70,7 @@ class Admin:
             "mariadb": ("mysql+asyncmy", "mysql+pymysql"),
         }
         return f"{schemes[self.kind][blocking]}://{self.url.partition('://')[2]}"
+
+
+def with_procedures(url, setting):
+    return f"{url.partition('?')[0]}?procedures={setting}"

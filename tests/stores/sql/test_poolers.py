@@ -57,7 +57,7 @@ async def test_nothing_stays_behind_in_a_pooled_session(postgres_server, prefix,
             await run_jobs(store, "a", "b")
             assert await listed(store, "completed") == ["a", "b"]
             found = await levels(store)
-            assert found["wake-ups"] == "warning"
+            assert (found["wake-ups"], found["procedures"]) == ("warning", "ok")
         assert pooler.sql(SESSION) == []
 
 

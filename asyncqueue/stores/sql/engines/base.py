@@ -10,10 +10,11 @@ from asyncqueue.stores.sql.dialects.base import T, Work
 from asyncqueue.stores.sql.notifications.polling import Read
 from asyncqueue.stores.sql.notifications.subscribers import Subscribers
 
-Mode = Literal["read", "write", "urgent", "nowait", "autocommit", "schema"]
+Mode = Literal["read", "write", "urgent", "nowait", "autocommit", "urgent call", "schema"]
 """An `urgent` write waits behind no other verb. A `nowait` one raises `RowLocked` rather than wait
 for a locked row. In a `read` or with `autocommit`, each statement on a server is a transaction of
-its own, so no lock is held between round trips. A change of `schema` may take long."""
+its own, so no lock is held between round trips. An `urgent call` is both urgent and that. A
+change of `schema` may take long."""
 
 
 class MissingSchema(StoreUnavailable):

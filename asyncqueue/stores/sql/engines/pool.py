@@ -31,8 +31,6 @@ POOL_SIZE = 4
 """Besides these there is one connection for renewing locks, and perhaps one that listens."""
 IDLE_TIME = 30
 """Seconds after which an unused connection is closed."""
-STALL_CHECK = 0.5
-"""Seconds between looks for a stalled transaction, while a verb has waited for twice as long."""
 
 
 class Server(Protocol):
@@ -40,7 +38,6 @@ class Server(Protocol):
 
     description: str
     place: object
-    end_stalled: Work[None] | None
 
     async def connect(self) -> ServerConnection: ...
 
@@ -60,10 +57,7 @@ class Pool:
         self._slots = asyncio.Semaphore(POOL_SIZE)
         self._urgent_slot = asyncio.Semaphore(1)
         self._stopped = asyncio.Event()
-        self._verbs: dict[asyncio.Task[None], float] = {}
-        """The verbs under way and when each began, oldest first."""
-        self._has_written = False
-        self._stall_watch: asyncio.Task[None] | None = None
+        self._verbs: set[asyncio.Task[None]] = set()
         self._closing: set[asyncio.Task[None]] = set()
         self.thread = LoopThread("asyncqueue-sql", asyncio.SelectorEventLoop)
         self._loop = self.thread.loop
@@ -85,41 +79,23 @@ class Pool:
             runner.run(self._serve())
 
     async def _serve(self) -> None:
-        upkeep = self._loop.create_task(self._keep_up())
+        upkeep = self._loop.create_task(self._close_unused())
         await self._stopped.wait()
-        tasks = [upkeep, *self._verbs, *filter(None, [self._stall_watch])]
+        tasks = [upkeep, *self._verbs]
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
         self.drop_idle()
         await asyncio.gather(*self._closing, return_exceptions=True)
 
-    async def _keep_up(self) -> None:
+    async def _close_unused(self) -> None:
         while True:
             await asyncio.sleep(IDLE_TIME / 2)
             self.drop_idle(IDLE_TIME)
-            if self._has_written:
-                # Nobody waits for a stalled renewal, because claims skip the rows that it holds.
-                self._has_written = False
-                await self._end_stalled()
-
-    async def _watch_for_stalls(self) -> None:
-        while self._verbs:
-            await asyncio.sleep(STALL_CHECK)
-            now = self._loop.time()
-            if now - next(iter(self._verbs.values()), now) > 2 * STALL_CHECK:
-                await self._end_stalled()
-        self._stall_watch = None
-
-    async def _end_stalled(self) -> None:
-        if (work := self._backend.end_stalled) is not None:
-            # The verb that waits reports whatever is wrong with the server.
-            with suppress(AsyncQueueError, Conflict, _Stale):
-                await self._attempt(work, "autocommit")
 
     def _start(self, work: Work[T], mode: Mode, answer: asyncio.Future[T]) -> None:
         def finish(verb: asyncio.Task[None]) -> None:
-            del self._verbs[verb]
+            self._verbs.remove(verb)
             if verb.cancelled():
                 closed = f"the connection to {self._backend.description} was closed"
                 _reply(answer, answer.set_exception, StoreUnavailable(closed))
@@ -128,13 +104,11 @@ class Pool:
 
         # A verb whose caller gives up half-way runs on, which is cheaper than a new connection.
         verb = self._loop.create_task(self._run(work, mode, answer))
-        self._verbs[verb] = self._loop.time()
+        self._verbs.add(verb)
         verb.add_done_callback(finish)
-        self._has_written |= mode != "read"
-        self._stall_watch = self._stall_watch or self._loop.create_task(self._watch_for_stalls())
 
     async def _run(self, work: Work[T], mode: Mode, answer: asyncio.Future[T]) -> None:
-        slots = self._urgent_slot if mode == "urgent" else self._slots
+        slots = self._urgent_slot if mode in ("urgent", "urgent call") else self._slots
         description, deadline = self._backend.description, self._loop.time() + PATIENCE
         try:
             async with asyncio.timeout_at(deadline if slots.locked() else None):

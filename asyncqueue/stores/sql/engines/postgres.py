@@ -11,6 +11,7 @@ import asyncpg
 from asyncqueue.errors import (
     AsyncQueueError,
     ConfigurationError,
+    IncompatibleStore,
     StoreAccessDenied,
     StoreError,
     StoreFull,
@@ -32,7 +33,6 @@ from asyncqueue.stores.sql.engines.connection import (
 from asyncqueue.stores.sql.engines.postgres_connection import (
     SESSION_SETTINGS,
     PostgresConnection,
-    end_stalled,
 )
 from asyncqueue.stores.sql.engines.postgres_options import PostgresOptions
 from asyncqueue.stores.sql.engines.server import ServerBackend, ServerEngine
@@ -40,7 +40,10 @@ from asyncqueue.stores.sql.engines.urls import Url
 from asyncqueue.stores.sql.notifications import listening
 from asyncqueue.stores.sql.notifications.polling import Read
 from asyncqueue.stores.sql.notifications.subscribers import Subscribers
-from asyncqueue.stores.sql.procedures.store import ProcedureStore
+from asyncqueue.stores.sql.procedures.postgres.routines import PostgresRoutines
+from asyncqueue.stores.sql.procedures.postgres.store import PostgresStore
+from asyncqueue.stores.sql.procedures.postgres.terms import NEWER_FORMAT
+from asyncqueue.stores.sql.schema.version import refuse_newer
 from asyncqueue.values.backoff import backoff
 from asyncqueue.values.model import Finding
 
@@ -61,13 +64,12 @@ class PostgresBackend(ServerBackend):
     def __init__(self, url: Url, options: StoreOptions) -> None:
         super().__init__(Postgres(options.prefix), url, options)
         self.given = PostgresOptions(url)
-        self.end_stalled = end_stalled
         self._can_listen: bool | None = None
         if self.given.schema:
             self.dialect = self.dialect.within(self.given.schema)
 
     def open(self) -> Store:
-        return _PostgresStore(self)
+        return _PostgresStore(self, PostgresRoutines if self.url.uses_procedures else None)
 
     def engine(self) -> Engine:
         return _PostgresEngine(self)
@@ -173,7 +175,12 @@ class PostgresBackend(ServerBackend):
             return StoreAccessDenied(f"{problem}; check the URL's user, password and rights")
         if code in ("3D000", "3F000", "42704"):
             return ConfigurationError(problem)
-        if code == "42P01":
+        if code == NEWER_FORMAT:
+            try:
+                refuse_newer(int(error.args[0]))
+            except IncompatibleStore as refusal:
+                return refusal
+        if code in ("42P01", "42883"):  # a table, or a routine
             return MissingSchema(problem)
         if code == "55P03":
             return RowLocked.at(self.description)
@@ -194,7 +201,7 @@ async def _is_pooled(db: Connection) -> bool:
     return db.pooled
 
 
-class _PostgresStore(ProcedureStore):
+class _PostgresStore(PostgresStore):
     _backend: PostgresBackend
 
     async def diagnose(self) -> list[Finding]:

@@ -1,4 +1,4 @@
-"""Transactions on one connection to PostgreSQL, and the ending of those that have stalled."""
+"""Transactions on one connection to PostgreSQL."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ import asyncpg
 
 from asyncqueue.stores.contract.records import Notification
 from asyncqueue.stores.sql.dialects.base import (
-    Connection,
     Row,
     Statement,
     rows_changed,
@@ -22,60 +21,36 @@ from asyncqueue.stores.sql.engines.connection import (
     ABANDONED,
     LOCK_WAIT,
     NOWAIT_MS,
-    PATIENCE,
     ServerConnection,
 )
 from asyncqueue.stores.sql.notifications import channels
-from asyncqueue.stores.sql.schema.tables import key_of
 
 # A queue's tables swing between empty and huge faster than statistics follow, so the planner is
 # left only the index that each query was written for.
-PLANNER = {
+_PLANNER = {
     "enable_seqscan": "off",
     "enable_bitmapscan": "off",
     "enable_sort": "off",
+    "enable_hashjoin": "off",
+    "enable_mergejoin": "off",
     "jit": "off",
     "plan_cache_mode": "force_generic_plan",
 }
-_SETTINGS = {
-    **PLANNER,
+SETTINGS = {
+    **_PLANNER,
     "lock_timeout": LOCK_WAIT * 1000,
     "idle_in_transaction_session_timeout": ABANDONED * 1000,
 }
-_OWN_TRANSACTION = key_of("asyncqueue transaction")
-"""An advisory lock that the store's sessions, or behind a pooler its transactions, share so that
-others can tell them from an application's."""
 _START = "BEGIN ISOLATION LEVEL READ COMMITTED"
 # The session of a pooled connection goes on to other applications, so nothing is set there.
-_LOCAL_SETTINGS = "".join(f"; SET LOCAL {name} = {value}" for name, value in _SETTINGS.items())
-SESSION_SETTINGS = "; ".join(f"SET {name} = {value}" for name, value in _SETTINGS.items())
+_LOCAL_SETTINGS = "".join(f"; SET LOCAL {name} = {value}" for name, value in SETTINGS.items())
+SESSION_SETTINGS = "; ".join(f"SET {name} = {value}" for name, value in SETTINGS.items())
 SESSION_SETTINGS += "; SET default_transaction_isolation = 'read committed'"
-# A lone statement has no BEGIN to be marked with, yet if it stalls it keeps its tables locked.
-SESSION_SETTINGS += f"; SELECT pg_advisory_lock_shared({_OWN_TRANSACTION})"
-_MARK = f"; SELECT pg_advisory_xact_lock_shared({_OWN_TRANSACTION})"
 _MAX_IDLE = "; SET LOCAL idle_in_transaction_session_timeout = {}"
 _FOR_MIGRATION = "; SET LOCAL statement_timeout = 0; SET LOCAL lock_timeout = 0"
 _FOR_MIGRATION += _MAX_IDLE.format(ABANDONED * 1000)
 _NOWAIT = f"SET LOCAL lock_timeout = {NOWAIT_MS}"
 _PATIENT = f"SET LOCAL lock_timeout = {LOCK_WAIT * 1000}"
-# The idle timeout doesn't run while the server waits for the rest of a request, or for its client
-# to take a reply. Such a transaction is ended in time for those that it blocks to have waited less
-# than `ABANDONED`, and otherwise once its own client would have given up.
-_END_STALLED = f"""
-WITH stalled AS MATERIALIZED (
-    SELECT pid, clock_timestamp() - state_change AS age FROM pg_stat_activity
-    WHERE datname = current_database() AND usename = current_user AND state = 'active'
-        AND wait_event IN ('ClientRead', 'ClientWrite')
-        AND state_change < clock_timestamp() - interval '{ABANDONED - 1} seconds'
-)
-SELECT pg_terminate_backend(pid) FROM stalled
-WHERE EXISTS (
-    SELECT FROM pg_locks WHERE pg_locks.pid = stalled.pid AND locktype = 'advisory'
-        AND ((classid::int8 << 32) | objid::int8) = {_OWN_TRANSACTION}
-) AND (age > interval '{PATIENCE} seconds' OR EXISTS (
-    SELECT FROM pg_locks WHERE NOT granted AND stalled.pid = ANY(pg_blocking_pids(pg_locks.pid))
-))
-"""
 # One time is as good as another, so a worker that stays idle writes nothing.
 _NOTE_IDLE = (
     "UPDATE {{workers}} SET idle_since = {since} WHERE queue_key = {key} AND id = {worker} "
@@ -109,47 +84,50 @@ class PostgresConnection(ServerConnection):
         """The value of `synchronous_commit` for whatever this connection acknowledges."""
         self._in_transaction = False
         self._writes = False
-        self._turn: list[str] = []
+        self._idleness: list[str] = []
         """What an exchange has left to be done with its commit."""
         self._passing_on: dict[int, str] = {}
 
     async def begin(self, mode: Mode) -> None:
-        self._turn, self._passing_on = [], {}
-        self._in_transaction = mode != "autocommit" and (mode != "read" or self.pooled)
+        self._idleness, self._passing_on = [], {}
+        self._in_transaction = (
+            self.pooled if mode == "read" else mode not in ("autocommit", "urgent call")
+        )
         self._writes = mode in ("write", "nowait")
         durable = f"; SET LOCAL synchronous_commit = {self.commit_level}"
         if mode == "schema":
-            await self._script(_START + _FOR_MIGRATION + _MARK + durable)
+            await self.script(_START + _FOR_MIGRATION + durable)
         elif self._in_transaction:
-            settings = _LOCAL_SETTINGS + _MARK + durable if self.pooled else ""
+            settings = _LOCAL_SETTINGS + durable if self.pooled else ""
             wait = self._lock_wait(nowait=mode == "nowait")
             if self.max_idle != ABANDONED:
                 settings += _MAX_IDLE.format(self.max_idle * 1000)
-            await self._script(f"{_START}{settings}; {wait}")
+            await self.script(f"{_START}{settings}; {wait}")
 
     async def set_nowait(self, nowait: bool) -> None:
-        await self._script(self._lock_wait(nowait=nowait))
+        await self.script(self._lock_wait(nowait=nowait))
 
     def _lock_wait(self, *, nowait: bool) -> str:
         self.may_wait = not nowait
         return _NOWAIT if nowait else f"SET LOCAL lock_timeout = {self.lock_wait * 1000}"
 
-    def note_turn(self, key: int, worker: str, *, spare_slots: bool, more: bool) -> None:
+    def note_idleness(self, key: int, worker: str, *, spare_slots: bool, more: bool) -> None:
+        """Take note of how a worker's exchange ends, so that workers can be woken one by one."""
         since = channels.BUSY if more else "{now}" if spare_slots else channels.FULL
         name = channels.literal(worker)
-        self._turn.append(self._spell(_NOTE_IDLE.format(since=since, key=key, worker=name)))
+        self._idleness.append(self._spell(_NOTE_IDLE.format(since=since, key=key, worker=name)))
         if more:
             self._passing_on[key] = name
 
     async def commit(self) -> None:
-        script = [] if self.called else [*self._turn, *self._signals()]
+        script = [] if self.called else [*self._idleness, *self._signals()]
         if self._writes:
             script.append(self.dialect.spell(WRITE_TO_THE_LOG))
         if self._in_transaction:
             # Commits that notify take turns on a lock.
             script = [_PATIENT, *script, "COMMIT"] if script else ["COMMIT"]
         if script:
-            await self._script("; ".join(script))
+            await self.script("; ".join(script))
 
     def _signals(self) -> list[str]:
         prefix, statements = self.dialect.prefix, []
@@ -171,7 +149,7 @@ class PostgresConnection(ServerConnection):
 
     async def rollback(self) -> None:
         if self._in_transaction:
-            await self._script("ROLLBACK")
+            await self.script("ROLLBACK")
 
     async def close(self) -> None:
         self.raw.terminate()
@@ -179,7 +157,8 @@ class PostgresConnection(ServerConnection):
     def is_closed(self) -> bool:
         return self.raw.is_closed()
 
-    async def _script(self, statements: str) -> None:
+    async def script(self, statements: str) -> None:
+        """Run several statements in one round trip."""
         await self.in_time(self.raw.execute(statements))
 
     async def query(self, statement: Statement) -> Sequence[Row]:
@@ -201,7 +180,3 @@ class PostgresConnection(ServerConnection):
         texts, arguments, _ = zip(*statements, strict=True)
         text = _as_one(texts, tuple(map(len, arguments)))
         await self.run(Statement(text, [value for args in arguments for value in args]))
-
-
-async def end_stalled(db: Connection) -> None:
-    await db.run(Statement(_END_STALLED))

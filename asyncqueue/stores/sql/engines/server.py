@@ -23,9 +23,6 @@ POLL = (0.02, 0.25)
 
 
 class ServerBackend(SqlBackend):
-    end_stalled: Work[None] | None = None
-    """Ends the transactions of frozen clients, on a server whose own timeouts can miss them."""
-
     def __init__(self, dialect: Dialect, url: Url, options: StoreOptions) -> None:
         super().__init__(dialect, options, url.description)
         self.url = url

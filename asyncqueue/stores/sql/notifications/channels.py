@@ -85,6 +85,16 @@ def pass_on(prefix: str, key: str, but: str) -> str:
     return _wake(prefix, key, but, least=FULL, everyone="false")
 
 
+def offer(prefix: str, key: str, but: str) -> str:
+    """Like `pass_on`, for work that `but` has just made claimable, which no one has been told of.
+
+    Everyone is told if nobody is idle and no busy worker will come for it either.
+    """
+    is_busy = f"queue_key = {key} AND live_until > {{now}} AND id <> {but} AND idle_since = {BUSY}"
+    nobody = f"NOT EXISTS (TABLE chosen) AND NOT EXISTS (SELECT FROM {{workers}} WHERE {is_busy})"
+    return _wake(prefix, key, but, least=FULL, everyone=nobody)
+
+
 def _wake(prefix: str, key: str, but: str, **rules: object) -> str:
     return _WAKE.format(
         workers="{workers}",
