@@ -87,11 +87,11 @@ class Matcher:
                 self._passed[record.id] = record
         return turn
 
-    def excuse_removed(self, reached: Record) -> None:
-        """Format 2 let a deploy remove steps. The code has got to `reached` without the calls that
-        had ended when that began, so it no longer has them."""
+    def excuse_removed(self) -> None:
+        """Format 2 let a deploy remove steps. The code has gone past these with no call in their
+        place, so it no longer has them."""
         for id, record in self._passed.items():
-            if reached.legacy and (record.finished_at or 0) <= reached.started_at:
+            if record.legacy:
                 self.unclaimed.pop(id, None)
 
     def likeliest(self, id: CallId | None) -> Record:

@@ -119,7 +119,11 @@ class Join:
 
     async def _kept(self, start: int, stop: int) -> list[Child]:
         entries = await self._journal.read(self._jobs_topic, start, stop)
-        return [_child_codec().validate_json(entry.data) for entry in entries]
+        children = [_child_codec().validate_json(entry.data) for entry in entries]
+        for child in children:  # format 2 had another name for the callback, and no owner
+            child.job.callback = self.launcher.callback(child.topic, child.index)
+            child.job.owner = self._journal.run_id
+        return children
 
     async def _note(self, progress: _Progress) -> None:
         id = f"{progress['added']}-{progress['adding']}"

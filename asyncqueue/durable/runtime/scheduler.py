@@ -162,10 +162,11 @@ class Scheduler:
                 raise self._divergence()
             if matcher.legacy and self._skip_legacy_sleep():
                 continue
-            if not (turn := matcher.next_turn()):
-                break
+            turn = matcher.next_turn()
             if matcher.legacy and not self._unrecorded:
-                matcher.excuse_removed(turn[0])
+                matcher.excuse_removed()
+            if not turn:
+                break
             self.hand_over(turn, replaying=True)
         if not matcher.unclaimed or self._holds_up_legacy_replay():
             return

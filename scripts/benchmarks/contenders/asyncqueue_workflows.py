@@ -2,18 +2,22 @@
 
 import asyncio
 import gc
+import statistics
 import time
+from collections import deque
 
 import psutil
 import uvloop
 
-from asyncqueue import App, Worker
+from asyncqueue import App, Worker, workflows
 from asyncqueue.api.app import state_of
 from asyncqueue.workflows import Signal, gather, sleep, step
 from scripts.benchmarks.contenders.probe import BATCH, ORDERS, peak_memory, report
 
 app = App(ORDERS.url)
-never = Signal[None]("never")
+never, question = Signal[None]("never"), Signal[int]("question")
+answers = asyncio.Queue()
+TURNS_TO_RESTART, TURNS_TIMED = 500, 100
 
 
 @step(name="noop")
@@ -42,6 +46,18 @@ async def parent(children: int) -> int:
 @app.workflow(name="waiter")
 async def waiter() -> None:
     await never.wait()
+
+
+@step(name="answer")
+async def answer(turn: int) -> None:
+    answers.put_nowait(turn)
+
+
+@app.workflow(name="entity")
+async def entity() -> None:
+    for _ in range(TURNS_TO_RESTART):
+        await answer(await question.wait())
+    await workflows.restart()  # by this name, since the last release also runs this file
 
 
 async def until(condition):
@@ -80,8 +96,23 @@ async def waiting(size):
         await until(lambda queue, wanted=wanted: queue.suspended == wanted)
 
 
+async def conversation(size):
+    """Report the median time of the turns before the first restart, and before the last."""
+    job, times = await entity.enqueue(), deque(maxlen=TURNS_TIMED)
+    for turn in range(1, size + 1):
+        began = time.monotonic()
+        await question.send(job, turn)
+        assert await answers.get() == turn
+        times.append(time.monotonic() - began)
+        if size > ORDERS.warm_up and turn in (TURNS_TO_RESTART, size):
+            gc.collect()
+            report(turn=statistics.median(times), resident=psutil.Process().memory_info().rss)
+    return job
+
+
 async def main():
-    work = {each.__name__: each for each in (many_workflows, fan_out, long_history, waiting)}
+    kinds = many_workflows, fan_out, long_history, waiting, conversation
+    work = {each.__name__: each for each in kinds}
     async with Worker(app, concurrency=ORDERS.concurrency, log_jobs=False):
         await work[ORDERS.work](ORDERS.warm_up)
         gc.collect()

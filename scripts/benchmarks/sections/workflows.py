@@ -4,14 +4,15 @@ import tempfile
 import time
 from contextlib import nullcontext
 from dataclasses import replace
+from pathlib import Path
 
 import psutil
 
 from scripts.benchmarks import driving, environments
 from scripts.benchmarks.environments import Contender
 from scripts.benchmarks.report import Target, grid
-from scripts.benchmarks.sections import handlers
-from tests.support import Postgres, RedisServer
+from scripts.benchmarks.sections import handlers, plain
+from tests.support import Postgres, RedisServer, releases
 
 OURS = replace(environments.OURS, module="asyncqueue_workflows")
 DBOS = Contender("dbos", "DBOS", "dbos", ("dbos",), 300)
@@ -21,6 +22,9 @@ CELERY = replace(handlers.CELERY, module="celery_chord")
 WORKFLOWS, LENGTH, CHILDREN, WAITING = 1000, 10, 2000, 100_000
 SIZES = {"fan_out": ("children", 10_000, 100_000), "long_history": ("steps", 1000, 10_000)}
 FEW_WAITING, MANY_WAITING = "1,000 waiting", "100,000 waiting"
+RELEASED = f"{OURS.title}, {plain.RELEASED}"
+TURNS, TURNS_TO_RESTART = 50_000, 500
+EARLY_TURN, LATE_TURN = "Turn 500", "Turn 50,000"
 _IDLE_TIME = 6
 _MB = 2**20
 
@@ -29,7 +33,7 @@ def measure(run):
     contenders = run.enter([OURS, DBOS, NODE, CELERY])
     with Postgres(fsync="on") as postgres:
         run.note_server("PostgreSQL", postgres.sql("SHOW server_version")[0][0].split()[0])
-        for _ in range(run.rounds):
+        for round in range(run.rounds):
             for contender in contenders:
                 with run.attempt(contender.title):
                     if contender in (OURS, DBOS):
@@ -38,9 +42,9 @@ def measure(run):
                         _fan_out(run, contender)
             if OURS in contenders:
                 with run.attempt(OURS.title):
-                    _steps_elsewhere(run)
+                    _steps_elsewhere(run, round)
     if OURS in contenders:  # these take too long to repeat
-        for measurement in (_growth, _waiting):
+        for measurement in (_growth, _waiting, _conversation):
             with run.attempt(OURS.title):
                 measurement(run)
 
@@ -51,16 +55,19 @@ def _report(contender, url, **orders):
 
 
 def _steps(run, contender, store, url):
-    count = run.scaled(WORKFLOWS if contender is OURS else contender.jobs)
+    count = run.scaled(contender.jobs if contender is DBOS else WORKFLOWS)
     orders = {"work": "many_workflows", "length": LENGTH, "count": count, "warm_up": 20}
     seconds = _report(contender, url, threads=True, pool=20, **orders)["seconds"]
     run.record(contender.title, **{store: count * LENGTH / seconds})
 
 
-def _steps_elsewhere(run):
-    with RedisServer() as redis:
-        _steps(run, OURS, "redis", redis.url)
+def _steps_elsewhere(run, round):
     with tempfile.TemporaryDirectory() as folder:
+        environment = releases.unpack(releases.RELEASES[-1], Path(folder))
+        released = plain._Code(OURS.name, RELEASED, OURS.module, (), 0, environment)
+        for contender in (OURS, released) if round % 2 else (released, OURS):
+            with RedisServer() as redis:
+                _steps(run, contender, "redis", redis.url)
         _steps(run, OURS, "sqlite", f"sqlite:///{folder}/jobs.db")
 
 
@@ -111,6 +118,15 @@ def _waiting(run):
             )
 
 
+def _conversation(run):
+    count = max(2, run.scaled(TURNS) // TURNS_TO_RESTART) * TURNS_TO_RESTART
+    orders = {"work": "conversation", "count": count, "warm_up": TURNS_TO_RESTART}
+    with RedisServer() as redis, driving.Workers(OURS, redis.url, **orders) as workers:
+        for number, row in enumerate([EARLY_TURN, LATE_TURN], 1):
+            report = workers.wait_for(number)[-1]
+            run.record(row, turn=report["turn"] * 1000, resident=report["resident"] / _MB)
+
+
 def _rows(work):
     unit, *sizes = SIZES[work]
     return [f"{size:,} {unit}" for size in sizes]
@@ -125,11 +141,18 @@ def tables(run):
         "longest": "Longest script, ms",
     }
     waiting = {"kept": "Worker's growth, MB", "cpu": "Idle CPU, %", "scripts": "Idle scripts/s"}
+    turns = {"turn": "Signal to step, ms", "resident": "Worker's memory, MB"}
     return [
-        grid(run, steps, [OURS.title, DBOS.title], "Steps/s, in workflows of 10, 100 at once"),
+        grid(
+            run,
+            steps,
+            [OURS.title, RELEASED, DBOS.title],
+            "Steps/s, in workflows of 10, 100 at once",
+        ),
         grid(run, {"fan_out": "Seconds"}, [OURS.title, NODE.title, CELERY.title], "2,000 children"),
         grid(run, growth, [*_rows("fan_out"), *_rows("long_history")], "One workflow, on Redis"),
         grid(run, waiting, [FEW_WAITING, MANY_WAITING]),
+        grid(run, turns, [EARLY_TURN, LATE_TURN], "A workflow that restarts every 500 turns"),
     ]
 
 
@@ -138,6 +161,19 @@ def targets(run):
         Target("Steps / DBOS's", run.ratio(OURS.title, "postgres", DBOS.title), "at least", 10),
         Target(
             "BullMQ's fan-out / ours", run.ratio(NODE.title, "fan_out", OURS.title), "at least", 2
+        ),
+        Target(
+            "Steps on Redis, over the last release",
+            run.ratio(OURS.title, "redis", RELEASED),
+            "at least",
+            1,
+        ),
+        Target("Turn 50,000 / turn 500", run.ratio(LATE_TURN, "turn", EARLY_TURN), "at most", 1.5),
+        Target(
+            "Memory at turn 50,000 / at 500",
+            run.ratio(LATE_TURN, "resident", EARLY_TURN),
+            "at most",
+            1.1,
         ),
     ]
     for few, many in map(_rows, SIZES):
