@@ -191,10 +191,10 @@ async def test_the_callers_search_path_does_not_matter(app, admin):
 @pytest.mark.stores(*DATABASES)
 async def test_the_wrong_sort_of_tx_is_refused(app, admin):
     async with transaction(admin, "sync session") as (session, _):
-        with pytest.raises(ConfigurationError, match=r"blocking; use enqueue_sync\(\)"):
+        with pytest.raises(ConfigurationError, match=r"blocking; .* ends in _sync"):
             await app.enqueue("t", tx=session)
     async with transaction(admin, "driver") as (connection, _):
-        with pytest.raises(ConfigurationError, match=r"asynchronous; use await enqueue\(\)"):
+        with pytest.raises(ConfigurationError, match=r"asynchronous; .* is awaited"):
             app.enqueue_sync("t", tx=connection)
     with pytest.raises(ConfigurationError, match=r"session or connection.*got Engine"):
         app.enqueue_sync("t", tx=create_engine("sqlite://"))

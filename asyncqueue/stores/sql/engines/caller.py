@@ -155,10 +155,13 @@ def wrap_connection(tx: object, dialect: Dialect, *, blocking: bool) -> CallerCo
         asynchronous = package in _ASYNC_PACKAGES or name.startswith("async")
         if asynchronous == blocking:
             nature, call = (
-                ("asynchronous", "await enqueue()") if blocking else ("blocking", "enqueue_sync()")
+                ("asynchronous", "that is awaited")
+                if blocking
+                else ("blocking", "that ends in _sync")
             )
             raise ConfigurationError(
-                f"tx= is a {package} {kind.__name__}, which is {nature}; use {call} with it"
+                f"tx= is a {package} {kind.__name__}, which is {nature}; "
+                f"pass it to the method {call}"
             )
         return wrapped
     raise _unusable(tx)

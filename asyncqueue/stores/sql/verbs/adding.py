@@ -171,6 +171,8 @@ async def insert_missing(
 
 
 def judge(jobs: Sequence[NewJob], existing: dict[str, Existing]) -> Addition:
+    if not existing and len({job.id for job in jobs}) == len(jobs):
+        return Addition([True] * len(jobs))
     addition = Addition([])
     inserted: dict[str, NewJob] = {}
     for job in jobs:

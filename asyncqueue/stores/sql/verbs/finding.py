@@ -125,7 +125,7 @@ async def read_as_committed(
 
 async def describe(db: Connection, rows: Sequence[FoundRow], bodies: Bodies) -> list[StoredJob]:
     wanted = {row.seq: list(unpack_wants(row.wants)) for row in rows if row.wants}
-    lengths = await journal_reading.lengths(db, wanted)
+    lengths = await journal_reading.lengths(db, wanted) if wanted else {}
     return [_stored(row, lengths.get(row.seq, {}), all_errors=bodies == WHOLE) for row in rows]
 
 
@@ -167,9 +167,10 @@ async def find(
 ) -> Reading[list[StoredJob | None]]:
     found = await read_as_committed(db, key, ids, bodies)
     # The id of a job that was merged leads to the job that it was merged into.
-    merged = await receipts.merged_into(db, key, [name for name in ids if name not in found])
-    others = await read_as_committed(db, key, list(set(merged.values())), bodies)
-    found |= {name: others[into] for name, into in merged.items() if into in others}
+    if missing := [name for name in ids if name not in found]:
+        merged = await receipts.merged_into(db, key, missing)
+        others = await read_as_committed(db, key, list(set(merged.values())), bodies)
+        found |= {name: others[into] for name, into in merged.items() if into in others}
     rows = list(found.values())
     stored = dict(zip(found, await describe(db, rows, bodies), strict=True))
     return Reading(

@@ -108,8 +108,8 @@ class LimitChecks:
     def __init__(
         self, db: Connection, key: int, row: QueueRow, now: int, revoked: Iterable[RevokedLock]
     ) -> None:
-        self._revoked = Counter([lock.grp for lock in revoked if not lock.in_batch])
-        running = row.active - row.batch_items + self._revoked.total()
+        self._revoked = [lock.grp for lock in revoked if not lock.in_batch]
+        running = row.active - row.batch_items + len(self._revoked)
         self.queue = LimitCheck(row.limits.limit, now, running, row.starts)
         self._db = db
         self._key = key
@@ -139,12 +139,13 @@ class LimitChecks:
             but_batch_items = " AND in_batch IS NULL" if self._row.batch_items else ""
             sql = f"{_BUSY}{but_batch_items} GROUP BY grp"
             active = dict(await self._db.fetch(sql, key=self._key, groups=[*limited]))
+        revoked = Counter(self._revoked)
         for group in missing:
             stored = self._stored.get(group) or _GroupRow(group)
             self._groups[group] = LimitCheck(
                 limit if group else _NO_LIMIT,
                 self._now,
-                active.get(group, 0) + self._revoked[group],
+                active.get(group, 0) + revoked[group],
                 stored.starts,
                 stored.held_until or 0,
             )

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
+from functools import lru_cache
 from operator import attrgetter
 from typing import Any
 
@@ -42,9 +43,17 @@ LOCKED_ROW_RETRY = 1_000
 
 _FIELDS = [field.name for field in fields(QueueRow)]
 _values = attrgetter(*_FIELDS)
+_TO_COMPLETE = (
+    "SELECT seq, id, grp, attempts, watched, locked_by, last_order, CASE WHEN callbacks IS NULL "
+    f"AND COALESCE(in_batch, turn, tx_lock) IS NULL THEN 1 END FROM {BY_ID}"
+)
 _OWN_ROW = "WHERE queue_key = :key"
 _LOCK = f"SELECT {QUEUE_ROW} FROM {{queuestate}} {_OWN_ROW} FOR UPDATE"
-_SAVE = f"UPDATE {{queuestate}} SET {', '.join(f'{f} = :{f}' for f in _FIELDS)} {_OWN_ROW}"
+
+
+@lru_cache(maxsize=1024)
+def _saving(columns: tuple[str, ...]) -> str:
+    return f"UPDATE {{queuestate}} SET {', '.join(f'{c} = :{c}' for c in columns)} {_OWN_ROW}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,6 +122,19 @@ class LockedQueue:
     async def jobs(self, ids: Sequence[str]) -> dict[str, JobRow]:
         return {job.id: job for job in await self.select(BY_ID, ids=ids)} if ids else {}
 
+    async def jobs_to_complete(self, ids: Sequence[str]) -> dict[str, JobRow]:
+        """Like `jobs`, but of a plain job it reads only what it takes to complete that."""
+        found, others = {}, []
+        rows = await self.fetch(_TO_COMPLETE, ids=ids)
+        for seq, name, group, attempts, watched, token, last_order, plain in rows:
+            if plain and token:
+                job = JobRow(seq, name, "", "active", 0, group, 0, attempts, 0, 0, watched, token)
+                job.last_order = last_order
+                found[name] = self._jobs.setdefault(seq, job)
+            else:
+                others.append(name)
+        return found | await self.jobs(others) if others else found
+
     def tick(self) -> int:
         self.row.tick += STRIDE
         return self.row.tick
@@ -164,9 +186,9 @@ class LockedQueue:
         self.writes.update(job.seq, changed)
         setattr(self.row, state, getattr(self.row, state) + 1)
 
-    def _join_lane(self, job: JobRow) -> Lane:
+    def _join_lane(self, tier: int, group: str) -> Lane:
         self.wake = True
-        lane = self.lanes.edit(job.tier, job.grp)
+        lane = self.lanes.edit(tier, group)
         if not lane.size:
             lane.head = lane.turn = self.tick()
             lane.blocked_until = None
@@ -174,12 +196,18 @@ class LockedQueue:
         return lane
 
     def to_back(self, job: JobRow, **columns: Any) -> None:
-        self._join_lane(job)
+        self._join_lane(job.tier, job.grp)
         columns["pos"] = self.tick()
         self.move(job, "waiting", columns)
 
+    def line_up(self, seq: int, tier: int, group: str) -> None:
+        """`to_back` for a plain job in the inbox, which takes no `JobRow`."""
+        self._join_lane(tier, group)
+        self.writes.update(seq, {"state": "waiting", "pos": self.tick()})
+        self.row.waiting += 1
+
     def to_front(self, job: JobRow, **columns: Any) -> None:
-        lane = self._join_lane(job)
+        lane = self._join_lane(job.tier, job.grp)
         columns["pos"] = lane.head = lane.head - STRIDE
         self.move(job, "waiting", columns)
 
@@ -205,7 +233,7 @@ class LockedQueue:
             )
             lane.head -= STRIDE
             before -= STRIDE
-        self._join_lane(job)
+        self._join_lane(job.tier, job.grp)
         self.move(job, "waiting", {**columns, "pos": (before + after) // 2})
 
     def schedule(self, job: JobRow, due: int, **columns: Any) -> None:
@@ -356,6 +384,7 @@ class LockedQueue:
         if row.revoked_locks or self.revoked.locks:
             row.revoked_locks = self.revoked.save()
             row.next_expiry = min(row.next_expiry, self.revoked.next_expiry)
-        if (values := _values(row)) != self._stored:
-            self.writes.execute(_SAVE, **dict(zip(_FIELDS, values, strict=True)))
+        columns = zip(_FIELDS, _values(row), self._stored, strict=True)
+        if changed := {name: value for name, value, stored in columns if value != stored}:
+            self.writes.execute(_saving(tuple(changed)), **changed)
         await self.flush()

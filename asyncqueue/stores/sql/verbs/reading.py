@@ -8,7 +8,7 @@ from typing import Generic
 from asyncqueue.stores.sql.dialects.base import T
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Reading(Generic[T]):
     answer: T
     needs_admission: bool

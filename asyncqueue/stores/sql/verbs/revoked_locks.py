@@ -31,7 +31,7 @@ class RevokedLocks:
 
     @property
     def next_expiry(self) -> int:
-        return min([lock.locked_until for lock in self.locks.values()], default=NEVER)
+        return min(lock.locked_until for lock in self.locks.values()) if self.locks else NEVER
 
     def expired_by(self, now: int) -> list[RevokedLock]:
         return [lock for lock in self.locks.values() if lock.locked_until <= now]

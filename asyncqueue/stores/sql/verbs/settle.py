@@ -21,7 +21,11 @@ _FINAL_STATES = {"complete": "completed", "fail": "failed", "cancel": "cancelled
 
 async def settle(locked: LockedQueue, request: Exchange) -> list[str]:
     """Returns the ids of the outcomes that were rejected."""
-    jobs = await locked.jobs([outcome.id for outcome in request.outcomes])
+    if not request.outcomes:
+        return []
+    only_complete = all(each.verdict == "complete" for each in request.outcomes)
+    read = locked.jobs_to_complete if only_complete else locked.jobs
+    jobs = await read([outcome.id for outcome in request.outcomes])
     accepted: list[tuple[JobRow, Outcome]] = []
     rejected = []
     for outcome in request.outcomes:
@@ -61,9 +65,10 @@ async def _apply(locked: LockedQueue, accepted: Accepted, worker: str) -> None:
         await _start_holds(locked, unfinished)
         successors = await _successors(locked, unfinished)
         satisfied = await _satisfied(locked, unfinished)
-    await locked.revoke(
-        [job for job, each in accepted if each.still_running and each.verdict in _FINAL_STATES]
-    )
+    if running := [
+        j for j, each in accepted if each.still_running and each.verdict in _FINAL_STATES
+    ]:
+        await locked.revoke(running)
 
     now = locked.now
     released: list[tuple[JobRow, dict[str, Any]]] = []
