@@ -200,9 +200,8 @@ async def test_an_open_transaction_keeps_its_job_and_holds_up_no_other(
     await other.settle(["plain"])
 
     getattr(tx, ending)()
-    await let_pass(store, 1)
     completed = (write, ending) == ("complete", "commit")
-    assert await other.take(5) == ["next" if completed else "job"]
+    await eventually(lambda: other.take(5), ["next" if completed else "job"])
     assert await entries(store) == ["step"] * ((write, ending) == ("append", "commit"))
 
 

@@ -74,9 +74,6 @@ class ServerConnection(Connection):
         self.called = True
         return await self.query(statement)
 
-    def note_turn(self, key: int, worker: str, *, spare_slots: bool, more: bool) -> None:
-        """Take note of how a worker's exchange ends, on a server that wakes workers one by one."""
-
     async def in_time(self, round_trip: Awaitable[T]) -> T:
         async with asyncio.timeout(self.patience):
             answer = await round_trip
