@@ -207,7 +207,7 @@ class LimiterClient:
     def _in_use(self) -> bool:
         return bool(self._waiters or self._releases or self._listed)
 
-    def _hear(self, signal: Notification, groups: Sequence[str]) -> None:
+    def _hear(self, notification: Notification, groups: Sequence[str]) -> None:
         if self._waiters and (not groups or self._key.group in groups):
             self._wake.set()
 

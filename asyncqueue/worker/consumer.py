@@ -61,7 +61,7 @@ class QueueConsumer:
 
     @property
     def idle(self) -> bool:
-        return self.protocol.idle and not self.maintenance.busy
+        return self.protocol.idle and not self.maintenance.busy and not self.settler.waits_for_code
 
     @property
     def drained(self) -> bool:

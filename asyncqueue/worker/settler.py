@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from contextvars import Context
 from dataclasses import replace
 
@@ -36,6 +36,10 @@ class Settler:
     @property
     def has_outcomes(self) -> bool:
         return bool(self.unprepared) or self._protocol.has_outcomes
+
+    @property
+    def waits_for_code(self) -> bool:
+        return bool(self._outlived)
 
     def take(self, attempt: Attempt) -> None:
         """An attempt has ended: log its outcomes, queue them for the store, and free its slot."""
@@ -76,13 +80,9 @@ class Settler:
             del self._locked[job]
             if job.crashes:
                 self._context.suspects.leave(job)
-            if job.took is None or job.outcome is None:
-                continue
-            lost = job.outcome.id in rejected
-            if lost and not job.lost:
-                job.log_lost_lock()
-            if self._observers:
-                self._observe(job, "lost" if lost else outcomes.name_of(job.outcome), job.took)
+        if rejected or self._observers:
+            for job in settled:
+                self._report(job, rejected)
 
     def stop_waiting_for_code(self) -> None:
         """The worker is stopping. Outcomes go now, and revoked locks are left to expire."""
@@ -149,6 +149,15 @@ class Settler:
             self._send(job)
         self._protocol.ready = True
         self._slots.review()
+
+    def _report(self, job: LockedJob, rejected: Container[str]) -> None:
+        if job.took is None or job.outcome is None:  # it had no attempt
+            return
+        lost = job.outcome.id in rejected
+        if lost and not job.lost:
+            job.log_lost_lock()
+        if self._observers:
+            self._observe(job, "lost" if lost else outcomes.name_of(job.outcome), job.took)
 
     def _observe(self, job: LockedJob, outcome: str, took: float) -> None:
         waited = max(0, job.claimed_at - job.claimed.ready_at) / 1000

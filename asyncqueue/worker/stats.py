@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 
+from asyncqueue.api.definition import TaskDefinition
 from asyncqueue.client.batching import batches
 from asyncqueue.errors import StoreError
 from asyncqueue.stores.contract.records import TaskStats
@@ -12,7 +13,6 @@ from asyncqueue.stores.contract.store import Store
 from asyncqueue.worker.attempt import LockedJob
 
 FLUSH_PERIOD = 10.0
-_NO_STATS = TaskStats("", 0)
 
 
 class StatsBuffer:
@@ -25,15 +25,14 @@ class StatsBuffer:
 
     def count(self, settled: Iterable[LockedJob], rejected: Collection[str], now: int) -> None:
         """Count the outcomes that the store accepted, as the queue's own stats do."""
-        minute, task, stats = now // 60_000, None, _NO_STATS
+        minute, task, stats = now // 60_000, None, self._stats_of(None, 0)
         for job in settled:
             outcome = job.outcome
-            # Anyone can enqueue under any name, so only the app's own tasks get stats.
-            if outcome is None or job.task is None or (rejected and outcome.id in rejected):
+            if outcome is None or (rejected and outcome.id in rejected):
                 continue
             if job.task is not task:
                 task = job.task
-                stats = self._stats_of(task.name, minute)
+                stats = self._stats_of(task, minute)
             if outcome.verdict == "complete":
                 stats.completed += 1
             elif outcome.verdict == "fail":
@@ -46,8 +45,10 @@ class StatsBuffer:
             if ran > stats.longest:
                 stats.longest = ran
 
-    def _stats_of(self, task: str, minute: int) -> TaskStats:
-        return self._counts.setdefault((task, minute), TaskStats(task, minute))
+    def _stats_of(self, task: TaskDefinition | None, minute: int) -> TaskStats:
+        if task is None:  # anyone can enqueue under any name, so these counts are thrown away
+            return TaskStats("", minute)
+        return self._counts.setdefault((task.name, minute), TaskStats(task.name, minute))
 
     async def flush(self) -> None:
         """Counts that can't be stored are dropped, because sending them again might double them."""

@@ -14,7 +14,7 @@ from tests.support.jobs import HOUR, drain, recorder
 async def totals(app, task):
     history = await state_of(app).client.ask(lambda store: store.task_stats("default", task, 5))
     fields = ["completed", "retried", "failed", "ran", "longest"]
-    return {field: sum(getattr(tally, field) for tally in history) for field in fields}
+    return {field: sum(getattr(minute, field) for minute in history) for field in fields}
 
 
 async def test_a_worker_that_stops_has_recorded_each_tasks_attempts(app):

@@ -57,10 +57,8 @@ class Executors:
         self, attempt: Attempt, task: TaskDefinition, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Awaitable[Any]:
         """Return what the handler returns, or raise what it raises. Cancel this to interrupt it."""
-        running: Awaitable[Any]
         if task in self._bare and "django.db" not in sys.modules:
-            running = task.function(*args, **kwargs)
-            return running
+            return task.function(*args, **kwargs)  # type: ignore[no-any-return]
         if task.isolate and self._isolates:
             return self._processes().run(attempt, task)
         handler = prepare(task.function, self._app.overrides)
@@ -68,7 +66,7 @@ class Executors:
             return in_thread(partial(handler, *args, **kwargs), attempt.outlived_by)
         if handler is task.function and attempt.step is None:  # steps may be made at run time
             self._bare.add(task)
-        running = handler(*args, **kwargs)
+        running: Awaitable[Any] = handler(*args, **kwargs)
         return running
 
     def _processes(self) -> ProcessExecutor:
