@@ -7,7 +7,7 @@ from redis.asyncio.connection import AbstractConnection
 
 from asyncqueue import ConfigurationError, IncompatibleStore
 from asyncqueue.stores import StoreOptions, load_backend
-from asyncqueue.stores.contract.journal import Append, JournalRead
+from asyncqueue.stores.contract.journal import Append, JournalRead, Trim
 from asyncqueue.stores.contract.records import (
     Amendment,
     Key,
@@ -130,6 +130,46 @@ async def test_a_long_journal_goes_in_short_steps_and_leaves_nothing(redis, stor
     await store.prune(QUEUE)
     names = ("details", "topics", "entries", "entry_ids", "discarded")
     assert redis.command("EXISTS", *(key(prefix, name, QUEUE) for name in names)) == 0
+
+
+async def test_removed_topics_leave_nothing_in_a_journal_that_lives_on(redis, store, prefix):
+    await add(store, "job")
+    for page in range(6):
+        await store.append(QUEUE, [Append("job", "long", f"{page}-{id}", b"1") for id in IDS])
+    await store.append(QUEUE, [Append("job", id, "1", b"1") for id in IDS])
+
+    await store.append(QUEUE, [Trim("job", "long", None), Append("job", "long", "5-7", b"2")])
+    await store.append(QUEUE, [Trim("job", topic, None) for topic in ["long", *IDS[1:]]])
+    await store.append(QUEUE, [Trim("job", IDS[0], None)])
+    await store.prune(QUEUE)
+
+    names = ("topics", "entries", "entry_ids", "discarded")
+    assert redis.command("EXISTS", *(key(prefix, name, QUEUE) for name in names)) == 0
+
+
+async def test_jobs_that_wait_for_their_turn_cost_an_exchange_no_command(redis, store):
+    commands = {}
+    for length in (4, 4, 2000):  # the first round loads the scripts
+        worker = Claimer(store, queue=f"q{len(commands)}-{length}")
+        await add(store, *range(length), queue=worker.queue, sequence="s")
+        await worker.take(10)
+        before = redis.info("stats")["total_commands_processed"]
+        claim = await worker.exchange(worker.outcome("0"), count=10, replay=True)
+        assert [each.id for each in claim.jobs] == ["1"]
+        commands[length] = redis.info("stats")["total_commands_processed"] - before
+    assert commands[2000] == commands[4]
+
+
+@pytest.mark.parametrize("lost", ["first", "second"])
+async def test_a_lost_record_does_not_hold_up_its_sequence_for_ever(redis, store, prefix, lost):
+    worker = Claimer(store)
+    await add(store, "first", "second", "third", sequence="s")
+    redis.command("HDEL", key(prefix, "jobs", QUEUE), lost)
+
+    await worker.settle(await worker.take(5), "fail")
+    assert await store.change(QUEUE, "skip", ["first"]) == 1
+
+    assert await worker.take(5) == ["second" if lost == "first" else "third"]
 
 
 async def test_a_process_follows_the_features_that_others_bring_to_a_queue(store, open_store):
