@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import islice
 from time import monotonic
@@ -82,7 +83,9 @@ from asyncqueue.values.model import Finding, Sample, State
 
 FAIL_FAST_TIME = 3
 """Longer than callers pause between their tries."""
-EXTEND_TRIES = 9
+EXTEND_TRIES = 6
+EXTEND_WAIT = 0.5
+"""Seconds for which a renewal then waits in line for the rows that it found locked each time."""
 READ_TRIES = 3
 RECLAIM_ROUNDS = 20
 """The most batches of dead entries that one pruning deletes."""
@@ -236,6 +239,10 @@ class SqlStore(Runner):
             await asyncio.sleep(pause)
             gone, busy = await self._extend_once(queue, busy, lease)
             lost.update(gone)
+        if busy:
+            work = partial(holding.extend_in_turn, key=key_of(queue), locks=busy, lease=lease)
+            with suppress(TimeoutError, RowLocked):
+                await asyncio.wait_for(self.run(work, "autocommit"), EXTEND_WAIT)
         # Nobody can take over a job whose row is locked, so those that are left are still held.
         return [lock for lock in locks if lock in lost]
 

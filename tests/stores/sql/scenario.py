@@ -15,7 +15,8 @@ from asyncqueue.stores.contract.records import (
     TaskStats,
 )
 from asyncqueue.stores.contract.registers import RegisterWrite
-from asyncqueue.stores.sql.verbs import change_log, reclaiming
+from asyncqueue.stores.sql.schema.tables import key_of
+from asyncqueue.stores.sql.verbs import change_log, holding, reclaiming
 from asyncqueue.stores.sql.verbs.caller import Caller
 from asyncqueue.values.limits import Limits
 from tests.stores.contract.driver import HOUR, LIVE, Claimer, add, find, job, listed
@@ -55,6 +56,7 @@ async def _work(store, advance):
     locks = [(id, claimer.tokens[id]) for id in taken]
     await store.extend("q", locks, HOUR)
     await store.extend("q", locks, 1000)
+    await store.run(lambda db: holding.extend_in_turn(db, key_of("q"), locks[:1], 1000))
     await store.amend("q", [Amendment(*locks[0], "note", 1)])
     await store.find("q", taken[:1], bodies=False, watch=True)
     await store.progress("q", *locks[0], b"1")

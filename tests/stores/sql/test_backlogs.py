@@ -17,6 +17,7 @@ from asyncqueue.values.limits import Limits
 from tests.stores.contract.driver import HOUR, LIVE, Claimer, add, find, job, listed
 from tests.stores.sql.helpers import DATABASES, SERVERS
 from tests.stores.sql.scenario import as_caller
+from tests.support import eventually
 
 
 @pytest.fixture
@@ -82,6 +83,21 @@ async def test_progress_and_a_holders_entries_need_no_lock_on_the_queue(store, a
         writes = [Append("job", "t", "a", b"1", token), Trim("job", "t", 1, token)]
         assert await store.append("q", writes) == ["added"] * 2
         assert (await find(store, "job")).progress == b"1"
+
+
+@pytest.mark.stores(*SERVERS)
+async def test_a_lock_is_renewed_though_its_row_is_never_free(store, admin, prefix):
+    claimer = Claimer(store)
+    await add(store, "job")
+    await claimer.take()
+    stored = f"SELECT locked_until FROM {prefix}_jobs"
+    [(before,)] = admin.sql(stored)
+    with contextlib.closing(admin.connect()) as writer:
+        writer.cursor().execute(f"{stored} FOR UPDATE")
+        assert await store.extend("q", [("job", claimer.tokens["job"])], 2 * HOUR) == []
+        # The renewal is in line for the row, and so comes before the next writer.
+        writer.commit()
+    await eventually(lambda: admin.sql(stored)[0][0] >= before + HOUR)
 
 
 async def test_no_reply_holds_much_more_than_a_batch_of_bytes(backend, monkeypatch):

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import sqlite3
 from functools import partial
+from random import Random
 
 import pytest
 
@@ -348,3 +349,33 @@ async def test_a_completion_on_another_database_is_refused(store, admin, worker)
             writes.complete("q", [Outcome("job", worker.tokens["job"], "complete")])
         with pytest.raises(ConfigurationError, match=other):
             writes.append("q", record(worker))
+
+
+@pytest.mark.slow
+@on_servers
+async def test_racing_attempts_that_keep_losing_their_locks_post_each_entry_once_and_in_order(
+    store, begin, admin, prefix, monkeypatch
+):
+    monkeypatch.setattr(promotion, "LOCKED_ROW_RETRY", 1)
+    table, ids, stale = f"{prefix}ledger", range(18), []
+    admin.sql(f"CREATE TABLE {table} (place SERIAL, entry int)")
+    await store.add("q", [job(str(n), sequence=str(n % 3)) for n in ids])
+
+    async def work(name):
+        random, worker, tx = Random(name), Claimer(store, name), await begin()
+        while (await store.inspect("q")).counts["completed"] < len(ids):
+            for id in await worker.take(lease=random.choice([1, 20, 100])):
+                await asyncio.sleep(random.random() / 100)
+                tx.connection.cursor().execute(f"INSERT INTO {table} (entry) VALUES ({id})")
+                [held] = await tx.complete([worker.outcome(id)])
+                stale.append(not held)
+                await asyncio.sleep(random.random() / 100)
+                tx.commit() if held and random.random() < 0.8 else tx.rollback()
+                if random.random() < 0.5:
+                    await worker.exchange(worker.outcome(id, "retry"))
+
+    await asyncio.gather(*(work(f"w{n}") for n in range(4)))
+
+    posted = [entry for (entry,) in admin.sql(f"SELECT entry FROM {table} ORDER BY place")]
+    assert sorted(posted, key=lambda n: n % 3) == sorted(ids, key=lambda n: n % 3)
+    assert any(stale)

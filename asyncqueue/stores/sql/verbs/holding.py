@@ -72,6 +72,21 @@ async def extend(
     return lost, [lock for lock in (*held, *revoked) if lock not in won]
 
 
+async def extend_in_turn(db: Connection, key: int, locks: Sequence[Lock], lease: int) -> None:
+    """Renew locks whose rows are seldom free, such as those of jobs that write streams.
+
+    Each statement commits by itself, so none waits for a row while it holds another.
+    """
+    for each in (await _leases(db, _OF_JOBS + BY_ID, locks, key=key)).values():
+        await db.execute(
+            "UPDATE {jobs@seq} SET locked_until = :until "
+            "WHERE seq = :seq AND locked_by = :token AND locked_until < :until",
+            until=each.now + lease,
+            seq=each.seq,
+            token=each.token,
+        )
+
+
 async def _shorten(locked: LockedQueue, locks: Sequence[Lock], lease: int) -> list[Lock]:
     jobs = await locked.jobs([job for job, _ in locks])
     lost = []

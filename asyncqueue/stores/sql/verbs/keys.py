@@ -76,7 +76,9 @@ class Merger:
     def _merge(self, job: ArrivingJob, pending: JobRow) -> None:
         locked = self._locked
         self._latest[pending] = job
-        start_by = job.start_by and pending.start_by and max(job.start_by, pending.start_by)
+        start_by = None
+        if job.start_by is not None and pending.start_by is not None:
+            start_by = max(job.start_by, pending.start_by)
         owner = job.owner if job.owner == pending.owner else None
         locked.update(pending, start_by=start_by, owner=owner, throttle=job.throttle)
         locked.writes.update(pending.seq, {"debounce": job.debounce, "max_wait": job.max_wait})
