@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -15,6 +15,7 @@ from asyncqueue.api.definition import TaskDefinition
 from asyncqueue.durable.control import outbox
 from asyncqueue.durable.control.current import STEP_COMPLETION
 from asyncqueue.durable.runtime.errors import Diverged
+from asyncqueue.durable.runtime.host import Arguments
 from asyncqueue.durable.runtime.workflow import execute
 from asyncqueue.errors import StoreError
 from asyncqueue.stores.contract.records import Outcome, Suspension
@@ -78,39 +79,18 @@ class _Host:
     def lock_lost(self) -> bool:
         return self._job.lost
 
-    async def try_step(
-        self, step: TaskDefinition, attempt: int, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Outcome:
-        workflow, ended = self._attempt, asyncio.Event()
-        claimed = replace(self.claimed, attempt=attempt)
-        job = LockedJob(workflow.context, claimed, self.token, self.now, step, self._step_meta)
-
-        def on_end() -> None:
-            job_logs.step_ended(job)
-            job.cause = None
-            ended.set()
-
-        call = StepCall(workflow, (args, kwargs), STEP_KEY.get(None), STEP_COMPLETION.get(), on_end)
-        running = self._pipeline.start([job], call)
-        try:
-            await _code_ends(running, ended)
-        except asyncio.CancelledError:
-            await self._cancel_step(running, ended)
-            if job.outcome is None or job.outcome.verdict != "complete":
-                raise
-        if job.outcome is None or job.outcome.verdict == "release":  # the program is ending
-            raise asyncio.CancelledError
-        return job.outcome
-
-    async def _cancel_step(self, step: Attempt, ended: asyncio.Event) -> None:
-        """A workflow that goes on waits for all the step's code. One that is stopping leaves the
-        step's threads to the settler."""
-        workflow = self._attempt
-        step.interrupt("shutdown" if workflow.interruption == "shutdown" else "cancel")
-        workflow.outlived_by(rest := asyncio.Task(_code_ends(step, ended)))
-        await ended.wait()
-        if not workflow.interruption or not step.running_leftovers:
-            await asyncio.wait([rest])
+    def start_step(
+        self,
+        step: TaskDefinition,
+        attempt: int,
+        arguments: Arguments,
+        on_end: Callable[[Outcome | None], None],
+    ) -> Callable[[], None]:
+        claimed = self.claimed
+        if attempt != claimed.attempt:
+            claimed = replace(claimed, attempt=attempt)
+        job = LockedJob(self._attempt.context, claimed, self.token, self.now, step, self._step_meta)
+        return _RunningStep(self._pipeline, self._attempt, job, arguments, on_end).stop
 
     def suspend(self, suspension: Suspension) -> None:
         self._stop_with(outcomes.suspended(self.claimed, self.token, suspension))
@@ -153,7 +133,64 @@ class _Host:
             self._attempt.interrupt("suspend")
 
 
-async def _code_ends(step: Attempt, ended: asyncio.Event) -> None:
-    await ended.wait()
-    if step.leftovers:  # no other attempt at the step may run beside this one's thread
-        await leftovers.wait_for(step)
+class _RunningStep:
+    """One attempt at a step, from its start until all its code has ended."""
+
+    __slots__ = ("_ended", "_job", "_on_end", "_step", "_workflow")
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        workflow: Attempt,
+        job: LockedJob,
+        arguments: Arguments,
+        on_end: Callable[[Outcome | None], None],
+    ) -> None:
+        self._workflow, self._job, self._on_end = workflow, job, on_end
+        self._ended: asyncio.Future[None] | None = None
+        """Set once the step has been stopped, and done when all its code has ended."""
+        call = StepCall(workflow, arguments, STEP_KEY.get(None), STEP_COMPLETION.get(), self._end)
+        self._step: Attempt | None = pipeline.start([job], call)
+
+    def stop(self) -> None:
+        workflow = self._workflow
+        self._ended = workflow.context.loop.create_future()
+        workflow.outlived_by(self._ended)
+        if self._step is not None:
+            self._step.interrupt("shutdown" if workflow.interruption == "shutdown" else "cancel")
+        elif workflow.interruption:  # only its threads are left
+            workflow.context.loop.call_soon(self._report)
+
+    def _end(self) -> None:
+        """A workflow that goes on waits for all the step's code, so that no other attempt runs
+        beside this one's thread. One that is stopping leaves the threads to the settler."""
+        step = self._step
+        job_logs.step_ended(self._job)
+        assert step is not None
+        self._step = self._job.cause = None  # these refer back to it
+        if not step.leftovers:
+            self._code_has_ended()
+            return
+        _waiting.add(waiting := asyncio.Task(leftovers.wait_for(step)))
+        waiting.add_done_callback(_waiting.discard)
+        waiting.add_done_callback(self._code_has_ended)
+        if self._workflow.interruption and step.running_leftovers:
+            self._report()
+
+    def _code_has_ended(self, waiting: object = None) -> None:
+        if self._ended is not None and not self._ended.done():
+            self._ended.set_result(None)
+        self._report()
+
+    def _report(self) -> None:
+        on_end, self._on_end, outcome = self._on_end, _ignore, self._job.outcome
+        # A step is released when the program is ending.
+        stopped = self._ended is not None or (outcome is not None and outcome.verdict == "release")
+        on_end(None if stopped and outcome and outcome.verdict != "complete" else outcome)
+
+
+def _ignore(outcome: Outcome | None) -> None:
+    pass
+
+
+_waiting: set[asyncio.Task[None]] = set()  # the event loop holds tasks only weakly

@@ -62,7 +62,11 @@ class Host:
         self.running.cancelled() or self.running.exception()
         return self.verdict("release", refund=True) if self.simulation.dead else self.outcome
 
-    async def try_step(self, step, attempt, args, kwargs):
+    def start_step(self, step, attempt, arguments, on_end):
+        asyncio.get_running_loop().call_soon(on_end, self.perform(arguments[1]))
+        return lambda: None
+
+    def perform(self, kwargs):
         simulation, key = self.simulation, STEP_KEY.get()
         assert key not in simulation.recorded, "a recorded step ran again"
         simulation.runs += 1

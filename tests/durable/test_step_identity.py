@@ -197,7 +197,7 @@ async def test_a_step_costs_one_write_and_no_read(app):
         )
         job = await flow.enqueue()
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("asyncqueue.durable.runtime.resting._SHORT_WAIT", WAIT)  # no step is slow
+            patch.setattr("asyncqueue.durable.runtime.resting._SLOW_STEP", WAIT)  # no step is slow
             await drain(app)
         assert (writes, len(reads)) == ([1] * 11, 1)
         await job.result(0)

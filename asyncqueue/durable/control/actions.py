@@ -136,7 +136,7 @@ async def _retry(
     if added:
         for event in added:
             loaded.history.apply(event, b"", loaded.now)
-        [data] = events.to_entries([(event, b"") for event in (*loaded.pending, *added)])
+        [(data, _)] = events.to_entries([(event, b"") for event in (*loaded.pending, *added)])
         journal.append(access.late_entry(job.id, messages.HISTORY, meta.new_id(), data))
     if loaded.cancel and not loaded.history.cancelled:
         journal.append(cancelling.withdrawal(job.id))

@@ -7,7 +7,7 @@ that followed it. So a step's outcome and the starts that it led to are one writ
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal, NotRequired, TypedDict
 
 from asyncqueue.durable.history.identity import CallId
@@ -120,13 +120,21 @@ class Request(TypedDict, total=False):
     cancelled: bool
 
 
-def to_entries(events: Sequence[tuple[Event, bytes]]) -> Iterator[bytes]:
-    """Pack events with their results, in order, into as few entries as will hold them."""
-    entries: list[tuple[Event, bytes, list[Event]]] = []
-    for event, result in events:
-        if entries and not result and len(entries[-1][2]) < _MAX_FOLLOWING:
-            entries[-1][2].append(event)
-        else:
-            entries.append((event, result, []))
-    for event, result, following in entries:
-        yield pack({**event, "then": following} if following else event, result)
+def to_entries(events: Sequence[tuple[Event, bytes]]) -> list[tuple[bytes, int]]:
+    """Pack events with their results, in order, into as few entries as will hold them.
+
+    Returns each entry, and the size of the result in it.
+    """
+    entries = []
+    index = 0
+    while index < len(events):
+        event, result = events[index]
+        following: list[Event] = []
+        index += 1
+        while index < len(events) and not events[index][1] and len(following) < _MAX_FOLLOWING:
+            following.append(events[index][0])
+            index += 1
+        entries.append(
+            (pack({**event, "then": following} if following else event, result), len(result))
+        )
+    return entries

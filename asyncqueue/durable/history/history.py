@@ -53,6 +53,10 @@ class Record:
     def has_outcome(self) -> bool:
         return self.state in ("completed", "failed")
 
+    def start(self, at: int) -> None:
+        self.state, self.until = "running", None
+        self.starts = (*self.starts[1 - MAX_ERRORS :], at)
+
     def endings(self) -> Iterator[str | Ended]:
         """For each awaited child, its encoded result as text, or else how it ended."""
         return (item for part in (*self.parts, self.result) if part for item in from_json(part))
@@ -184,7 +188,9 @@ class History:
         self.defaults.update(event.get("defaults", ()))
 
     def _update(self, event: Event, result: bytes, at: int) -> None:
-        id = CallId(*event["call"])
+        id = event["call"]
+        if type(id) is not CallId:  # it was read from JSON
+            id = CallId(*id)
         record = self.records.get(id)
         if record is None:
             given, arguments = event.get("given", id.tag), event.get("arguments", "")
@@ -194,8 +200,7 @@ class History:
         record.state, record.finished_at = "waiting", None
         record.until = event.get("until", record.until)
         if "attempt" in event:
-            record.state, record.until = "running", None
-            record.starts = [*record.starts, event["attempt"]][-MAX_ERRORS:]
+            record.start(event["attempt"])
         if "released" in event:
             record.starts = record.starts[:-1]
         if "abandoned" in event:

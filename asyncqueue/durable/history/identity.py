@@ -82,11 +82,14 @@ def canonical_arguments(
 ) -> tuple[object, object]:
     """A call's decoded arguments as JSON data, in the two views of `Digests`."""
     named = checks.signature(function).bind_partial(*args, **kwargs).arguments if args else kwargs
+    defaults = _parameter_defaults(function)
+    if _SCALARS.issuperset(map(type, named.values())) and defaults.keys().isdisjoint(named):
+        return (data := dict(named)), data
     try:
-        effective = _without_defaults(named, _parameter_defaults(function), given=False)
+        effective = _without_defaults(named, defaults, given=False)
         return effective, _without_defaults(named, {}, given=True)
     except PydanticSerializationError:  # a type that only its annotation knows how to encode
-        return (data := decode_data(payload)), data
+        return (stored := decode_data(payload)), stored
 
 
 def describe_values(values: Mapping[str, object]) -> str:

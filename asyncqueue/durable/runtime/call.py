@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
 from contextvars import Context
 from dataclasses import dataclass, field
 from typing import Any
@@ -29,7 +29,7 @@ class Conclusion:
     """For an outcome that is an entry of the journal, that entry's order."""
 
 
-Work = Callable[[Any, "Call"], Awaitable[Conclusion]]
+Work = Callable[[Any, "Call"], Coroutine[Any, Any, Conclusion]]
 """Carries a call out, given the attempt's `Runner`. It runs on the worker's event loop."""
 
 
@@ -43,6 +43,8 @@ class Call:
     record: Record | None = None
     context: Context = field(default_factory=Context)
     """A copy of the context variables of the code that made the call."""
+    is_direct: bool = False
+    """Its work needs no task. See `runner.py`."""
     waiters: list[asyncio.Future[None]] = field(default_factory=list)
     """On the workflow's event loop. Calls with one chosen id share an outcome."""
 

@@ -68,7 +68,7 @@ class Children:
         results = []
         for spec, ending in zip(specs, record.endings(), strict=True):
             if isinstance(ending, str):
-                results.append(await scheduler.decode(record, spec.decode, ending.encode()))
+                results.append(scheduler.decode(record, spec.decode, ending.encode()))
             elif return_exceptions:
                 results.append(scheduler.failure(record, exception_of(ending)))
             else:
@@ -90,7 +90,7 @@ class Children:
         record = await scheduler.make("child", name, digests, f"job {id} in {queue}", work)
         for ending in record.endings():
             if isinstance(ending, str):
-                return await scheduler.decode(record, decode, ending.encode())
+                return scheduler.decode(record, decode, ending.encode())
             raise scheduler.failure(record, exception_of(ending))
         raise scheduler.failure(record, too_slow(queue, id, timeout or 0))
 

@@ -47,7 +47,7 @@ async def sleep(duration: Duration, *, name: str | None = None) -> None:
         return durable.Conclusion({"outcome": "completed"}, at=until)
 
     digests = Digests.plain("" if name else str(span))
-    await workflow.scheduler.make("sleep", label, digests, f"{seconds:g} s", work)
+    await workflow.scheduler.make("sleep", label, digests, f"{seconds:g} s", work, direct=True)
 
 
 def not_negative(duration: R) -> R | int:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from asyncqueue.api.definition import TaskDefinition
 from asyncqueue.api.state import AppState
 from asyncqueue.stores.contract.records import ClaimedJob, Outcome, Suspension
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class Host(Protocol):
@@ -22,11 +25,18 @@ class Host(Protocol):
     @property
     def lock_lost(self) -> bool: ...
 
-    async def try_step(
-        self, step: TaskDefinition, attempt: int, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Outcome:
-        """Make one attempt at a step, and judge it as a job's would be. Raises only if it is
-        cancelled, and then once the step's code has ended."""
+    def start_step(
+        self,
+        step: TaskDefinition,
+        attempt: int,
+        arguments: Arguments,
+        on_end: Callable[[Outcome | None], None],
+    ) -> Callable[[], None]:
+        """Start an attempt at a step, in a copy of the current context. Call the result to stop it.
+
+        `on_end` is called later, once the step's code has ended, with the outcome that a job would
+        have had; or with None if the step was stopped and did not complete.
+        """
 
     def suspend(self, suspension: Suspension) -> None:
         """Cancel the attempt, and then suspend the job."""

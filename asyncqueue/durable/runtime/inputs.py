@@ -14,13 +14,13 @@ from asyncqueue.api.handlers import prepare
 from asyncqueue.api.state import AppState
 from asyncqueue.durable.history.events import Event
 from asyncqueue.durable.history.history import History
+from asyncqueue.durable.runtime.host import Arguments
 from asyncqueue.errors import AsyncQueueError
 from asyncqueue.values.codec import Codec
 from asyncqueue.values.data import decode_data
 from asyncqueue.values.sets import with_stable_sets
 from asyncqueue.values.signatures import VARIADIC, Signature
 
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 Body = Callable[[tuple[Any, ...], dict[str, Any]], Awaitable[Any]]
 
 _BODY: ContextVar[Body] = ContextVar("asyncqueue_workflow_body")
@@ -39,8 +39,8 @@ def read_input(
             again = task.codec.encode(args, kwargs)
             if not {*_paths(decode_data(again))} <= {*_paths(decode_data(payload))}:
                 event["input"], whole = True, again
-    signature = _signature(task.function)
-    given = signature.signature.bind_partial(*args).arguments.keys() | kwargs.keys()
+    positional = _signature(task.function).parameters[: len(args)]
+    given = {*kwargs, *(parameter.name for parameter in positional)}
     for name, (default, codec) in _defaults(task.function).items():
         if name in given:
             continue
@@ -49,7 +49,7 @@ def read_input(
         else:
             kwargs[name] = codec.decode_result(default)
             event.setdefault("defaults", {})[name] = default.decode()
-    if not any(each.legacy for each in history.records.values()):
+    if b"[" in payload and not any(each.legacy for each in history.records.values()):
         args, kwargs = with_stable_sets((args, kwargs))
     return (args, kwargs), event, whole
 

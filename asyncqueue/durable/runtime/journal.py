@@ -30,7 +30,7 @@ from asyncqueue.values.backoff import backoff
 
 T = TypeVar("T")
 
-_MERGEABLE = frozenset({"call", "attempt", "until", "children", "limit", "schema"})
+_MERGEABLE = frozenset({"call", "until", "children", "limit", "schema"})
 """What may be added to a call's first event while that is unwritten, since its order among other
 calls' events doesn't matter."""
 
@@ -98,9 +98,10 @@ class Journal:
         self._events += [(event, b"") for event in loaded.pending]
 
     def add(self, event: Event, result: bytes = b"") -> None:
-        id = event.get("call")
-        is_first = id is not None and id not in self.history.records
-        self.history.apply(event, result, self.latest())
+        id, now = event.get("call"), event.get("now") or self.latest()
+        if is_first := id is not None and id not in self.history.records:
+            event.setdefault("began", now)
+        self.history.apply(event, result, now)
         if id is not None:
             if id in self._first_events and _MERGEABLE.issuperset(event):
                 self._first_events[id].update(event)
@@ -109,6 +110,14 @@ class Journal:
             if is_first:
                 self._first_events[id] = event
         self._events.append((event, result))
+
+    def add_start(self, id: CallId) -> None:
+        """Add the start of a step's attempt, to the step's first event if that is unwritten."""
+        if first := self._first_events.get(id):
+            first["attempt"] = first["began"]
+            self.history.records[id].start(first["began"])
+        else:
+            self.add({"call": id, "attempt": self.latest()})
 
     def attach(self, write: JournalWrite) -> None:
         """Make a write to another topic along with the events that have been added."""
@@ -145,7 +154,10 @@ class Journal:
     async def send(self, writes: Sequence[JournalWrite]) -> list[Appended]:
         if not writes:
             return []
-        answers = await persist(lambda: self._journals.append(self.host.queue, writes))
+        try:
+            answers = await self._journals.append(self.host.queue, writes)
+        except (StoreUnavailable, StoreFull):
+            answers = await persist(lambda: self._journals.append(self.host.queue, writes))
         if "unlocked" in answers or "missing" in answers:
             self.lock_lost = True
             raise LockLost(f"this attempt no longer holds job {self.host.claimed.id!r}")
@@ -188,13 +200,12 @@ class Journal:
 
     def _pack(self, unless: str | None) -> None:
         host = self.host
-        self.history.size -= sum(len(result) for _, result in self._events)
-        for data in events.to_entries(self._events):
+        for data, result_size in events.to_entries(self._events):
             # The id lets the store know a repeat of this very write, and no other attempt's.
             id = f"{host.token} {self.total}"
             job = host.claimed.id
             self._unsent.append(Append(job, messages.HISTORY, id, data, host.token, unless=unless))
             self.total += 1
-            self.history.size += len(data)
+            self.history.size += len(data) - result_size
         self._unsent += self._attached
         self._events, self._attached, self._first_events = [], [], {}

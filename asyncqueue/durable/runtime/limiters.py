@@ -63,10 +63,14 @@ class Places:
             self._wanted.discard(place)
             self._entered.pop(place, None)
 
+    @property
+    def in_use(self) -> bool:
+        return bool(self._wanted or self._held or self._retaking)
+
     def are_held(self, runner: Runner) -> bool:
         """Whether the code has all its places. If not, start taking back the first it lacks."""
         place = next((each for each in self._entered if each.release is None), None)
-        if place is not None and self._retaking is None:
+        if place is not None and not (self._retaking and self._retaking[1] in runner.works):
             call = Call(CallId("limiter", place.name, "again"), partial(self._retake, place))
             self._retaking = place, call
             runner.begin(call)
@@ -75,6 +79,7 @@ class Places:
     def release_unwanted(self, runner: Runner) -> None:
         if self._retaking and self._retaking[0] not in self._wanted:
             runner.stop(self._retaking[1])
+            self._retaking = None
         for place in self._held - self._wanted if self._held else ():
             self._held.remove(place)
             self._keep(asyncio.ensure_future(self._release(place)))
@@ -104,13 +109,10 @@ class Places:
     async def _retake(self, place: _Place, runner: Runner, call: Call) -> Conclusion:
         runner.busy.discard(call)
         runner.running.add(call)
-        runner.woken.set()
+        runner.wake()
         latest = runner.journal.history.outcomes.values()
         since = next(reversed(latest)).finished_at or 0
-        try:
-            await self._take(runner, call, place, since, paid=True)
-        finally:
-            self._retaking = None
+        await self._take(runner, call, place, since, paid=True)
         return Conclusion({})
 
     async def _take(

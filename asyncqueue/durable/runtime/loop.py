@@ -10,7 +10,7 @@ from __future__ import annotations
 import asyncio
 import sys
 from collections import deque
-from collections.abc import AsyncGenerator, Callable, Coroutine
+from collections.abc import AsyncGenerator, Callable, Coroutine, Sequence
 from contextlib import suppress
 from contextvars import Context, copy_context
 from itertools import count
@@ -84,7 +84,7 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
     def __init__(
         self,
         now: float,
-        on_timer: Callable[[Handle], None],
+        on_timer: Callable[[Handle, float], None],
         on_fault: Callable[[BaseException], None],
         on_context: Callable[[], None],
     ) -> None:
@@ -98,12 +98,22 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
         self._prune_at = 64
         self._numbers = count(1)
         self._unordered: dict[Handle, str] = {}
-        self._running = self._closed = False
+        self._running = self._closed = self._is_own_future = False
 
     # What the scheduler calls.
 
     def post(self, callback: Callable[..., object], *args: Any) -> None:
         self._ready.append(Handle(callback, args, Context()))
+
+    def create_own_future(self) -> asyncio.Future[None]:
+        self._is_own_future = True
+        return asyncio.Future(loop=self)
+
+    def resolve(self, futures: Sequence[asyncio.Future[None]]) -> None:
+        self._running = True
+        for future in futures:
+            future.set_result(None)
+        self._running = False
 
     def fire(self, timer: Handle) -> None:
         self.now = max(self.now, timer.due)
@@ -123,8 +133,10 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
         """Unwind the code that hasn't finished. Python can't free a coroutine without running its
         `finally` blocks, so they run now, where each `await` in them raises `Unloaded` again."""
         self._closed = True
-        self._inside(self._unwind)
+        if self.unfinished():
+            self._inside(self._unwind)
         self._ready.clear()
+        self._on_timer = self._on_fault = self._on_context = _ignore  # they refer back to the loop
 
     def refuse(self, what: str) -> NoReturn:
         raise NotDurable(what)
@@ -137,10 +149,11 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
     def call_soon(  # type: ignore[override]
         self, callback: Callable[..., object], *args: Any, context: Context | None = None
     ) -> Handle:
-        handle = Handle(callback, args, context)
         if not self._running:
             return self.call_soon_threadsafe(callback)
-        task = getattr(callback, "__self__", None)
+        handle = Handle(callback, args, context)
+        # A task's first step has no arguments, and any task may have been made without this loop.
+        task = None if args else getattr(callback, "__self__", None)
         if isinstance(task, asyncio.Task) and task not in self._tasks:
             if len(self._tasks) >= self._prune_at:
                 self.unfinished()
@@ -168,7 +181,7 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
         if when <= self.now:
             self._ready.append(timer)
         else:
-            self._on_timer(timer)
+            self._on_timer(timer, self.now)
         return timer
 
     def create_future(self) -> asyncio.Future[Any]:
@@ -187,6 +200,9 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
 
     def get_debug(self) -> bool:
         """Each new future asks this, and so does one that a thread is about to resolve."""
+        if self._is_own_future:
+            self._is_own_future = False
+            return False
         frame: FrameType | None = sys._getframe(1)
         for _ in range(_THREAD_DEPTH):
             if frame is not None and frame.f_code.co_name in _AWAITS_A_THREAD:
@@ -273,6 +289,10 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
                     context.run(_throw_until_finished, task.get_coro())
                 finally:
                     asyncio._leave_task(self, task)
+
+
+def _ignore(*args: object) -> None:
+    pass
 
 
 def _is_suspended(task: asyncio.Task[Any]) -> bool:

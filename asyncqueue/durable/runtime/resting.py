@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import asyncio
 import math
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextvars import Context
 from time import monotonic
 
 from asyncqueue.durable.runtime.runner import Runner
 
 _SHORT_WAIT = 0.1
-"""Seconds. A wait that ends sooner isn't worth a suspension, nor a shorter step a subscription."""
+"""Seconds. A wait that ends sooner isn't worth a suspension."""
+_SLOW_STEP = 0.25
 _REPLAY_COST = 100e-6
 """About how many seconds a replay takes for each call. A workflow lingers for that long before it
 suspends, or one that waits very often would spend its time replaying."""
@@ -27,24 +28,28 @@ class Resting:
         self._virtual = journal.host.app.workflows.clock
         self._loop = asyncio.get_running_loop()
         self._watcher: asyncio.Task[None] | None = None
+        self._slow_timer: asyncio.TimerHandle | None = None
+        self._rests = 0
         self._budget = min(_LINGER_BUDGET, (journal.host.timeout or math.inf) / 10)
         self._idle: tuple[int, float] = -1, 0.0
         """The history's length when the workflow last fell idle, and when it stops lingering."""
         self._awaited: tuple[int | None, float] = None, 0.0
         """A deadline on a virtual clock, and since when it has been waited for."""
 
-    async def while_running(self, deadline: int | None) -> None:
+    def while_running(self, deadline: int | None) -> Awaitable[None]:
         """Until a call's work has news, the store has, or the deadline comes."""
-        cancels: list[Callable[[], None]] = []
-        if self._watcher is None:
-            delay = 0 if self._runner.waits.on_store else _SHORT_WAIT
-            cancels.append(self._loop.call_later(delay, self._watch).cancel)
-        if deadline is not None:
-            backend = self._journal.host.app.client.backend
-            cancels.append(backend.call_later(self._seconds_to(deadline), self._runner.woken.set))
-            if self._virtual:
-                cancels.append(self._move_virtual_clock(deadline))
-        await self._rest(cancels)
+        self._rests += 1
+        if self._runner.waits.on_store:
+            self._watch()
+        elif self._slow_timer is None:
+            self._watch_if_slow(-1)
+        if deadline is None:
+            return self._runner.sleep()
+        backend = self._journal.host.app.client.backend
+        cancels = [backend.call_later(self._seconds_to(deadline), self._runner.wake)]
+        if self._virtual:
+            cancels.append(self._move_virtual_clock(deadline))
+        return self._rest(cancels)
 
     async def linger(self, deadline: int | None) -> bool:
         """Wait a little with no step running. False once it is time to suspend."""
@@ -63,14 +68,23 @@ class Resting:
             return False
         if runner.waits.on_store:
             self._watch()
-        timer = self._loop.call_later(min(left, self._idle[1] - now), runner.woken.set)
+        timer = self._loop.call_later(min(left, self._idle[1] - now), runner.wake)
         await self._rest([timer.cancel])
         self._budget -= monotonic() - now
         return True
 
     def close(self) -> None:
+        if self._slow_timer is not None:
+            self._slow_timer.cancel()
         if self._watcher is not None:
             self._watcher.cancel()
+
+    def _watch_if_slow(self, rests_before: int) -> None:
+        """Quick steps hear of a cancel with their writes. A slow one needs a subscription."""
+        if rests_before == self._rests:
+            self._watch()
+        else:
+            self._slow_timer = self._loop.call_later(_SLOW_STEP, self._watch_if_slow, self._rests)
 
     def _seconds_to(self, deadline: int) -> float:
         return max(deadline - self._journal.now(), 1) / 1000
@@ -89,7 +103,7 @@ class Resting:
 
     async def _rest(self, cancels: list[Callable[[], None]]) -> None:
         try:
-            await self._runner.woken.wait()
+            await self._runner.sleep()
         finally:
             for cancel in cancels:
                 cancel()
@@ -110,7 +124,7 @@ class Resting:
                 while await changed.wait():
                     changed.clear()
                     runner.waits.notified = True
-                    runner.woken.set()
+                    runner.wake()
             finally:
                 if clock:
                     clock.watching -= 1

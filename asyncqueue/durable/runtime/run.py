@@ -6,6 +6,7 @@ from __future__ import annotations
 import asyncio
 import heapq
 from contextlib import suppress
+from dataclasses import replace
 
 from pydantic_core import to_json
 
@@ -20,8 +21,9 @@ from asyncqueue.durable.runtime.launcher import cancel_children
 from asyncqueue.durable.runtime.resting import Resting
 from asyncqueue.durable.runtime.runner import Runner
 from asyncqueue.durable.runtime.running import Workflow
+from asyncqueue.durable.runtime.waits import Wait
 from asyncqueue.errors import Snooze
-from asyncqueue.stores.contract.journal import Append
+from asyncqueue.stores.contract.journal import Append, Entry
 from asyncqueue.stores.contract.records import Suspension
 
 _LAST_WRITES = 1.0
@@ -44,25 +46,41 @@ class Run:
     async def perform(self) -> Suspension | None:
         """Run the code until it has finished, or until it must be suspended."""
         runner, waits, scheduler = self._runner, self._waits, self._scheduler
+        journal = self._journal
         await scheduler.advance()
+        self._follow_code()
         while True:
-            runner.woken.clear()
             if fault := runner.fault or scheduler.fault:
                 raise fault
-            self._follow_code()
             if runner.busy:
-                await runner.woken.wait()
-            elif runner.just_ended or waits.unread or self._journal.cancel_unread:
-                await self._collect()
-            elif waits.expire():
+                await runner.sleep()
+            elif runner.just_ended or waits.unread or journal.cancel_unread:
+                if self._collect():
+                    await waits.poll(runner.resume)
+            elif waits.all and waits.expire(runner.resume):
                 continue
             elif self._hand_over_next():
                 if not scheduler.finished:
                     await scheduler.advance()
-            elif await self._write_and_launch():
+                self._follow_code()
+            elif journal.history.cancelled and not self._children_cancelled:
+                await journal.flush()
+                await cancel_children(journal)
+                self._children_cancelled = True
+            elif self._workflow.progress is not None:
+                progress, self._workflow.progress = self._workflow.progress, None
+                await CURRENT.get().report(progress)
+            elif self._admit() or journal.has_unwritten:
+                await journal.flush(last=scheduler.finished and not runner.running)
+                if runner.progressed:
+                    runner.progressed = False
+                    self._host.progressed()
+            elif runner.admitted and self._may_start():
+                runner.launch()
+            elif runner.busy:  # with taking back a limiter's place
                 continue
-            elif waits.notified or self._is_due():
-                await waits.poll()
+            elif waits.notified or (waits.all and self._is_due()):
+                await waits.poll(runner.resume)
             elif runner.running or runner.stopping:
                 await self._resting.while_running(self._deadline())
             elif self._must_replay:
@@ -78,14 +96,15 @@ class Run:
         runner.closed = True
         self._resting.close()
         try:
-            adding = [runner.tasks[call] for call in runner.busy if call in runner.tasks]
-            for call in runner.tasks.keys() - runner.busy:
-                with suppress(Exception):  # the history may be full
-                    runner.stop(call)
+            adding = {
+                c: work for c in runner.busy if isinstance(work := runner.works[c], asyncio.Task)
+            }
+            for call in runner.works.keys() - adding.keys():
+                runner.stop(call)
             if adding:
-                await self._let_finish(adding)
-            if others := set(runner.tasks.values()).difference(adding):
-                await asyncio.wait(others)
+                await self._let_finish(list(adding.values()))
+            while runner.works.keys() - adding.keys():
+                await runner.sleep()
             with suppress(Exception):  # what isn't recorded is done again
                 for call, conclusion in (*runner.just_ended, *(c[1:] for c in runner.concluded)):
                     if call.id.kind == "step":
@@ -100,11 +119,11 @@ class Run:
     def _follow_code(self) -> None:
         """Stop the calls that the code has cancelled, and begin those that it has made."""
         runner, scheduler = self._runner, self._scheduler
-        for call in scheduler.abandoned:
-            runner.stop(call)
+        workflow = self._workflow
+        while scheduler.abandoned:
+            runner.stop(call := scheduler.abandoned.pop(0))
             if call.record and call.record.state in ("waiting", "running"):
                 runner.note(call, {"abandoned": True})
-        scheduler.abandoned.clear()
         for call in scheduler.take_startable() if scheduler.unstarted else ():
             if call.work is None:
                 runner.note(call, {"outcome": "completed"})
@@ -115,22 +134,29 @@ class Run:
         if scheduler.finished:
             # A step that the code has left behind runs to its end, so that a retry won't repeat it.
             steps = {call for call in runner.running if call.id.kind == "step"}
-            for call in runner.tasks.keys() - steps - runner.busy - runner.stopping:
+            for call in runner.works.keys() - steps - runner.busy:
                 runner.stop(call)
-        self._workflow.places.release_unwanted(runner)
+        if workflow.places.in_use:
+            workflow.places.release_unwanted(runner)
+        if workflow.writes:
+            for append in workflow.writes:
+                self._journal.attach(replace(append, token=self._host.token))
+            workflow.writes.clear()
 
-    async def _collect(self) -> None:
-        """Learn of all that reached the store before the steps that have just ended."""
+    def _collect(self) -> bool:
+        """Line up the steps that have just ended. Says whether the store must first be polled, for
+        what reached it before they did."""
         runner, waits = self._runner, self._waits
-        ended, runner.just_ended = runner.just_ended, []
-        for call, conclusion in ended:
+        for call, conclusion in runner.just_ended:
             runner.enqueue(call, conclusion)
-        if waits.on_store or waits.unread or self._journal.cancel_unread:
-            await waits.poll()
+        runner.just_ended.clear()
+        return waits.unread or self._journal.cancel_unread or (bool(waits.all) and waits.on_store)
 
     def _hand_over_next(self) -> bool:
         """Record the outcome that came about first, and give it to the code."""
         runner, journal, scheduler = self._runner, self._journal, self._scheduler
+        if not (self._waits.all or scheduler.timers.heap or journal.cancel):
+            return bool(runner.concluded) and self._hand_over_concluded()
         timer = signal = cancel = None
         if not scheduler.finished and not scheduler.matcher.unclaimed:
             timer, signal = scheduler.timers.first(), self._waits.first_signal()
@@ -144,21 +170,9 @@ class Run:
         ready = {source: time for source, time in times.items() if time}
         first = min(ready, key=ready.__getitem__, default=None)
         if first == "concluded":
-            _, call, conclusion = heapq.heappop(runner.concluded)
-            if scheduler.open.get(call.id) is call or call.id.kind == "step":
-                self._hand_over(call, conclusion)
+            self._hand_over_concluded()
         elif first == "signal" and signal:
-            wait, entry = signal
-            assert wait.check is not None
-            name = wait.reason["name"]
-            position = journal.history.taken_from(name).next
-            if error := wait.check(entry.data):
-                runner.note(wait.call, {"taken": True, "error": error})
-            else:
-                runner.stop(wait.call)
-                taken: Event = {"outcome": "completed", "taken": True}
-                self._hand_over(wait.call, Conclusion(taken, entry.data))
-            self._waits.took_signal(name, position)
+            self._hand_over_signal(*signal)
         elif first == "cancel" and cancel:
             clean_up = to_json(journal.history.next_child)
             job, token = self._host.claimed.id, self._host.token
@@ -170,6 +184,25 @@ class Run:
             fired: Event = {"outcome": "completed", "began": timer.began, "until": timer.due}
             self._hand_over(call, Conclusion(fired))
         return first is not None
+
+    def _hand_over_concluded(self) -> bool:
+        """A step's outcome is recorded even if the code no longer waits for it."""
+        _, call, conclusion = heapq.heappop(self._runner.concluded)
+        if call.id.kind == "step" or self._scheduler.open.get(call.id) is call:
+            self._hand_over(call, conclusion)
+        return True
+
+    def _hand_over_signal(self, wait: Wait, entry: Entry) -> None:
+        assert wait.check is not None
+        name = wait.reason["name"]
+        position = self._journal.history.taken_from(name).next
+        if error := wait.check(entry.data):
+            self._runner.note(wait.call, {"taken": True, "error": error})
+        else:
+            self._runner.stop(wait.call)
+            taken: Event = {"outcome": "completed", "taken": True}
+            self._hand_over(wait.call, Conclusion(taken, entry.data))
+        self._waits.took_signal(name, position)
 
     def _hand_over(self, call: Call, conclusion: Conclusion) -> None:
         scheduler = self._scheduler
@@ -185,36 +218,24 @@ class Run:
         self._runner.note(call, conclusion.event, conclusion.result)
         self._runner.progressed = True
 
-    async def _write_and_launch(self) -> bool:
-        """Take the next step towards starting effects. False if there is none to take."""
-        runner, journal, workflow = self._runner, self._journal, self._workflow
-        may_start = (
-            bool(runner.asking or runner.admitted)
-            and not (runner.stopping or self._must_replay)
-            and workflow.places.are_held(runner)
-        )
-        if journal.history.cancelled and not self._children_cancelled:
-            await journal.flush()
-            await cancel_children(journal)
-            self._children_cancelled = True
-        elif may_start and runner.admitted and not journal.has_unwritten:
-            runner.launch()
-        elif workflow.progress is not None:
-            progress, workflow.progress = workflow.progress, None
-            await CURRENT.get().report(progress)
-        elif journal.has_unwritten or (may_start and runner.asking):
-            if may_start:
-                runner.admit()
-            await journal.flush(last=self._scheduler.finished and not runner.running)
-            if runner.progressed:
-                runner.progressed = False
-                self._host.progressed()
-        else:
-            return bool(runner.busy)
+    def _admit(self) -> bool:
+        """Add the starts of the effects that may start to the journal. False if there are none."""
+        if not (self._runner.asking and self._may_start()):
+            return False
+        self._runner.admit()
         return True
+
+    def _may_start(self) -> bool:
+        """Not beside a step that is still being cancelled, nor without a limiter's place."""
+        runner, places = self._runner, self._workflow.places
+        if runner.stopping or self._must_replay:
+            return False
+        return not places.in_use or places.are_held(runner)
 
     def _deadline(self) -> int | None:
         scheduler = self._scheduler
+        if not (self._waits.all or scheduler.timers.heap):
+            return None
         is_live = not scheduler.finished and not scheduler.matcher.unclaimed
         timer = scheduler.timers.first() if is_live else None
         return min(

@@ -1,19 +1,25 @@
-"""Carries out a workflow's open calls, each in a task on the worker's event loop.
+"""Carries out a workflow's open calls, on the worker's event loop.
 
-A call's work is in one of these states:
+A call's work is a coroutine, in one of these states:
 
 busy      it is finding out where it stands, so no outcome may be handed over yet
 asking    it has an effect to start, and waits for its start to be stored
 running   its effect is under way, so the workflow can't be suspended
 waiting   it waits for the store or the clock, and the workflow may be suspended
+
+The work of a step, a sleep or a signal awaits only the methods of `Runner`, which resumes it
+directly. That spares each of them a task and several turns of the loop. Other work gets a task.
 """
 
 from __future__ import annotations
 
 import asyncio
 import heapq
+import types
+from collections.abc import Awaitable, Callable, Coroutine, Generator
+from functools import partial
 from itertools import count
-from typing import Literal
+from typing import Any, Literal, TypeVar, cast
 
 from asyncqueue.durable.control.current import DURABLE
 from asyncqueue.durable.history.events import Event
@@ -29,12 +35,19 @@ Effect = Literal["attempt", "request", "children"]
 which must not be left half done."""
 
 
+T = TypeVar("T")
+
+
+@types.coroutine
+def _pause() -> Generator[None, Any, Any]:
+    return (yield)
+
+
 class Runner:
     def __init__(self, journal: Journal) -> None:
         self.journal = journal
-        self.waits = Waits(journal, self.resume)
-        self.woken = asyncio.Event()
-        self.tasks: dict[Call, asyncio.Task[None]] = {}
+        self.waits = Waits(journal)
+        self.works: dict[Call, asyncio.Task[None] | Coroutine[Any, Any, Conclusion]] = {}
         self.busy: set[Call] = set()
         self.asking: dict[Call, Effect] = {}
         self.admitted: dict[Call, Effect] = {}
@@ -55,6 +68,8 @@ class Runner:
         self.fault: Exception | None = None
         self.closed = False
         self._wakeups: dict[Call, asyncio.Future[None]] = {}
+        self._stoppers: dict[Call, Callable[[], object]] = {}
+        self._sleeper: asyncio.Future[None] | None = None
         self._numbers = count()
         self._loop = asyncio.get_running_loop()
 
@@ -63,16 +78,17 @@ class Runner:
     def note(self, call: Call, event: Event, result: bytes = b"") -> Record:
         """Add an event about a call. It reaches the store before any later effect starts."""
         journal, history = self.journal, self.journal.history
-        self.check_size(call, len(result))
+        if result:
+            self.check_size(call, len(result))
         event["call"] = call.id
-        if call.id not in history.records:
+        if call.record is None:
+            self.check_size(call, 0)
             if len(history.records) >= MAX_CALLS and call.id.kind != "cancel":
                 raise WorkflowTooLarge(
                     f"a workflow can record {MAX_CALLS:,} steps, waits and children, and "
                     f"{call.id.name!r} is one more; use gather(), or restart()"
                 )
             event["arguments"] = call.arguments
-            event.setdefault("began", journal.latest())
             if call.given != call.id.tag:
                 event["given"] = call.given
         journal.add(event, result)
@@ -92,43 +108,79 @@ class Runner:
         generation = (call.record or self.journal.history).generation
         return step_key(self.journal.run_id, generation, call.id)
 
-    async def wait(self, wait: Wait) -> None:
+    def wait(self, wait: Wait) -> Awaitable[None]:
+        parked = self._park(wait.call)
         self.waits.add(wait)
-        await self._park(wait.call)
+        return parked
 
-    async def permit(self, call: Call, effect: Effect) -> None:
+    def permit(self, call: Call, effect: Effect) -> Awaitable[None]:
         """Wait until the store has the whole history, and the effect may start."""
+        parked = self._park(call)
         self.asking[call] = effect
-        await self._park(call)
+        return parked
+
+    def until_resumed(self, call: Call, stop: Callable[[], object]) -> Awaitable[Any]:
+        """For direct work: wait for `resume_with`, which must follow even if `stop` is called."""
+        self._stoppers[call] = stop
+        return _pause()
+
+    def resume_with(self, call: Call, value: object) -> None:
+        del self._stoppers[call]
+        self._step(call, value)
+
+    async def fetch(self, call: Call, request: Coroutine[Any, Any, T]) -> T:
+        """For direct work: await anything else."""
+        task = self._loop.create_task(request)
+        task.add_done_callback(partial(self.resume_with, call))
+        await self.until_resumed(call, task.cancel)
+        return task.result()
 
     # What the attempt calls.
 
+    def sleep(self) -> asyncio.Future[None]:
+        """Done when some work has news, or at the next `wake`."""
+        self._sleeper = self._loop.create_future()
+        return self._sleeper
+
+    def wake(self) -> None:
+        if (sleeper := self._sleeper) is not None:
+            self._sleeper = None
+            if not sleeper.done():
+                sleeper.set_result(None)
+
     def begin(self, call: Call) -> None:
+        assert call.work is not None
         call.context.run(DURABLE.set, None)
         self.busy.add(call)
-        # Not create_task: an eager task factory would run the work before it is listed.
-        self.tasks[call] = asyncio.Task(self._perform(call), loop=self._loop, context=call.context)
+        if call.is_direct:
+            self.works[call] = call.work(self, call)
+            self._step(call, None)
+        else:
+            # Not create_task: an eager task factory would run the work before it is listed.
+            task = asyncio.Task(self._perform(call), loop=self._loop, context=call.context)
+            task.add_done_callback(lambda _: self._end(call, None))
+            self.works[call] = task
 
     def resume(self, call: Call) -> None:
         """End a call's wait."""
         if call in self.waits.all:
             self.waits.remove(call)
             self.busy.add(call)
-            self._wake(call)
+            self._unpark(call)
 
     def admit(self) -> None:
         for call, effect in self.asking.items():
             if effect == "attempt":
-                self.note(call, {"attempt": self.journal.latest()})
+                self.journal.add_start(call.id)
         self.admitted.update(self.asking)
         self.asking.clear()
 
     def launch(self) -> None:
         """Start the effects that have been admitted. The journal must have been flushed."""
-        for call, effect in self.admitted.items():
+        admitted, self.admitted = self.admitted, {}
+        for call, effect in admitted.items():
             (self.busy if effect == "children" else self.running).add(call)
-            self._wake(call)
-        self.admitted.clear()
+            self._unpark(call)
 
     def stop(self, call: Call) -> None:
         """Cancel a call's work."""
@@ -136,47 +188,70 @@ class Runner:
         self.asking.pop(call, None)
         if self.admitted.pop(call, None) == "attempt":
             self.note(call, {"released": True})
+        if call in self.stopping or (work := self.works.get(call)) is None:
+            return
         if call in self.running:
             self.stopping.add(call)
-        if task := self.tasks.get(call):
-            task.cancel()
+        if isinstance(work, asyncio.Task):
+            work.cancel()
+        elif call in self._stoppers:
+            self._stoppers[call]()
+        else:
+            work.close()
+            self._end(call, None)
 
     def enqueue(self, call: Call, conclusion: Conclusion) -> None:
         assert conclusion.at is not None
         key = conclusion.at, conclusion.order, next(self._numbers)
         heapq.heappush(self.concluded, (key, call, conclusion))
 
+    def _step(self, call: Call, value: object) -> None:
+        work = cast("Coroutine[Any, Any, Conclusion]", self.works[call])
+        try:
+            call.context.run(work.send, value)
+        except StopIteration as end:
+            self._end(call, end.value)
+        except asyncio.CancelledError:
+            self._end(call, None)
+        except Exception as error:
+            self.fault = self.fault or error
+            self._end(call, None)
+
     async def _perform(self, call: Call) -> None:
         assert call.work is not None
         try:
-            conclusion = await call.work(self, call)
+            self._end(call, await call.work(self, call))
+        except Exception as error:
+            self.fault = self.fault or error
+
+    def _end(self, call: Call, conclusion: Conclusion | None) -> None:
+        if conclusion is not None:
             if conclusion.at is None:
                 conclusion.at, conclusion.order = self.journal.latest(), AFTER_ENTRIES
                 self.just_ended.append((call, conclusion))
             else:
                 self.enqueue(call, conclusion)
-        except Exception as error:
-            self.fault = self.fault or error
-        finally:
-            del self.tasks[call]
-            self._wakeups.pop(call, None)
-            if call in self.busy or call in self.running or call in self.stopping:
-                self.woken.set()
-            self.busy.discard(call)
-            self.running.discard(call)
-            self.stopping.discard(call)
-
-    async def _park(self, call: Call) -> None:
-        if self.closed or call in self.stopping:
-            self.stop(call)
+        self.works.pop(call, None)
+        self._wakeups.pop(call, None)
         self.busy.discard(call)
         self.running.discard(call)
-        self.woken.set()
-        self._wakeups[call] = self._loop.create_future()
-        await self._wakeups[call]
+        self.stopping.discard(call)
+        self.wake()
 
-    def _wake(self, call: Call) -> None:
-        wakeup = self._wakeups.pop(call)
-        if not wakeup.done():
+    def _park(self, call: Call) -> Awaitable[None]:
+        if self.closed or call in self.stopping:
+            raise asyncio.CancelledError
+        self.busy.discard(call)
+        self.running.discard(call)
+        self.wake()
+        if call.is_direct:
+            return _pause()
+        self._wakeups[call] = self._loop.create_future()
+        return self._wakeups[call]
+
+    def _unpark(self, call: Call) -> None:
+        if call.is_direct:
+            self._step(call, None)
+        elif not (wakeup := self._wakeups.pop(call)).done():
             wakeup.set_result(None)
-        self.woken.set()
+        self.wake()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from contextvars import copy_context
@@ -26,6 +25,7 @@ from asyncqueue.durable.runtime.limiters import Places
 from asyncqueue.durable.runtime.runner import Runner
 from asyncqueue.durable.runtime.scheduler import LIBRARY_CALL, Scheduler
 from asyncqueue.errors import ConfigurationError
+from asyncqueue.stores.contract.journal import Append
 
 
 class Workflow:
@@ -39,6 +39,7 @@ class Workflow:
         self.places = Places(self.scheduler)
         self.progress: bytes | None = None
         """The code's latest report, until the store has it."""
+        self.writes: list[Append] = []
         self._job = CURRENT.get()
         self._step_code: dict[str, object] = {}
 
@@ -73,20 +74,22 @@ class Workflow:
         if not self.replaying:
             self.progress = progress
 
+    def write(self, append: Append) -> None:
+        """Add an entry to another topic of the job's journal, in the same write as the outcome
+        that led to it. So it is stored once, however often the code replays."""
+        if not self.replaying:
+            self.writes.append(append)
+
     def limited(
         self, name: str, timeout: float | None, acquire: Acquire
     ) -> AbstractAsyncContextManager[None]:
         return self.places.limited(name, timeout, acquire)
 
-    def check_name(self, step: TaskDefinition) -> None:
+    def check_name(self, name: str, code: object) -> None:
         """Refuse a second function under one name, since either could get the other's result."""
-        function = inspect.unwrap(step.function)
-        while isinstance(function, partial):
-            function = inspect.unwrap(function.func)
-        code = getattr(function, "__code__", type(function))
-        if self._step_code.setdefault(step.name, code) != code:
+        if self._step_code.setdefault(name, code) is not code:
             error = ConfigurationError(
-                f"two functions are steps named {step.name!r}; give one of them another name="
+                f"two functions are steps named {name!r}; give one of them another name="
             )
             self.scheduler.fail(error)
             raise error

@@ -18,7 +18,7 @@ from asyncqueue.durable.history.identity import CANCEL, CallId, Digests, Kind, i
 from asyncqueue.durable.history.matching import Matcher
 from asyncqueue.durable.runtime.call import Call, Work
 from asyncqueue.durable.runtime.errors import Diverged
-from asyncqueue.durable.runtime.loop import Handle, WorkflowLoop
+from asyncqueue.durable.runtime.loop import WorkflowLoop
 from asyncqueue.durable.runtime.timers import Timers
 from asyncqueue.values.sets import with_stable_sets
 
@@ -48,7 +48,7 @@ class Scheduler:
         self.history = history
         self.matcher = Matcher(history)
         self.timers = Timers(history, self.matcher)
-        self.loop = WorkflowLoop(now / 1000, self._add_timer, self.fail, on_context)  # type: ignore[abstract]
+        self.loop = WorkflowLoop(now / 1000, self.timers.add, self.fail, on_context)  # type: ignore[abstract]
         self.replaying = replaying
         """Whether an earlier attempt has run the code that is running now."""
         self.open: dict[CallId, Call] = {}
@@ -83,6 +83,7 @@ class Scheduler:
         arguments: str,
         work: Work,
         *,
+        direct: bool = False,
         old_name: str | None = None,
     ) -> Record:
         """The call's record, once its outcome is handed over. `identity` may be a chosen id."""
@@ -95,8 +96,23 @@ class Scheduler:
                 id = id._replace(name=old_name)
         else:
             id, given = self.matcher.identify(kind, name, identity, old_name)
-        if id not in self.answered:
-            await self._await(self.open.get(id) or self._open(id, given, arguments, work))
+        if id in self.answered:
+            return self.history.records[id]
+        if (call := self.open.get(id)) is None:
+            record = self.history.records.get(id)
+            call = Call(id, work, given, arguments, record, copy_context(), direct)
+            self.open[id] = self.unstarted[id] = call
+            if record is None:
+                self._unrecorded[id] = call
+            self.made += 1
+            self.matcher.claim(id)
+        future = self.loop.create_own_future()
+        call.waiters.append(future)
+        try:
+            await future
+        except asyncio.CancelledError:
+            self._abandon(call, future)
+            raise
         return self.history.records[id]
 
     def patched(self, name: str) -> bool:
@@ -115,12 +131,14 @@ class Scheduler:
         self.failures[id(error)] = RaisedFailure(error, record.id, self.made)
         return error
 
-    async def decode(self, record: Record, decode: Callable[[bytes], T], data: bytes) -> T:
-        """A recorded result that no longer fits its type is no reason to run a compensation."""
+    def decode(self, record: Record, decode: Callable[[bytes], T], data: bytes) -> T:
+        """A recorded result that no longer fits its type ends the attempt, and so starts no
+        compensation."""
         try:
             value = decode(data)
         except Exception as error:
-            await self.abort(error)
+            self.fail(error)
+            raise
         return value if record.legacy or b"[" not in data else with_stable_sets(value)
 
     async def abort(self, error: Exception) -> NoReturn:
@@ -155,19 +173,25 @@ class Scheduler:
         """
         matcher = self.matcher
         while True:
-            await self._run_code()
+            if self._run_code():
+                await self._finish_running()
             if self.finished:
                 break
             if matcher.unclaimed and self._unrecorded and not matcher.legacy:
                 raise self._divergence()
             if matcher.legacy and self._skip_legacy_sleep():
                 continue
+            if matcher.caught_up and not matcher.legacy:
+                break
             turn = matcher.next_turn()
             if matcher.legacy and not self._unrecorded:
                 matcher.excuse_removed()
             if not turn:
                 break
             self.hand_over(turn, replaying=True)
+            self._turns += 1
+            if not self._turns % _TURNS_AT_A_STRETCH:
+                await asyncio.sleep(0)
         if not matcher.unclaimed or self._holds_up_legacy_replay():
             return
         if not self.finished or self.restart is not None or matcher.unasked:
@@ -189,7 +213,7 @@ class Scheduler:
                     self.loop.fire(timer)
             elif call := self.open.get(id):
                 self._close(call)
-                self.loop.post(_wake, call.waiters)
+                self.loop.resolve(call.waiters)
 
     def take_startable(self) -> list[Call]:
         """The calls whose work may begin now."""
@@ -212,57 +236,45 @@ class Scheduler:
         # These refer back to the code, whose history must not wait for a garbage collection.
         self.main = self.fault = None
         self.failures.clear()
+        self.open.clear()
+        self.unstarted.clear()
+        self._unrecorded.clear()
+        self.timers.clear()
 
-    def _open(self, id: CallId, given: str, arguments: str, work: Work) -> Call:
-        self.made += 1
-        self.matcher.claim(id)
-        call = Call(id, work, given, arguments, self.history.records.get(id), copy_context())
-        self.open[id] = self.unstarted[id] = call
-        if call.record is None:
-            self._unrecorded[id] = call
-        return call
-
-    async def _await(self, call: Call) -> None:
-        future = asyncio.Future[None](loop=self.loop)
-        call.waiters.append(future)
-        try:
-            await future
-        except asyncio.CancelledError:
-            call.waiters.remove(future)
-            if not call.waiters and self.open.get(call.id) is call:
-                self._close(call)
-                self.abandoned.append(call)
-            record = call.record
-            if record and record.legacy and record.signals and record.state == "completed":
-                # In format 2 a wait could take a signal and be cancelled. The next wait got it.
-                self._undelivered.setdefault(call.id.name, []).append(call.id)
-            raise
+    def _abandon(self, call: Call, waiter: asyncio.Future[None]) -> None:
+        call.waiters.remove(waiter)
+        if not call.waiters and self.open.get(call.id) is call:
+            self._close(call)
+            self.abandoned.append(call)
+        record = call.record
+        if record and record.legacy and record.signals and record.state == "completed":
+            # In format 2 a wait could take a signal and be cancelled. The next wait got it.
+            self._undelivered.setdefault(call.id.name, []).append(call.id)
 
     def _close(self, call: Call) -> None:
         del self.open[call.id]
         self.unstarted.pop(call.id, None)
         self._unrecorded.pop(call.id, None)
 
-    def _add_timer(self, timer: Handle) -> None:
-        self.timers.add(timer, self.loop.now)
+    def _run_code(self) -> bool:
+        """Run a stretch of the code, and say whether some branch can still advance."""
+        more = self.loop.run(_CALLBACKS_AT_A_STRETCH)
+        if self.fault is not None:
+            raise self.fault
+        assert self.main is not None
+        if not self.main.done():
+            self.finished = self.restart is not None
+        elif CANCEL in self.answered:
+            more = more or self._cancel_branches()
+        else:
+            self.finished = True
+        return more and not self.finished
 
-    async def _run_code(self) -> None:
-        """Until every branch waits. A cancelled workflow's branches all get to clean up."""
-        self._turns += 1
-        if not self._turns % _TURNS_AT_A_STRETCH:
-            await asyncio.sleep(0)
+    async def _finish_running(self) -> None:
         for _ in range(_MOST_STRETCHES):
-            more = self.loop.run(_CALLBACKS_AT_A_STRETCH)
-            if self.fault is not None:
-                raise self.fault
-            assert self.main is not None
-            if self.main.done() and CANCEL in self.answered:
-                more = more or self._cancel_branches()
-            else:
-                self.finished = self.main.done() or self.restart is not None
-            if self.finished or not more:
-                return
             await asyncio.sleep(0)
+            if not self._run_code():
+                return
         raise NotDurable("a loop that never waits for anything")
 
     def _cancel_branches(self) -> bool:
@@ -297,12 +309,6 @@ class Scheduler:
             (call.id.name, call.arguments) if call else None,
             newer_code=bool(self.matcher.unasked),
         )
-
-
-def _wake(waiters: Sequence[asyncio.Future[None]]) -> None:
-    for future in waiters:
-        if not future.done():
-            future.set_result(None)
 
 
 def _was_unrecorded(call: Call) -> bool:

@@ -60,10 +60,12 @@ class Signal(Generic[T]):
             )
         self._codec.check()
         scheduler, work = workflow.scheduler, partial(self._wait, limit)
-        record = await scheduler.make("signal", self.name, Digests.plain(""), self._type_name, work)
+        record = await scheduler.make(
+            "signal", self.name, Digests.plain(""), self._type_name, work, direct=True
+        )
         if record.state == "failed":
             raise scheduler.failure(record, TimeoutError(record.errors[-1]["message"]))
-        return await scheduler.decode(record, self._decode, record.result)
+        return scheduler.decode(record, self._decode, record.result)
 
     async def send(
         self,

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+from dataclasses import dataclass
+from functools import partial
 
 from asyncqueue.api.context import STEP_KEY
 from asyncqueue.api.definition import TaskDefinition
@@ -10,6 +12,7 @@ from asyncqueue.durable.control.current import STEP_COMPLETION
 from asyncqueue.durable.history import messages
 from asyncqueue.durable.history.events import Event
 from asyncqueue.durable.runtime.call import Call, Conclusion
+from asyncqueue.durable.runtime.host import Arguments, Host
 from asyncqueue.durable.runtime.runner import Runner
 from asyncqueue.durable.runtime.waits import Wait
 from asyncqueue.stores.contract.journal import Append
@@ -20,12 +23,25 @@ _INTERRUPTED = Failure(
 )
 
 
+@dataclass(slots=True)
+class _Completion:
+    """Makes the entry by which `complete(tx=)` records a step's result."""
+
+    host: Host
+    key: str
+    was_used: bool = False
+
+    def __call__(self, result: bytes) -> Append:
+        self.was_used = True
+        return Append(self.host.claimed.id, messages.COMMITS, self.key, result, self.host.token)
+
+
 async def run_attempts(
-    step: TaskDefinition, payload: bytes, runner: Runner, call: Call
+    step: TaskDefinition, payload: bytes, arguments: Arguments, runner: Runner, call: Call
 ) -> Conclusion:
     journal, record = runner.journal, call.record
     assert record is not None
-    if record.starts and (committed := await _committed(runner, call)):
+    if record.starts and (committed := await runner.fetch(call, _committed(runner, call))):
         return committed
     if record.state == "running":
         crashed = _failure(runner, call, _INTERRUPTED)
@@ -38,7 +54,21 @@ async def run_attempts(
             reason = messages.Reason(kind="retry", name=step.name, until=record.until)
             await runner.wait(Wait(call, reason))
         await runner.permit(call, "attempt")
-        outcome = await _attempt(step, payload, runner, call)
+        completion = _Completion(journal.host, runner.key_of(call))
+        STEP_KEY.set(completion.key)
+        STEP_COMPLETION.set(completion)
+        on_end = partial(runner.resume_with, call)
+        stop = journal.host.start_step(step, record.failures + 1, arguments, on_end)
+        outcome: Outcome | None = await runner.until_resumed(call, stop)
+        if completion.was_used and not runner.closed:
+            committed = await runner.fetch(call, _committed(runner, call))
+            if committed is not None:
+                return committed
+        if outcome is None:
+            # A step that may run only once has had its run. Any other gets the attempt back.
+            if runner.closed and record.state == "running" and step.retry.attempts > 1:
+                runner.note(call, {"released": True})
+            raise asyncio.CancelledError
         if outcome.verdict == "complete":
             return Conclusion({"outcome": "completed"}, outcome.result)
         event = _failure(runner, call, outcome.error) if outcome.error else Event(released=True)
@@ -48,35 +78,7 @@ async def run_attempts(
         runner.note(call, event)
         if outcome.hold:
             runner.hold = outcome.hold, event["until"]
-
-
-async def _attempt(step: TaskDefinition, payload: bytes, runner: Runner, call: Call) -> Outcome:
-    host, record = runner.journal.host, call.record
-    assert record is not None
-    key, commits = runner.key_of(call), []
-
-    def completion(result: bytes) -> Append:
-        commits.append(Append(host.claimed.id, messages.COMMITS, key, result, host.token))
-        return commits[-1]
-
-    # Decoded for each attempt: what a step changes in its arguments, a replay wouldn't.
-    args, kwargs = step.codec.decode(payload)
-    STEP_KEY.set(key)
-    STEP_COMPLETION.set(completion)
-    outcome = None
-    try:
-        outcome = await host.try_step(step, record.failures + 1, args, kwargs)
-    except asyncio.CancelledError:
-        # A step that may run only once has had its run. Any other gets the attempt back.
-        if runner.closed and record.state == "running" and step.retry.attempts > 1:
-            runner.note(call, {"released": True})
-        if runner.closed or not commits:
-            raise
-    if commits and (committed := await _committed(runner, call)):
-        return Outcome(host.claimed.id, host.token, "complete", committed.result)
-    if outcome is None:
-        raise asyncio.CancelledError
-    return outcome
+        arguments = step.codec.decode(payload)
 
 
 async def _committed(runner: Runner, call: Call) -> Conclusion | None:

@@ -74,6 +74,7 @@ class Step(Generic[P, R]):
         if sys.version_info >= (3, 12):
             inspect.markcoroutinefunction(self)
         self._options = options
+        self._code = _code_of(function)
         self._id: str | None = None
         self._old_name: str | None = None
         """The name that format 2 gave a bound method, which left out its class."""
@@ -126,21 +127,29 @@ class Step(Generic[P, R]):
 
     async def _call_durably(self, workflow: Workflow, args: Any, kwargs: Any) -> Any:
         step, scheduler = self._definition, workflow.scheduler
-        workflow.check_name(step)
+        workflow.check_name(step.name, self._code)
         payload = step.codec.encode(args, kwargs)
+        # The step gets a copy: what it changes in its arguments, a replay wouldn't.
+        args, kwargs = arguments = step.codec.decode(payload)
         known_by = self._id or Digests.of(
-            *identity.canonical_arguments(step.function, *step.codec.decode(payload), payload)
+            *identity.canonical_arguments(step.function, args, kwargs, payload)
         )
-        work, preview = functools.partial(run_attempts, step, payload), identity.preview(payload)
+        work = functools.partial(run_attempts, step, payload, arguments)
         record = await scheduler.make(
-            "step", step.name, known_by, preview, work, old_name=self._old_name
+            "step",
+            step.name,
+            known_by,
+            identity.preview(payload),
+            work,
+            direct=True,
+            old_name=self._old_name,
         )
         if record.state == "failed":
             failure = StepFailed(step.name, attempt_error(record.errors[-1]))
             if failure.error.traceback:
                 failure.add_note(f"\nIn the step:\n{failure.error.traceback.rstrip()}")
             raise scheduler.failure(record, failure)
-        return await scheduler.decode(record, step.codec.decode_result, record.result)
+        return scheduler.decode(record, step.codec.decode_result, record.result)
 
 
 class _Decorator(Protocol):
@@ -170,6 +179,14 @@ def step(function: Callable[..., Any] | None = None, /, **options: Unpack[StepOp
     if function is None:
         return lambda function: step(function, **options)
     return Step(function, options)
+
+
+def _code_of(function: Callable[..., Any]) -> object:
+    """What two steps must have in common to share a name."""
+    function = inspect.unwrap(function)
+    while isinstance(function, functools.partial):
+        function = inspect.unwrap(function.func)
+    return getattr(function, "__code__", type(function))
 
 
 def _is_method(function: Callable[..., Any]) -> bool:

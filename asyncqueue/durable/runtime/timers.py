@@ -32,7 +32,7 @@ class Timers:
         self._history = history
         self._matcher = matcher
         self._handles: dict[CallId, Handle] = {}
-        self._heap: list[Timer] = []
+        self.heap: list[Timer] = []
         self._numbers = count()
 
     def add(self, handle: Handle, now: float) -> None:
@@ -44,21 +44,24 @@ class Timers:
             began = self._history.retried_at
         self._handles[id] = handle
         timer = Timer(min(began + span, FAR_FUTURE), next(self._numbers), id, began, span)
-        heapq.heappush(self._heap, timer)
+        heapq.heappush(self.heap, timer)
 
     def first(self) -> Timer | None:
         """The pending timer that is due first."""
-        while self._heap:
-            handle = self._handles.get(self._heap[0].id)
+        while self.heap:
+            handle = self._handles.get(self.heap[0].id)
             if handle is not None and not handle.cancelled():
-                return self._heap[0]
-            self._handles.pop(heapq.heappop(self._heap).id, None)
+                return self.heap[0]
+            self._handles.pop(heapq.heappop(self.heap).id, None)
         return None
+
+    def clear(self) -> None:
+        self._handles.clear()
 
     def take(self, id: CallId) -> Handle | None:
         return self._handles.pop(id, None)
 
     def take_first_sleep(self) -> Handle | None:
-        sleeps = (t for t in self._heap if (each := self._handles.get(t.id)) and each.is_sleep)
+        sleeps = (t for t in self.heap if (each := self._handles.get(t.id)) and each.is_sleep)
         timer = min(sleeps, default=None)
         return self.take(timer.id) if timer else None

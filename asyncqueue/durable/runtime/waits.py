@@ -39,14 +39,13 @@ class Wait:
 
 
 class Waits:
-    def __init__(self, journal: Journal, end: Callable[[Call], None]) -> None:
+    def __init__(self, journal: Journal) -> None:
         self.all: dict[Call, Wait] = {}
         self.unread = False
         """A topic that is waited for may have entries, so nothing may be handed over yet."""
         self.notified = False
         self.watched = False
         self._journal = journal
-        self._end = end
         self._deadlines: list[tuple[int, int, Wait]] = []
         self._numbers = count()
         self._joins: dict[Wait, str] = {}
@@ -93,16 +92,16 @@ class Waits:
             heapq.heappop(self._deadlines)
         return None
 
-    def expire(self) -> bool:
+    def expire(self, end: Callable[[Call], None]) -> bool:
         """End the waits that ran out before the next signal came. Says whether there were any."""
         if (until := self.deadline()) is None:
             return False
-        signal, before = self.first_signal(), len(self.all)
+        signal, ended = self.first_signal(), False
         horizon = min(self.horizon, signal[1].at - 1) if signal else self.horizon
         while until is not None and until <= horizon:
-            self._end(self._deadlines[0][2].call)
-            until = self.deadline()
-        return len(self.all) < before
+            end(self._deadlines[0][2].call)
+            until, ended = self.deadline(), True
+        return ended
 
     def first_signal(self) -> tuple[Wait, Entry] | None:
         """Of the signals that a call waits for, the one that reached the store first."""
@@ -117,7 +116,7 @@ class Waits:
         del self._signals[name, position]
         self.unread |= name in self._readers and self._next_signal(name) is None
 
-    async def poll(self) -> None:
+    async def poll(self, end: Callable[[Call], None]) -> None:
         """Read all that is waited for in one snapshot, and end the waits for children."""
         journal, job = self._journal, self._journal.host.claimed.id
         self.unread = self.notified = journal.cancel_unread = False
@@ -138,7 +137,7 @@ class Waits:
                 self._signals[name, position] = entry
         for wait, page in zip(joins, pages[len(names) :], strict=True):
             if page.total >= wait.count and wait in self._joins:
-                self._end(wait.call)
+                end(wait.call)
 
     def suspension(self, timer: int | None) -> tuple[Suspension, Parked | None]:
         """How to suspend; and, if a gather has children left to add, what else is waited for."""
