@@ -350,7 +350,7 @@ async def test_keys_holds_and_limiters_are_named_as_reasons(app, web):
     async with Worker(app, concurrency=1):
         await sync.options(key="a", group="acme").enqueue()
         await eventually(lambda: app.queue().groups())
-        await app.enqueue_many([sync.options(key="a").call(), sync.options(group="acme").call()])
+        await app.enqueue_many(sync.options(key=key, group="acme").call() for key in ("a", None))
         await app.limiter("openai", Limit(rate="5/s")).hold(600)
         listing = text(await web.get("jobs?queue=default&state=scheduled"))
         assert "Limiter 'openai' is on hold for another" in text(await web.get(""))
