@@ -187,9 +187,15 @@ def _import(name: str) -> ModuleType:
 
 
 def _as_app(value: Any) -> App | None:
-    """The value if it is an App, or else the App that it holds as its attribute `asyncqueue`."""
+    """The value if it is an App, or else the App that it holds.
+
+    A holder has an attribute `asyncqueue`, or a method `load_asyncqueue` if it must first import
+    its tasks.
+    """
     # `isinstance` and `hasattr` would wake lazy proxies, such as Django's settings.
-    if inspect.getattr_static(value, "asyncqueue", None) is not None:
+    if inspect.getattr_static(type(value), "load_asyncqueue", None) is not None:
+        value = value.load_asyncqueue()
+    elif inspect.getattr_static(value, "asyncqueue", None) is not None:
         value = value.asyncqueue
     return value if issubclass(type(value), App) else None
 

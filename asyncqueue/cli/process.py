@@ -16,7 +16,7 @@ from contextlib import suppress
 from contextvars import Context
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from typing import BinaryIO, NoReturn
+from typing import Any, BinaryIO, NamedTuple, NoReturn
 
 from asyncqueue.api.app import App, state_of
 from asyncqueue.cli import logs, stalls
@@ -35,6 +35,12 @@ DRAIN, HAND_BACK = b"drain\n", b"hand back\n"
 REACHED_MAX_TASKS, MISCONFIGURED = 75, 78
 
 
+class Prepared(NamedTuple):
+    app: App
+    worker: Worker
+    grace: float
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings(Target):
     queues: list[str]
@@ -51,6 +57,8 @@ class Settings(Target):
     log_headers: list[str]
     uvloop: bool
     metrics: tuple[str, int] | None
+    given: list[str]
+    """The names of the options that came from a flag or a variable."""
 
     def for_child(self, number: int, processes: int) -> Settings:
         """Each child has a share of the cores, and a metrics port that its replacements keep."""
@@ -63,7 +71,7 @@ class Settings(Target):
     def dump(self) -> bytes:
         return json.dumps(asdict(self)).encode() + b"\n"
 
-    def prepare(self) -> tuple[App, Worker]:
+    def prepare(self) -> Prepared:
         """Import the app and set up logging. Whatever is wrong with the settings shows here."""
         app = self.load()
         state = state_of(app)
@@ -71,19 +79,25 @@ class Settings(Target):
         logs.configure(self.log_level, self.log_format)
         if self.url and state.client.target not in (None, self.url):
             log.warning("--url replaces the store that the app's code names")
+        options: dict[str, Any] = {
+            "queues": _read_weights(self.queues, app) if self.queues else None,
+            "concurrency": self.concurrency,
+            "max_isolated": self.max_isolated,
+            "grace": self.grace,
+        }
+        # A subclass of App may have defaults of its own for these, and its own meanings.
+        if adapt := getattr(app, "worker_options", None):
+            options |= adapt(**{name: options[name] for name in options.keys() & self.given})
         worker = Worker(
             self.apply_to(app),
-            queues=_read_weights(self.queues, app) if self.queues else None,
-            concurrency=self.concurrency,
-            max_isolated=self.max_isolated,
+            **options,
             lease=self.lease,
-            grace=self.grace,
             max_stall=self.max_stall,
             max_tasks=self.max_tasks,
             log_jobs=self.log_jobs,
             log_headers=self.log_headers,
         )
-        return app, worker
+        return Prepared(app, worker, options["grace"])
 
 
 def _read_weights(words: list[str], app: App) -> dict[str, int]:
@@ -114,17 +128,17 @@ def serve(settings: Settings, commands: BinaryIO | None = None, report: int = 2)
     def stop(at_once: bool) -> None:
         if loop is None:
             os._exit(0)  # still importing: there is nothing to drain
-        grace = 0 if at_once else settings.grace
-        deadline.stopping(grace)
+        left = 0 if at_once else grace
+        deadline.stopping(left)
         with suppress(RuntimeError):  # the loop has closed
             # A signal's handler runs in the context of whichever job it interrupted.
-            loop.call_soon_threadsafe(partial(worker.request_stop, grace=grace), context=Context())
+            loop.call_soon_threadsafe(partial(worker.request_stop, grace=left), context=Context())
 
     # A terminal sends Ctrl-C to the whole group, so a child leaves it to its supervisor.
     on_signals(stop, ctrl_c=commands is None)
     if commands is not None:
         threading.Thread(target=_follow_commands, args=(commands, stop), daemon=True).start()
-    app, worker = settings.prepare()
+    app, worker, grace = settings.prepare()
     on_signals(stop, ctrl_c=commands is None)  # again, in case the app's module took them
     if settings.metrics:
         from asyncqueue.telemetry import prometheus

@@ -46,7 +46,10 @@ class _Slot:
 class Supervisor:
     """Everything happens on the main thread; signals and other threads only post events."""
 
-    def __init__(self, settings: Settings, processes: int, *, reloading: bool) -> None:
+    def __init__(
+        self, settings: Settings, processes: int, *, grace: float, reloading: bool
+    ) -> None:
+        self._grace = grace
         self._settings = settings
         self._reloading = reloading
         self._slots = [_Slot(settings.for_child(n, processes)) for n in range(processes)]
@@ -161,7 +164,7 @@ class Supervisor:
             slot.due = 0
             return
         _tell(slot.child, HAND_BACK if at_once else DRAIN)
-        grace = 0 if at_once else self._settings.grace
+        grace = 0 if at_once else self._grace
         slot.due = min(slot.due, time.monotonic() + grace + OVERTIME + 1)
 
 

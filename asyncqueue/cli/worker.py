@@ -125,7 +125,9 @@ def worker(
     SIGTERM or Ctrl-C lets running jobs finish within the grace and hands the rest back.
     A second Ctrl-C hands them back at once.
     """
-    settings = Settings(app=named or app, **options)
+    source = click.get_current_context().get_parameter_source
+    given = [name for name in options if source(name) is not click.core.ParameterSource.DEFAULT]
+    settings = Settings(app=named or app, given=given, **options)
     checks.seconds("--lease", settings.lease, positive=True)
     checks.seconds("--grace", settings.grace)
     if processes is None and not reload:
@@ -134,17 +136,18 @@ def worker(
     from asyncqueue.cli.supervisor import Supervisor
 
     on_signals(lambda at_once: os._exit(0))  # until there are children to drain
-    supervisor = Supervisor(settings, processes or 1, reloading=reload)
     if reload:
         if settings.burst:
             raise click.UsageError("--reload keeps running and --burst exits; choose one")
+        supervisor = Supervisor(settings, processes or 1, grace=settings.grace, reloading=True)
         _watch(supervisor.reload)
         logs.configure(settings.log_level, settings.log_format)
     else:
         # A mistake is then reported once, rather than by each child over and over.
-        loaded, _ = settings.prepare()
-        if state_of(loaded).client.backend.description.startswith("memory:"):
+        prepared = settings.prepare()
+        if state_of(prepared.app).client.backend.description.startswith("memory:"):
             raise ConfigurationError("processes can't share memory://; use sqlite:///jobs.db")
+        supervisor = Supervisor(settings, processes or 1, grace=prepared.grace, reloading=False)
     sys.exit(supervisor.run())
 
 

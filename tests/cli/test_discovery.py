@@ -111,7 +111,8 @@ async def test_url_and_prefix_replace_the_apps_own_even_in_handles_made_on_impor
 )
 def test_a_variable_that_contradicts_the_code_is_named(refused, write, command, variable, value):
     write("tasks.py", "from asyncqueue import App\napp = App('sqlite:///a.db', prefix='a')")
-    assert variable in refused(*command, env={variable: value})
+    line = refused(*command, env={variable: value})
+    assert line.startswith(f"error: {variable}") and "the app's code" in line
 
 
 def test_a_producer_and_a_worker_agree_on_the_prefix_variable(run, write, tmp_path):
@@ -146,6 +147,27 @@ def test_an_object_that_holds_an_app_is_served_with_celerys_flags(run, write, wo
     )
     line = started(run(*words, "-Q", "a,b", "-c", "3", "-l", "INFO", "--burst"))
     assert (line["queues"], line["concurrency"]) == (["a", "b"], 3)
+
+
+@pytest.mark.parametrize(("words", "concurrency"), [([], 4), (["-c", "3"], 6)])
+def test_a_holder_may_load_its_app_and_an_app_may_adapt_the_options(run, write, words, concurrency):
+    write(
+        "tasks.py",
+        """
+        from asyncqueue import App
+
+        class Doubling(App):
+            def worker_options(self, concurrency=2):
+                return {"concurrency": 2 * concurrency, "queues": ["a"]}
+
+        class Holder:
+            def load_asyncqueue(self):
+                return Doubling("memory://")
+
+        app = Holder()
+        """,
+    )
+    assert started(run("worker", "tasks:app", "--burst", *words))["concurrency"] == concurrency
 
 
 @pytest.mark.parametrize(
