@@ -290,6 +290,16 @@ async def test_an_absent_server_is_named_without_its_password(admin):
     assert "s3cret" not in str(error.value)
 
 
+@pytest.mark.slow
+@pytest.mark.stores("postgres")
+async def test_a_transaction_on_a_database_of_the_same_name_elsewhere_is_refused(store, prefix):
+    with Postgres() as elsewhere, elsewhere.connect() as connection:
+        async with opened(elsewhere.url, prefix=prefix) as other:
+            await other.migrate()
+        with pytest.raises(ConfigurationError, match="on another server"):
+            (await store.prepare_sync(connection)).add("q", [job("a")])
+
+
 async def test_an_unknown_database_is_a_configuration_error(admin):
     async with opened(admin.server.url_for("nowhere")) as store:
         with pytest.raises(ConfigurationError, match="nowhere"):

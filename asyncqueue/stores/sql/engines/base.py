@@ -18,7 +18,7 @@ change of `schema` may take long."""
 
 
 class MissingSchema(StoreUnavailable):
-    """The tables have gone since the store last looked. Its next verb looks again."""
+    """The tables or routines have gone since the store last looked. Its next verb looks again."""
 
 
 class Engine(ABC):

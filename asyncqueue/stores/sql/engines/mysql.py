@@ -18,7 +18,7 @@ from asyncqueue.errors import (
     StoreError,
     StoreFull,
 )
-from asyncqueue.stores.contract.store import StoreOptions
+from asyncqueue.stores.contract.store import Store, StoreOptions
 from asyncqueue.stores.sql.dialects.base import Connection, Row, RowLocked, Statement, Work
 from asyncqueue.stores.sql.dialects.mysql import AFTER_TRANSACTION, ROW_LOCKED, MySql, packets
 from asyncqueue.stores.sql.engines.asyncmy_private import QuietCursor, lacks_tls, transport_of
@@ -39,6 +39,8 @@ from asyncqueue.stores.sql.engines.mysql_options import (
 )
 from asyncqueue.stores.sql.engines.server import ServerBackend
 from asyncqueue.stores.sql.engines.urls import Url, is_false, is_true
+from asyncqueue.stores.sql.procedures.mysql.routines import MySqlRoutines
+from asyncqueue.stores.sql.procedures.mysql.store import MySqlStore
 
 # The network timeouts end a transaction whose client falls silent in the middle of a packet.
 _SET_UP = (
@@ -55,6 +57,8 @@ _DENIED = {1044, 1045, 1130, 1142, 1143, 1227, 1698, 1820, 1862, 2059, 3118, 415
 _NEEDS_TLS = 3159
 _NEEDS_TLS_OR_KEY = 2061
 """MySQL takes a password that it hasn't cached only over TLS, or encrypted with its public key."""
+_MISSING = {1146, 1305, 1370}
+"""A table; or a routine, or the right to call it."""
 _FULL = {1021, 1114, 3675}
 _AWAY = {1040, 1047, 1053, 1180, 1203, 1226, 1290, 1317, 1792, 1836, 1927, 3024, 4031}
 
@@ -167,6 +171,9 @@ class MySqlBackend(ServerBackend):
         self._context = tls_context(given, self._tls) if self._tls > Tls.DISABLED else None
         self._may_fetch_key = not is_false(given.get("allowpublickeyretrieval"))
 
+    def open(self) -> Store:
+        return MySqlStore(self, MySqlRoutines if self.url.uses_procedures else None)
+
     async def _log_in(self) -> Any:
         if self._context is None:
             return await self._try_login(secure=False)
@@ -253,7 +260,7 @@ class MySqlBackend(ServerBackend):
             )
         if code == 1049:
             return ConfigurationError(problem)
-        if code == 1146:
+        if code in _MISSING:
             return MissingSchema(problem)
         if code in ROW_LOCKED:
             return RowLocked.at(self.description)

@@ -141,6 +141,13 @@ class PostgresBackend(ServerBackend):
         except Exception as error:
             raise self.explain(error) from None
 
+    async def identity_query(self, own: Connection) -> str:
+        # A cluster keeps its identifier through restarts, and its standbys share it.
+        [(may,)] = await own.fetch(
+            "SELECT has_function_privilege('pg_control_system()', 'EXECUTE')"
+        )
+        return self.dialect.whereabouts + ", system_identifier FROM pg_control_system()" * may
+
     async def prepare_validation(self, own: Connection) -> Work[None]:
         check = await super().prepare_validation(own)
         [(schema,)] = await own.fetch(own.dialect.has_table, name=own.dialect.name("format"))

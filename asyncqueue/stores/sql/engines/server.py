@@ -58,18 +58,34 @@ class ServerBackend(SqlBackend):
 
     async def prepare_caller(self, store: SqlStore) -> Work[None]:
         if store.validate is None:
-            store.validate = await store.run(self.prepare_validation, "read")
+            check = await store.run(self.prepare_validation, "read")
+
+            async def validate(db: Connection) -> None:
+                try:
+                    await check(db)
+                except ConfigurationError:
+                    store.validate = None  # the store's database may have moved to another server
+                    raise
+
+            store.validate = validate
         return store.validate
 
+    async def identity_query(self, own: Connection) -> str:
+        """A query whose answer tells the connection's database from others."""
+        return self.dialect.whereabouts
+
     async def prepare_validation(self, own: Connection) -> Work[None]:
-        [(home,)] = await own.fetch(self.dialect.whereabouts)
+        sql = await self.identity_query(own)
+        [home] = await own.fetch(sql)
 
         async def validate(db: Connection) -> None:
-            [(database,)] = await db.fetch(self.dialect.whereabouts)
-            if database != home:
+            [found] = await db.fetch(sql)
+            if tuple(found) != tuple(home):
+                elsewhere = " on another server" if found[0] == home[0] else ""
                 raise ConfigurationError(
-                    f"tx= is a connection to the database {database!r}, but the app's store is "
-                    f"{self.description}; a job can join only a transaction on that database"
+                    f"tx= is a connection to the database {found[0]!r}{elsewhere}, but the app's "
+                    f"store is {self.description}; a job can join only a transaction on that "
+                    "database"
                 )
 
         return validate

@@ -9,9 +9,9 @@ from hashlib import blake2b
 from typing import Self
 
 from asyncqueue.stores.contract import store as contract
+from asyncqueue.stores.contract.records import Outcome
 from asyncqueue.stores.sql.dialects.base import Connection, Dialect
 from asyncqueue.stores.sql.schema.tables import NEVER
-from asyncqueue.stores.sql.schema.version import FORMAT
 from asyncqueue.stores.sql.verbs.exchange import RECEIPT_TIME
 from asyncqueue.stores.sql.verbs.locked_queue import STRIDE
 from asyncqueue.stores.sql.verbs.taking import CLAIM_BYTES
@@ -19,7 +19,7 @@ from asyncqueue.stores.sql.verbs.taking import CLAIM_BYTES
 TERMS = {
     "CLAIM_BYTES": CLAIM_BYTES,
     "FAR_FUTURE": contract.FAR_FUTURE,
-    "FORMAT": FORMAT,
+    "FORMAT": contract.FORMAT,
     "HISTORY_MINUTES": contract.HISTORY_MINUTES,
     "MOST_BLOCKED": 2 * contract.BATCH,
     "NEVER": NEVER,
@@ -45,6 +45,11 @@ def digest(text: str) -> str:
 def earlier_names(dialect: Dialect) -> str:
     """A regular expression for the names of the procedures of format 2."""
     return f"^{dialect.prefix}_(add|exch|watc)_[0-9a-f]{{7}}$"
+
+
+def only_completes(outcome: Outcome) -> bool:
+    extras = outcome.error or outcome.refund or outcome.note or outcome.followups
+    return outcome.verdict == "complete" and not (extras or outcome.still_running)
 
 
 class Routines(ABC):

@@ -9,15 +9,16 @@ import pytest
 
 from asyncqueue import ConfigurationError, IncompatibleStore, Limit, StoreUnavailable
 from asyncqueue.stores.contract.records import Key
+from asyncqueue.stores.sql.engines.connection import ServerConnection
 from asyncqueue.stores.sql.procedures.postgres import floors
 from asyncqueue.values.limits import Limits, window_of
 from tests.stores.contract.driver import HOUR, LIVE, Claimer, add, job, listed
-from tests.stores.sql.helpers import opened, with_procedures
+from tests.stores.sql.helpers import SERVERS, opened, with_procedures
 from tests.stores.sql.procedures.play import Play
 from tests.stores.sql.test_costs import purge
 from tests.support import PgBouncer, Postgres, eventually
 
-pytestmark = pytest.mark.stores("postgres")
+pytestmark = pytest.mark.stores(*SERVERS)
 on_postgres = pytest.mark.stores("postgres")
 SEEDS = int(os.environ.get("ASYNCQUEUE_TEST_SEEDS", "1"))
 
@@ -188,7 +189,8 @@ async def test_routines_that_are_dropped_in_use_come_back(store, admin, prefix):
     claimer = Claimer(store)
     await add(store, "a")
     await claimer.exchange()
-    named = f"routine_name LIKE '{prefix}%exchange' OR routine_name LIKE '{prefix}_exch%'"
+    await claimer.exchange()
+    named = f"routine_name LIKE '{prefix}%exchange'"
     [(name,)] = admin.sql(f"SELECT routine_name FROM information_schema.routines WHERE {named}")
     admin.sql(f"DROP PROCEDURE {name}")
     await eventually(claimer.take, ["a"], ignore=[StoreUnavailable])
@@ -216,6 +218,34 @@ async def test_a_newer_format_stops_the_routines(store, admin, prefix):
     for verb in (add(store, "b"), Claimer(store, "other").take()):
         with pytest.raises(IncompatibleStore, match="format 99"):
             await verb
+
+
+@pytest.mark.stores("mariadb")
+async def test_on_mysql_plain_work_takes_one_round_trip_for_each_verb(store, trips):
+    claimer = Claimer(store)
+    await store.set_limits("q", "declared", Limits(group_limit=Limit(concurrency=1)))
+    await claimer.exchange(presence=LIVE)
+    jobs = [job(str(n), group=str(n % 3), priority=n % 2) for n in range(9)]
+
+    async def cost(verb):
+        trips.clear()
+        return await verb, len(trips)
+
+    assert await cost(store.add("q", jobs)) == ([True] * 9, 1)
+    assert await cost(claimer.take(5, presence=LIVE)) == (["1", "3", "5"], 1)
+    assert (await cost(store.find("q", ["1"], bodies=False, results=True, watch=True)))[1] == 3
+    claim, count = await cost(claimer.exchange(claimer.outcome("1"), count=5))
+    assert ([each.id for each in claim.jobs], count) == (["7"], 1)
+
+
+@pytest.mark.stores("mariadb")
+async def test_a_queue_whose_routine_keeps_declining_seldom_tries_it(store, monkeypatch):
+    await store.set_limits("q", "declared", Limits(limit=Limit(rate="1000/s")))
+    claimer, calls, call = Claimer(store), [], ServerConnection.call
+    monkeypatch.setattr(ServerConnection, "call", lambda *args: calls.append(1) or call(*args))
+    for _ in range(20):
+        await claimer.exchange(count=1)
+    assert 0 < len(calls) <= 6
 
 
 async def test_a_database_that_is_not_in_unicode_works_without(postgres_server):

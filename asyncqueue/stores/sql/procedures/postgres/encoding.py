@@ -34,6 +34,7 @@ from asyncqueue.stores.contract.records import (
     ScheduleWrite,
 )
 from asyncqueue.stores.sql.dialects.base import Row
+from asyncqueue.stores.sql.procedures.routines import only_completes
 from asyncqueue.stores.sql.schema.encoding import pack
 
 Fields = dict[str, Any]
@@ -147,16 +148,6 @@ def appending(writes: Sequence[JournalWrite]) -> Request:
     return request.set(writes=encoded)
 
 
-def _only_completes(outcome: Outcome) -> bool:
-    return outcome.verdict == "complete" and not (
-        outcome.error
-        or outcome.refund
-        or outcome.note
-        or outcome.followups
-        or outcome.still_running
-    )
-
-
 def exchanging(exchange: Exchange) -> Request:
     outcomes = exchange.outcomes
     request = Request(
@@ -176,7 +167,7 @@ def exchanging(exchange: Exchange) -> Request:
         [each.keep for each in outcomes],
         [each.waited for each in outcomes],
     )
-    if details := {o.id: request.outcome(o) for o in outcomes if not _only_completes(o)}:
+    if details := {o.id: request.outcome(o) for o in outcomes if not only_completes(o)}:
         request.set(outcomes=details)
     if presence := exchange.presence:
         request.set(ttl=presence.ttl, info=request.blob(presence.info))

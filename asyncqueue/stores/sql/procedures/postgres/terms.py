@@ -19,6 +19,7 @@ from asyncqueue.stores.sql.store import RECLAIM_ROUNDS
 from asyncqueue.stores.sql.verbs import promotion, pruning, reclaiming, registers, staged
 from asyncqueue.stores.sql.verbs.adding import CROWD
 from asyncqueue.stores.sql.verbs.admission import ADMIT
+from asyncqueue.stores.sql.verbs.locked_queue import LOCKED_ROW_RETRY
 from asyncqueue.values import checks
 from asyncqueue.values.model import FINISHED
 
@@ -58,7 +59,7 @@ def _constants() -> dict[str, object]:
         "FROM_CALLER": int(Arrival.FROM_CALLER),
         "FULL": channels.FULL,
         "INBOX_KEY": INBOX_KEY,
-        "LOCKED_ROW_RETRY": promotion.LOCKED_ROW_RETRY,
+        "LOCKED_ROW_RETRY": LOCKED_ROW_RETRY,
         "LOCK_EXPIRED": _failure(contract.LOCK_EXPIRED),
         "LOOKAHEAD": promotion.LOOKAHEAD,
         "MAX_ERRORS": contract.MAX_ERRORS,
