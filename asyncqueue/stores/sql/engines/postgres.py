@@ -187,7 +187,8 @@ class PostgresBackend(ServerBackend):
                 refuse_newer(int(error.args[0]))
             except IncompatibleStore as refusal:
                 return refusal
-        if code in ("42P01", "42883"):  # a table, or a routine
+        # A table, or a routine. A prepared call of one that was dropped fails in its own way.
+        if code in ("42P01", "42883") or "cache lookup failed" in problem:
             return MissingSchema(problem)
         if code == "55P03":
             return RowLocked.at(self.description)

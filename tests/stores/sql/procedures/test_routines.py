@@ -23,6 +23,12 @@ on_postgres = pytest.mark.stores("postgres")
 SEEDS = int(os.environ.get("ASYNCQUEUE_TEST_SEEDS", "1"))
 
 
+async def flush_statistics(db):
+    if not await db.fetch("SELECT 1 FROM pg_proc WHERE proname = 'pg_stat_force_next_flush'"):
+        pytest.skip("PostgreSQL can flush its statistics on demand only from version 15")
+    await db.fetch("SELECT pg_stat_force_next_flush()")
+
+
 def finding(findings, check):
     return next(each for each in findings if each.check == check)
 
@@ -60,7 +66,7 @@ async def test_an_open_transaction_neither_slows_the_inbox_nor_loses_its_own_job
     await claimer.exchange()
 
     async def entries_read():
-        await store.run(lambda db: db.fetch("SELECT pg_stat_force_next_flush()"), "read")
+        await store.run(flush_statistics, "read")
         sql = f"SELECT idx_tup_read FROM pg_stat_user_indexes WHERE indexrelname = '{prefix}_inbox'"
         return (await store.run(lambda db: db.fetch(sql), "read"))[0][0]
 
@@ -102,7 +108,7 @@ async def test_the_routines_cost_no_more_on_a_backlog_even_with_stale_statistics
         if admin.kind == "mariadb":
             sql = "SHOW SESSION STATUS WHERE Variable_name REGEXP '^Handler_(read|icp)'"
             return sum(int(value) for _, value in await db.fetch(sql))
-        await db.fetch("SELECT pg_stat_force_next_flush()")
+        await flush_statistics(db)
         sql = "SELECT sum(pg_stat_get_tuples_returned(oid)) FROM pg_class WHERE relname ~ :name"
         return int((await db.fetch(sql, name=f"^{prefix}"))[0][0])
 
@@ -164,6 +170,8 @@ async def test_a_user_who_may_not_create_or_call_procedures_works_without(admin,
     else:
         account, tables = f"{prefix}@localhost", "jobs.*"
     admin.sql(f"CREATE USER {account}")
+    if admin.kind == "postgres":  # as is the default from version 15
+        admin.sql("REVOKE CREATE ON SCHEMA public FROM PUBLIC")
     admin.sql(f"GRANT SELECT, INSERT, UPDATE, DELETE ON {tables} TO {account}")
     url = with_procedures(admin.url.replace(admin.server.user + "@", f"{prefix}@"), "on")
 

@@ -169,6 +169,6 @@ def _pack(outcomes: Sequence[Outcome]) -> bytes:
 
 
 def _claimed_job(row: Row) -> ClaimedJob:
-    name, task, payload, meta, attempt, tier, group, enqueued_at, ready_at, note = row
+    name, task, payload, meta, attempt, tier, group, enqueued_at, ready_at, note, _ = row
     bodies, text = (blob(payload), blob(meta)), blob(note).decode(errors="replace")
     return ClaimedJob(name, task or "", *bodies, attempt, -tier, group, enqueued_at, ready_at, text)

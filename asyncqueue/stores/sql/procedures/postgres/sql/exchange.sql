@@ -23,10 +23,7 @@ BEGIN
     );
     q := done.q;
     answer := done.answer;
-    CALL @commit(CASE WHEN done.must_last THEN level END, q, notices);
     IF cardinality(q.claimed_seqs) > 0 THEN
-        -- The bodies are read once the queue is free. A job that was deleted since is left out.
-        CALL @begin();
         SELECT array_agg(id), array_agg(COALESCE(task, '')), array_agg(COALESCE(payload, '')),
             array_agg(COALESCE(meta, '')), array_agg(attempts), array_agg(-tier), array_agg(grp),
             array_agg(enqueued_at), array_agg(ready_at), array_agg(note), array_agg(in_batch)
@@ -34,8 +31,8 @@ BEGIN
             out_enqueued, out_ready, out_notes, out_in_batch
         FROM unnest(q.claimed_seqs) AS claimed,
             LATERAL (SELECT * FROM {jobs} WHERE seq = claimed LIMIT 1) AS stored;
-        COMMIT;
     END IF;
+    CALL @commit(CASE WHEN done.must_last THEN level END, q, notices);
 END $$;
 
 CREATE FUNCTION @exchange_locked(
