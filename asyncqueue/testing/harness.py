@@ -33,7 +33,7 @@ class Harness:
     start         the time at which the clock starts; by default, now
     overrides     for each dependency, the function to call in its place
     replay        replay each workflow after every entry of its history
-    transactions  add a job that has `tx=` only when that transaction commits
+    transactions  apply what is written with `tx=` only when that transaction commits
     """
 
     def __init__(
@@ -158,7 +158,7 @@ class Harness:
         self._open_transactions.commit(tx)
 
     def rollback(self, tx: object) -> None:
-        """Like `commit`, but the jobs that were enqueued with this `tx` are dropped."""
+        """Like `commit`, but what was written with this `tx` is dropped."""
         self._open_transactions.rollback(tx)
 
     @property

@@ -1,4 +1,4 @@
-"""Holds back what is enqueued with `tx=` until the caller's transaction commits."""
+"""Holds back what is written with `tx=` until the caller's transaction commits."""
 
 from __future__ import annotations
 

@@ -1,5 +1,6 @@
 import asyncio
 import sqlite3
+from contextlib import closing
 from datetime import timedelta
 
 import pytest
@@ -206,6 +207,27 @@ async def test_a_signal_in_a_transaction_is_sent_if_that_commits(tmp_path):
         await asyncio.to_thread(send)
         assert await job.result(WAIT) == [1, 2]
         await eventually(app.queue().counts, counts(completed=1))
+
+
+async def test_a_signal_in_a_transaction_that_cannot_be_taken_is_an_error(tmp_path, monkeypatch):
+    monkeypatch.setattr(messages, "MAILBOX_SIZE", 1)
+    app = App(f"sqlite:///{tmp_path}/jobs.db")
+    flow = collector(app, 2)
+    job = await flow.enqueue()
+    await number.send(job, 1)
+
+    def send():
+        with closing(sqlite3.connect(tmp_path / "jobs.db", timeout=WAIT)) as connection:
+            with pytest.raises(JobNotFound):
+                number.send_sync(flow.job("missing"), 1, tx=connection)
+            with pytest.raises(MailboxFull):
+                number.send_sync(job, 2, tx=connection)
+            # The job need not be visible to anyone else yet.
+            assert number.send_sync(flow.options(tx=connection).enqueue_sync(), 3, tx=connection)
+            connection.commit()
+
+    await asyncio.to_thread(send)
+    assert await app.queue().counts() == counts(waiting=2)
 
 
 @pytest.mark.stores("postgres")

@@ -1,5 +1,6 @@
 """Transactions, direct calls, and the features that follow the harness's clock."""
 
+import asyncio
 import os
 import sqlite3
 from datetime import timedelta
@@ -9,9 +10,17 @@ from sqlalchemy import create_engine
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from sqlalchemy.orm import Session
 
-from asyncqueue import App, ConfigurationError, Limit, NoCurrentJob, Progress, current_job
+from asyncqueue import (
+    App,
+    ConfigurationError,
+    JobNotFound,
+    Limit,
+    NoCurrentJob,
+    Progress,
+    current_job,
+)
 from asyncqueue.testing import Harness, as_job
-from asyncqueue.workflows import Signal
+from asyncqueue.workflows import Signal, step
 
 app = App("memory://")
 provider = app.limiter("provider", Limit(rate="1/min"))
@@ -148,3 +157,46 @@ async def test_a_workflow_that_waits_for_a_signal_does_not_move_the_clock():
 def test_overrides_must_be_functions():
     with pytest.raises(ConfigurationError, match="maps each dependency to a function"):
         Harness(app, overrides={os.getpid: 7})
+
+
+@pytest.mark.parametrize("commits", [False, True])
+async def test_a_signal_in_a_transaction_waits_for_the_commit(commits):
+    app, go, tx = App("memory://"), Signal[int]("go"), object()
+
+    @app.workflow
+    async def flow() -> int:
+        return await go.wait(timeout=60)
+
+    with Harness(app, transactions=True) as harness:
+        with pytest.raises(JobNotFound):
+            await go.send(flow.job("missing"), 1, tx=tx)
+        job = await flow.enqueue()
+        other = await flow.options(tx=tx).enqueue()
+        assert await go.send(job, 1, tx=tx) and await go.send(other, 2, tx=tx)
+        assert await asyncio.to_thread(go.send_sync, flow.options(id="new").call(), 3, tx=tx)
+        (harness.commit if commits else harness.rollback)(tx)
+        ran = await harness.drain()
+        assert [each.result for each in ran] == ([1, 2, 3] if commits else [None])
+        assert not await go.send(job, 1, tx=tx)
+
+
+@pytest.mark.parametrize("commits", [False, True])
+@pytest.mark.parametrize("within", ["task", "step"])
+async def test_a_completion_in_a_transaction_stands_if_that_commits(commits, within):
+    app = App("memory://")
+
+    async def post() -> str:
+        if current_job().attempt > 1:
+            return "again"
+        await current_job().complete("committed", tx=(tx := object()))
+        (harness.commit if commits else harness.rollback)(tx)
+        raise ConnectionError
+
+    @app.workflow
+    async def flow() -> str:
+        return await step(post)()
+
+    with Harness(app, transactions=True) as harness:
+        job = await (flow if within == "step" else app.task(post)).enqueue()
+        await harness.drain()
+        assert await job.result(0) == ("committed" if commits else "again")

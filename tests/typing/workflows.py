@@ -1,9 +1,10 @@
 """The types of steps, signals and children are known."""
 
+from datetime import datetime
 from typing import assert_type
 
 from asyncqueue import App, Job, JobCancelled, JobFailed, JobNotFound, Retry
-from asyncqueue.workflows import Signal, gather, sleep, step
+from asyncqueue.workflows import Signal, gather, now, patched, restart, sleep, step
 
 app = App()
 approved = Signal[bool]("approved")
@@ -22,6 +23,21 @@ def refund(receipt: str) -> float:
 @step(name="ship")
 async def ship(order: int) -> bytes:
     return b""
+
+
+class Mailer:
+    @step
+    async def send(self, text: str) -> int:
+        return 1
+
+
+@app.workflow
+async def notify(mailer_name: str) -> int:
+    assert_type(await Mailer().send("hi"), int)
+    await Mailer().send(7)  # type: ignore[arg-type]
+    assert_type(now(), datetime)
+    assert_type(patched("again"), bool)
+    await restart(mailer_name)
 
 
 @app.task
@@ -50,4 +66,5 @@ async def fulfil(order: int) -> list[int]:
 async def main() -> None:
     job = assert_type(await fulfil.enqueue(7), Job[list[int]])
     assert_type(await approved.send(job, True), bool)
+    await approved.send(fulfil.options(id="order-7").call(7), True)
     await approved.send(job, "yes")  # type: ignore[arg-type]
