@@ -79,10 +79,10 @@ class Pipeline:
     async def _run(self, attempt: Attempt) -> None:
         attempt.began = monotonic()
         first, task = attempt.jobs[0], attempt.task
+        is_batch = task is not None and task.batch is not None
         try:
-            if first.claimed.attempt > 1 or first.claimed.note or len(attempt.jobs) > 1:
+            if first.claimed.attempt > 1 or first.claimed.note or is_batch:
                 await self._review_crashes(attempt)
-            is_batch = task is not None and task.batch is not None
             arguments = self._decode_batch(attempt) if is_batch else self._decode(attempt, first)
             if arguments and task:
                 CURRENT.set(attempt)

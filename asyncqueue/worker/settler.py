@@ -26,6 +26,7 @@ class Settler:
         """Jobs whose outcomes must wait until failures have been given their hooks."""
         self._context = context
         self._loans = context.loans
+        self._log_jobs = context.settings.log_jobs
         self._slots = slots
         self._protocol = slots.protocol
         self._locked = context.leases.locked[slots.queue]
@@ -105,7 +106,7 @@ class Settler:
         if (waited := job.claimed_at - claimed.ready_at) > 0:
             outcome.waited = waited
         if outcome.verdict == "complete":
-            if self._context.settings.log_jobs:
+            if self._log_jobs:
                 job_logs.ended(job)
             return "complete"
         if outcome.verdict not in ("fail", "cancel") and not outcomes.awaits_other_code(outcome):

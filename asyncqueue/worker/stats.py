@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable
 from contextlib import suppress
+from itertools import groupby
+from operator import attrgetter
 
-from asyncqueue.api.definition import TaskDefinition
 from asyncqueue.client.batching import batches
 from asyncqueue.errors import StoreError
 from asyncqueue.stores.contract.records import TaskStats
@@ -25,30 +26,12 @@ class StatsBuffer:
 
     def count(self, settled: Iterable[LockedJob], rejected: Collection[str], now: int) -> None:
         """Count the outcomes that the store accepted, as the queue's own stats do."""
-        minute, task, stats = now // 60_000, None, self._stats_of(None, 0)
-        for job in settled:
-            outcome = job.outcome
-            if outcome is None or (rejected and outcome.id in rejected):
-                continue
-            if job.task is not task:
-                task = job.task
-                stats = self._stats_of(task, minute)
-            if outcome.verdict == "complete":
-                stats.completed += 1
-            elif outcome.verdict == "fail":
-                stats.failed += 1
-            elif outcome.refund or outcome.verdict == "cancel":
-                continue
-            else:
-                stats.retried += 1
-            stats.ran += (ran := int((job.took or 0) * 1e6))
-            if ran > stats.longest:
-                stats.longest = ran
-
-    def _stats_of(self, task: TaskDefinition | None, minute: int) -> TaskStats:
-        if task is None:  # anyone can enqueue under any name, so these counts are thrown away
-            return TaskStats("", minute)
-        return self._counts.setdefault((task.name, minute), TaskStats(task.name, minute))
+        if rejected:
+            settled = [job for job in settled if job.claimed.id not in rejected]
+        for task, jobs in groupby(settled, attrgetter("task")):
+            if task is not None:  # anyone can enqueue under any name
+                key = task.name, now // 60_000
+                _add(self._counts.setdefault(key, TaskStats(*key)), jobs)
 
     async def flush(self) -> None:
         """Counts that can't be stored are dropped, because sending them again might double them."""
@@ -58,6 +41,24 @@ class StatsBuffer:
         with suppress(StoreError):
             for batch in batches(filter(_has_attempts, counts.values()), lambda _: 0):
                 await self._store.add_task_stats(self._queue, batch)
+
+
+def _add(stats: TaskStats, jobs: Iterable[LockedJob]) -> None:
+    seconds = []
+    for job in jobs:
+        outcome = job.outcome
+        assert outcome is not None
+        if outcome.verdict == "complete":
+            stats.completed += 1
+        elif outcome.verdict == "fail":
+            stats.failed += 1
+        elif outcome.refund or outcome.verdict == "cancel":
+            continue
+        else:
+            stats.retried += 1
+        seconds.append(job.took or 0)
+    stats.ran += int(sum(seconds) * 1e6)
+    stats.longest = max(stats.longest, int(max(seconds, default=0) * 1e6))
 
 
 def _has_attempts(stats: TaskStats) -> bool:
