@@ -57,7 +57,7 @@ class Runner(Store):
         return await self.run(work, "read")
 
     async def _outwait(self, attempt: Callable[[bool], Awaitable[T]], patience: float) -> T:
-        """Wait for a held row between transactions, where that ties up no lock or connection.
+        """Wait for a locked row between transactions, where that ties up no lock or connection.
 
         It also ends a deadlock between producers at once; PostgreSQL takes a second over each.
         `attempt` is told whether it has been made before.
@@ -73,7 +73,7 @@ class Runner(Store):
             await asyncio.sleep(next(pauses))
 
     async def _persist(self, work: Work[T | None]) -> T:
-        """Run work that may meet a held row, or return None to be run again."""
+        """Run work that may meet a locked row, or return None to be run again."""
         while (answer := await self._outwait(lambda _: self.run(work), LONG_WAIT)) is None:
             pass
         return answer

@@ -83,8 +83,17 @@ async def expire(store, worker):
     await let_pass(store, 1)
 
 
+@pytest.mark.stores("postgres")
+async def test_an_async_psycopg_connection_may_return_dicts(store, admin, worker):
+    await check_recording_and_completing(store, admin, worker, "psycopg")
+
+
 @pytest.mark.parametrize("how", WAYS)
 async def test_every_kind_of_connection_records_and_completes(store, admin, worker, how):
+    await check_recording_and_completing(store, admin, worker, how)
+
+
+async def check_recording_and_completing(store, admin, worker, how):
     loop = asyncio.get_running_loop()
 
     async def use():
@@ -379,3 +388,16 @@ async def test_racing_attempts_that_keep_losing_their_locks_post_each_entry_once
     posted = [entry for (entry,) in admin.sql(f"SELECT entry FROM {table} ORDER BY place")]
     assert sorted(posted, key=lambda n: n % 3) == sorted(ids, key=lambda n: n % 3)
     assert any(stale)
+
+
+@on_servers
+async def test_an_id_that_only_the_snapshot_has_is_free(store, begin, prefix):
+    await add(store, "gone", "kept", meta=b"1")
+    tx = await begin()
+    tx.connection.cursor().execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+    tx.connection.cursor().execute(f"SELECT * FROM {prefix}_jobs")
+    await store.change("q", "delete", ["gone"])
+    jobs = [job(id, meta=b"2") for id in ("gone", "kept")]
+    assert await tx.add(jobs) == [True, False]
+    tx.commit()
+    assert (await find(store, "gone")).meta == b"2"

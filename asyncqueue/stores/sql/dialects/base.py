@@ -106,8 +106,8 @@ class Dialect(ABC):
         text = parts[0]
         args: list[Any] = []
         for at in range(1, len(parts), 3):
-            mark = self.one_of if parts[at] else self.value
-            text += mark(params[parts[at + 1]], args) + parts[at + 2]
+            spell = self.one_of if parts[at] else self.value
+            text += spell(params[parts[at + 1]], args) + parts[at + 2]
         return Statement(text, args)
 
     def spell(self, sql: str) -> str:

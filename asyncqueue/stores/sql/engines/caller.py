@@ -59,11 +59,11 @@ class CallerConnection(Connection):
             return statement
         args: list[Any] = []
 
-        def mark(match: re.Match[str]) -> str:
+        def respell(match: re.Match[str]) -> str:
             args.append(statement.args[int(match[1]) - 1 if match[1] else len(args)])
             return self._marker
 
-        return Statement(_MARKER.sub(mark, statement.text), args)
+        return Statement(_MARKER.sub(respell, statement.text), args)
 
     def _cursor(self) -> Any:
         return self._tx.cursor()

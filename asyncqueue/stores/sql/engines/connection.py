@@ -70,7 +70,7 @@ class ServerConnection(Connection):
         return False
 
     async def call(self, statement: Statement) -> Sequence[Row]:
-        """Send a whole verb, which commits and signals by itself and is safe to send again."""
+        """Send a whole verb, which commits and notifies by itself and is safe to send again."""
         self.called = True
         return await self.query(statement)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 from asyncqueue.errors import PayloadTooLarge
@@ -127,10 +128,12 @@ async def _patiently(db: Connection, work: Work[T]) -> T:
 async def read_existing(
     db: Connection, key: int, jobs: Sequence[NewJob], now: int
 ) -> dict[str, Existing]:
-    sql = f"SELECT id, task, COALESCE(first_meta, meta), owner, keep_until FROM {BY_ID}"
+    sql = f"SELECT seq, id, task, COALESCE(first_meta, meta), owner, keep_until FROM {BY_ID}"
+    rows = await db.fetch(sql, ids=[job.id for job in jobs], key=key)
+    # A caller's snapshot may show a deleted job beside its own with the same id. The later counts.
     return {
         name: Existing(task, blob(meta), owner, until is not None and until <= now)
-        for name, task, meta, owner, until in await db.fetch(sql, ids=[j.id for j in jobs], key=key)
+        for _, name, task, meta, owner, until in sorted(rows, key=itemgetter(0))
     }
 
 

@@ -43,6 +43,9 @@ class Caller:
         await self._wait_for_turn(sorted({job.sequence for job in jobs if job.sequence}))
         # An insert that meets a duplicate would, on MySQL, lock the job that is there.
         existing = await adding.read_existing(db, key, jobs, now) if can_read else {}
+        # The caller's snapshot may show a job that has gone since, whose id is free.
+        if seen := [job for job in jobs if job.id in existing]:
+            existing = await self._aside(lambda own: adding.read_existing(own, key, seen, now))
         if ids := adding.outlived(jobs, existing):
             await self._aside(FreeIds(queue, ids))
             existing = {name: job for name, job in existing.items() if name not in ids}

@@ -122,11 +122,11 @@ async def progress(db: Connection, key: int, name: str, token: str, data: bytes)
     if not rows:
         return False
     [(seq,)] = rows
-    held = "WHERE seq = :seq AND locked_by = :token"
-    sql = f"UPDATE {{jobs@seq}} SET progress = :data {held}"
+    mine = "WHERE seq = :seq AND locked_by = :token"
+    sql = f"UPDATE {{jobs@seq}} SET progress = :data {mine}"
     await db.execute(sql, data=data, seq=seq, token=token)
     # Read after the write: a watcher that came too late for this reads the new progress itself.
-    rows = await db.fetch(f"SELECT watched FROM {{jobs@seq}} {held}", seq=seq, token=token)
+    rows = await db.fetch(f"SELECT watched FROM {{jobs@seq}} {mine}", seq=seq, token=token)
     if rows and rows[0][0] == Watch.EVERY_CHANGE:
         await db.run_all(change_log.note(db, key, [name]))
     return bool(rows)

@@ -76,7 +76,7 @@ class LockedQueue:
         self.row = QueueRow()
         self.now = 0
         self.inbox_pending = False
-        """Whether the inbox, or the staged entries, held more than a batch."""
+        """Whether the inbox, or the staged entries, had more than a batch."""
         self.wake = False
         """Whether other workers have something new to claim or to wait for."""
         self.posted = False

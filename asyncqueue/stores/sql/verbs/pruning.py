@@ -107,8 +107,8 @@ async def free_ids(locked: LockedQueue, ids: Collection[str]) -> set[str]:
 
 async def _delete_outlived(locked: LockedQueue, jobs: Sequence[JobRow]) -> set[str]:
     """Delete finished jobs, but none that would have to be waited for. Returns their ids."""
-    held = await locked.db.dialect.undeletable(locked.db, locked.key, [job.id for job in jobs])
-    jobs = [job for job in jobs if job.id not in held]
+    in_use = await locked.db.dialect.undeletable(locked.db, locked.key, [job.id for job in jobs])
+    jobs = [job for job in jobs if job.id not in in_use]
     locked.delete(jobs, silently=True)
     await locked.flush()
     return {job.id for job in jobs}
