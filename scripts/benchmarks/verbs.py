@@ -18,7 +18,7 @@ class Hand:
     def __init__(self, store):
         self.store = store
         self.added = 0
-        self._sequence = 0
+        self._number = 0
 
     @staticmethod
     def id_of(number):
@@ -36,9 +36,9 @@ class Hand:
 
     async def exchange(self, count, held=(), verdict="complete", **details):
         """Settle the locks `held`, and claim exactly `count` jobs. Returns their locks."""
-        self._sequence += 1
+        self._number += 1
         outcomes = [Outcome(*lock, verdict, keep=HOUR, **details) for lock in held]
-        request = Exchange("bench", self._sequence, outcomes, count, lease=HOUR)
+        request = Exchange("bench", self._number, outcomes, count, lease=HOUR)
         claim = await self.store.exchange(QUEUE, request)
         if len(claim.jobs) != count or claim.rejected:
             raise RuntimeError(f"claimed {len(claim.jobs)} of {count}; rejected {claim.rejected}")
@@ -46,8 +46,8 @@ class Hand:
 
     async def exchange_finds_more(self):
         """Try to claim a job. Returns whether the store thinks another try worth while."""
-        self._sequence += 1
-        request = Exchange("bench", self._sequence, count=1, lease=HOUR)
+        self._number += 1
+        request = Exchange("bench", self._number, count=1, lease=HOUR)
         return (await self.store.exchange(QUEUE, request)).more
 
     async def expect(self, **counts):

@@ -96,9 +96,9 @@ async def _cancel(run, row, side, url, chosen):
     async with App(url) as app:
         with _bystander(url) as waits:
             began = time.perf_counter()
-            cancelled = await (await action.counted(app)).run(app)
+            cancelled = (await (await action.counted(app)).run(app)).changed
             seconds = time.perf_counter() - began
-        if (cancelled, await undo.run(app)) != (chosen, chosen):
+        if (cancelled, (await undo.run(app)).changed) != (chosen, chosen):
             raise RuntimeError(f"cancelled {cancelled:,} jobs of {chosen:,}")
         await app.queue(QUEUE).purge("waiting", group="bystander")
     run.record(row, **{side: seconds, f"{side} p99": percentile(waits, 99)})

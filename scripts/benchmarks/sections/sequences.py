@@ -1,0 +1,81 @@
+"""A backlog over many sequences, and a job beside one blocked sequence of a million."""
+
+import asyncio
+import statistics
+
+from scripts.benchmarks import driving
+from scripts.benchmarks.environments import OURS, Ours
+from scripts.benchmarks.report import Target, grid
+from scripts.benchmarks.verbs import QUEUE, hand_on
+from tests.support import Postgres, RedisServer
+
+CODE = Ours("asyncqueue", "asyncqueue", "sequenced", (), 0)
+STORES = {"Redis": RedisServer, "PostgreSQL": lambda: Postgres(fsync="on")}
+SEQUENCES, BACKLOG, BLOCKED = 1_000, 20_000, 1_000_000
+METRICS = {
+    "plain": "Plain drain, jobs/s",
+    "sequenced": "Over 1,000 sequences",
+    "empty": "Wake-up, ms",
+    "blocked": "Beside a blocked 1,000,000",
+}
+
+
+def measure(run):
+    run.versions[OURS.title] = OURS.prepare()
+    for store, launcher in STORES.items():
+        with run.attempt(store):
+            for _ in range(run.rounds):
+                with launcher() as server:
+                    plain, sequenced = (_drain(run, server.url, n) for n in (0, SEQUENCES))
+                    run.record(store, plain=plain, sequenced=sequenced)
+            with launcher() as empty, launcher() as blocked:
+                asyncio.run(_block(blocked.url, run.scaled(BLOCKED)))
+                for _ in range(run.rounds):
+                    run.record(store, empty=_wake(run, empty.url), blocked=_wake(run, blocked.url))
+
+
+def _drain(run, url, sequences):
+    jobs = run.scaled(BACKLOG, 200)
+    driving.fill(CODE, url, jobs, variant=sequences)
+    with driving.Workers(CODE, url, every=jobs, variant=0) as workers:
+        first, last = workers.wait_for(2)
+        workers.processes[0].terminate()  # or its last jobs would run again in the next drain
+        workers.processes[0].wait_sync()
+    return (jobs - 1) / (last["at"] - first["at"])
+
+
+async def _block(url, jobs):
+    async with hand_on(url) as hand:
+        await hand.add(jobs + 1, sequence="blocked")
+        await hand.exchange(0, await hand.exchange(1), "fail")
+        [sequence] = await hand.store.sequences(QUEUE)
+        if sequence.behind != jobs:
+            raise RuntimeError(f"expected {jobs:,} jobs behind a failed one, found {sequence}")
+
+
+def _wake(run, url):
+    with driving.Workers(CODE, url, variant=0) as workers:
+        driving.warm_up(CODE, url, workers, variant=0)
+        lag = statistics.median(driving.lags(CODE, url, workers, run.scaled(100), variant=0))
+        workers.processes[0].terminate()  # or the next round's jobs might be offered to it
+        workers.processes[0].wait_sync()
+    return lag
+
+
+def tables(run):
+    return [grid(run, METRICS)]
+
+
+def targets(run):
+    def of(store, what, metric, base, *goal):
+        return Target(f"{store}: {what}", run.ratio(store, metric, store, base), *goal)
+
+    return [
+        target
+        for store in STORES
+        for target in (
+            of(store, "drain over sequences / plain", "sequenced", "plain", "at least", 0.7),
+            # No later, with an allowance for noise.
+            of(store, "wake-up beside the blocked / on empty", "blocked", "empty", "at most", 1.2),
+        )
+    ]
