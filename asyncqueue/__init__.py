@@ -9,8 +9,10 @@ from asyncqueue.api.limiter import Limiter
 from asyncqueue.api.queue import Queue, QueueInfo
 from asyncqueue.api.registry import TaskSet
 from asyncqueue.api.schedules import ScheduleInfo
+from asyncqueue.api.stream import Stream
 from asyncqueue.api.task import BatchTask, Enqueuer, SyncTask, Task
 from asyncqueue.api.transfer import Transferred
+from asyncqueue.client.blocking import run as run_sync
 from asyncqueue.errors import (
     AsyncQueueError,
     ConfigurationError,
@@ -18,6 +20,7 @@ from asyncqueue.errors import (
     IdConflict,
     IncompatibleStore,
     InvalidArguments,
+    InvalidCursor,
     InvalidResult,
     JobCancelled,
     JobFailed,
@@ -33,6 +36,8 @@ from asyncqueue.errors import (
     StoreError,
     StoreFull,
     StoreUnavailable,
+    StreamFull,
+    StreamTrimmed,
 )
 from asyncqueue.values.cron import Cron
 from asyncqueue.values.limits import Limit
@@ -74,6 +79,7 @@ __all__ = [
     "IdConflict",
     "IncompatibleStore",
     "InvalidArguments",
+    "InvalidCursor",
     "InvalidResult",
     "Job",
     "JobCancelled",
@@ -108,6 +114,9 @@ __all__ = [
     "StoreError",
     "StoreFull",
     "StoreUnavailable",
+    "Stream",
+    "StreamFull",
+    "StreamTrimmed",
     "SyncTask",
     "Task",
     "TaskSample",
@@ -117,4 +126,5 @@ __all__ = [
     "Worker",
     "WorkerInfo",
     "current_job",
+    "run_sync",
 ]

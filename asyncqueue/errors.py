@@ -57,6 +57,18 @@ class LockLost(AsyncQueueError):
     """The store refused a write, because this attempt no longer holds its job's lock."""
 
 
+class StreamFull(AsyncQueueError):
+    """A write would take a job's streams past the app's `max_stream`."""
+
+
+class InvalidCursor(AsyncQueueError, ValueError):
+    """The text is no cursor, or it belongs to another stream or another job."""
+
+
+class StreamTrimmed(AsyncQueueError, LookupError):
+    """A stream with `keep_last` has dropped items that the reader has not had."""
+
+
 class JobNotFound(AsyncQueueError, LookupError):
     """No such job: it never existed, was deleted, or outlived its retention."""
 

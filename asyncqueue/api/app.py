@@ -61,6 +61,7 @@ class App(TaskSet):
     middleware     `async def middleware(job, call_next)` functions, outermost first
     store_timeout  how long a call keeps trying an absent store before `StoreUnavailable`
     max_payload    the most bytes that a job's arguments, or its result, may encode to
+    max_stream     the most bytes that the items of one job's streams may encode to
     replicas       on Redis, how many replicas must hold a job before `enqueue` returns
     migrate        on SQL, whether first use may create or upgrade the schema
     """
@@ -74,6 +75,7 @@ class App(TaskSet):
         middleware: Sequence[Middleware] = (),
         store_timeout: Duration = 10,
         max_payload: int = 16 << 20,
+        max_stream: int = 64 << 20,
         replicas: int = 0,
         migrate: bool = True,
     ) -> None:
@@ -91,7 +93,11 @@ class App(TaskSet):
                     f"middleware= takes a list of functions, got {checks.brief(layer)} in it"
                 )
         self._state = AppState(
-            client=self._client, producer=self._producer, lifespan=lifespan, middleware=layers
+            client=self._client,
+            producer=self._producer,
+            max_stream=checks.integer("max_stream", max_stream, 1, 1 << 40),
+            lifespan=lifespan,
+            middleware=layers,
         )
 
     async def __aenter__(self) -> Self:

@@ -19,6 +19,7 @@ from asyncqueue.durable.control.current import DURABLE, refuse_in_workflow, runt
 from asyncqueue.durable.control.reading import steps
 from asyncqueue.errors import ConfigurationError, JobNotFound, ResultTimeout
 from asyncqueue.stores.contract.records import StoredJob
+from asyncqueue.streams.stored import StoredStreams
 from asyncqueue.values import checks
 from asyncqueue.values.checks import Duration
 from asyncqueue.values.data import decode_data
@@ -86,7 +87,7 @@ class Job(Generic[R_co]):
     def result_sync(self, timeout: Duration | None = None) -> R_co:
         """`result`, for synchronous code."""
         refuse_in_workflow("result_sync()", "use `await job.result()`")
-        if timeout == 0 or not _blocks_a_worker(self._app):
+        if timeout == 0 or not blocks_a_worker(self):
             return blocking.run(self.result(timeout))
         with suppress(ResultTimeout):
             return blocking.run(self.result(0))
@@ -100,6 +101,12 @@ class Job(Generic[R_co]):
         """A workflow's history, oldest first; empty for any other job. Raises `JobNotFound`."""
         await self._reader.read()
         return await steps(self._app.client, self.queue, self.id)
+
+    @recorded
+    async def streams(self) -> list[str]:
+        """The names of the streams that the job has written to. Raises `JobNotFound`."""
+        await self._reader.read()
+        return await StoredStreams(self._app.client, self.queue, self.id).names()
 
     async def replay(self) -> None:
         """Run today's code of a workflow against the job's history. It runs no step, and changes
@@ -163,9 +170,9 @@ class Job(Generic[R_co]):
         return bool(await change(self._app.client, self.queue, "delete", [self.id]))
 
 
-def _blocks_a_worker(app: AppState) -> bool:
+def blocks_a_worker(job: Job[Any]) -> bool:
     try:
-        return asyncio.get_running_loop() in app.worker_loops
+        return asyncio.get_running_loop() in job._app.worker_loops
     except RuntimeError:
         return False
 

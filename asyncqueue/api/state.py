@@ -25,6 +25,7 @@ with its lock), how many seconds it had waited, and how many it ran."""
 class AppState:
     client: Client
     producer: Producer
+    max_stream: int
     lifespan: object
     """As it was given to `App`."""
     middleware: list[Middleware]

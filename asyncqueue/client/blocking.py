@@ -20,6 +20,7 @@ _loops: dict[tuple[int, bool], asyncio.AbstractEventLoop] = {}
 
 
 def run(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Run one of this library's coroutines, such as `job.info()`, from synchronous code."""
     try:
         refuse_workflow_loop("a blocking call")
     except ConfigurationError:

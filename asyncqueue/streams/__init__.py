@@ -1,0 +1,1 @@
+"""Streams as they are stored, written and followed. Items here are encoded; `api` has the types."""
