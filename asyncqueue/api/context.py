@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import hashlib
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -16,9 +16,11 @@ from typing import Any, Literal, Protocol
 from pydantic_core import to_json
 
 from asyncqueue.api.definition import TaskDefinition
+from asyncqueue.client import Client
 from asyncqueue.durable.control.current import DURABLE, refuse_in_workflow
 from asyncqueue.errors import ConfigurationError, NoCurrentJob
 from asyncqueue.stores.contract.records import ClaimedJob
+from asyncqueue.streams.writers import StreamWriter
 from asyncqueue.values import checks
 from asyncqueue.values.meta import Meta
 
@@ -46,12 +48,21 @@ class Completion(Protocol):
     def write_sync(self, result: Any, tx: object) -> None: ...
 
 
+class Storage(Protocol):
+    """What a running job needs of its app to write to the store."""
+
+    client: Client
+    max_stream: int
+
+
 class RunningJob(Protocol):
     """What the library knows of a running job. The `JobContext` that users hold wraps one."""
 
     meta: Meta
     task: TaskDefinition | None
     interruption: Interruption | None
+    completing: bool
+    """The job's handler has called `complete(tx=)`."""
     writers: dict[object, Writer]
     """Under keys of their owners' choice. They are flushed before the attempt gets its outcome."""
     cleanups: dict[object, Callable[[], None]]
@@ -62,6 +73,13 @@ class RunningJob(Protocol):
 
     @property
     def token(self) -> str: ...
+
+    @property
+    def locks(self) -> Sequence[tuple[ClaimedJob, str]]:
+        """The job, or a batch's jobs in the order of its items, each with its token."""
+
+    @property
+    def app(self) -> Storage | None: ...
 
     @property
     def max_stall(self) -> float: ...
@@ -106,12 +124,15 @@ class DetachedJob:
     claimed: ClaimedJob
     queue: str
     token: str = ""
+    locks: Sequence[tuple[ClaimedJob, str]] = ()
+    app: Storage | None = None
     meta: Meta = field(default_factory=Meta)
     state: Any = None
     loop: asyncio.AbstractEventLoop | None = None
     task: TaskDefinition | None = None
     last_attempt: bool = False
     interruption: Interruption | None = None
+    completing: bool = False
     max_stall: float = DEFAULT_MAX_STALL
     writers: dict[object, Writer] = field(default_factory=dict)
     cleanups: dict[object, Callable[[], None]] = field(default_factory=dict)
@@ -251,13 +272,21 @@ class JobContext:
         """
         refuse_in_workflow("complete(tx=)")
         if completion := self._job.completion:
+            if tx is not None and (writer := self._stream_writer()):
+                await writer.flush_into(tx)
             await completion.write(result, tx)
 
     def complete_sync(self, result: Any, *, tx: object) -> None:
         """`complete`, for a blocking connection."""
         refuse_in_workflow("complete_sync(tx=)")
         if completion := self._job.completion:
+            if tx is not None and (writer := self._stream_writer()):
+                writer.flush_into_sync(tx)
             completion.write_sync(result, tx)
+
+    def _stream_writer(self) -> StreamWriter | None:
+        writer = self._job.writers.get(StreamWriter)
+        return writer if isinstance(writer, StreamWriter) else None
 
     def _report_from_thread(self, progress: bytes) -> bool:
         job = self._job

@@ -66,6 +66,8 @@ class LockedJob:
     """It got its outcome without being given to the handler."""
     lost: bool = False
     """The lock was revoked or taken over. The outcome then only ends what is left of the lock."""
+    has_old_streams: bool = False
+    """An earlier attempt may have written to its streams, and that hasn't been withdrawn yet."""
     outcome: Outcome | None = None
     cause: BaseException | None = None
     """The error behind the outcome, until that has been logged."""
@@ -229,6 +231,10 @@ class Attempt:
     @property
     def token(self) -> str:
         return self.jobs[0].token
+
+    @property
+    def app(self) -> AppState:
+        return self.context.app
 
     @property
     def last_attempt(self) -> bool:

@@ -15,6 +15,8 @@ from asyncqueue.stores.contract.store import LOCK_EXPIRED
 from asyncqueue.values.model import CRASHED, AttemptError
 
 _PREFIX = "after"
+STREAMS = " streams"
+"""Ends the note of a job that may have written to a stream. See `old_streams.py`."""
 _CRASHES_IN_COMPANY = 2
 """Up to this many crashes are usually kills from outside, which are no reason to slow jobs down."""
 _LONGEST_PROBATION = 3600.0
@@ -35,7 +37,7 @@ class CrashRecord:
 
     @classmethod
     def parse(cls, note: str) -> Self | None:
-        prefix, *words = note.split(" ")
+        prefix, *words = note.removesuffix(STREAMS).split(" ")
         if prefix != _PREFIX or not all(word.isdecimal() for word in words):
             return None
         match [*map(int, words)]:
@@ -106,7 +108,7 @@ def needs_review(job: ClaimedJob) -> bool:
     """False if the job is known to have had no crash."""
     if job.attempt == 1:
         return job.note.startswith(_PREFIX)
-    return job.note != CrashRecord(job.attempt - 1).note
+    return job.note.removesuffix(STREAMS) != CrashRecord(job.attempt - 1).note
 
 
 def may_need_to_run_alone(job: ClaimedJob) -> bool:

@@ -203,6 +203,10 @@ def awaits_other_code(outcome: Outcome) -> bool:
     return outcome.note.startswith(_UNKNOWN_SINCE)
 
 
+def awaited_other_code(job: ClaimedJob) -> bool:
+    return job.note.startswith(_UNKNOWN_SINCE)
+
+
 def name_of(outcome: Outcome) -> str:
     """The word for an outcome in logs and metrics."""
     if outcome.verdict in ("retry", "requeue"):

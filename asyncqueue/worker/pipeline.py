@@ -15,7 +15,7 @@ from asyncqueue.api.definition import TaskDefinition
 from asyncqueue.api.handlers import prepare_middleware
 from asyncqueue.errors import StoreError
 from asyncqueue.logs import log
-from asyncqueue.worker import completion, crashes, judging, variables
+from asyncqueue.worker import completion, crashes, judging, old_streams, variables
 from asyncqueue.worker.attempt import Attempt, LockedJob, StepCall
 from asyncqueue.worker.executors import Executors
 from asyncqueue.worker.suspects import Suspects
@@ -80,11 +80,15 @@ class Pipeline:
         attempt.began = monotonic()
         first, task = attempt.jobs[0], attempt.task
         is_batch = task is not None and task.batch is not None
+        has_old_streams = False
         try:
             if first.claimed.attempt > 1 or first.claimed.note or is_batch:
+                has_old_streams = old_streams.notice(attempt)
                 await self._review_crashes(attempt)
             arguments = self._decode_batch(attempt) if is_batch else self._decode(attempt, first)
             if arguments and task:
+                if has_old_streams:
+                    await old_streams.withdraw(attempt)
                 CURRENT.set(attempt)
                 variables.name_job(attempt)
                 try:

@@ -12,7 +12,7 @@ from asyncqueue.api.context import DetachedJob
 from asyncqueue.logs import log
 from asyncqueue.stores.contract.records import ExchangeResult, Verdict
 from asyncqueue.values import checks
-from asyncqueue.worker import crashes, hooks, job_logs, leftovers, outcomes
+from asyncqueue.worker import crashes, hooks, job_logs, leftovers, old_streams, outcomes
 from asyncqueue.worker.attempt import Attempt, LockedJob
 from asyncqueue.worker.context import WorkerContext
 from asyncqueue.worker.slots import QueueSlots
@@ -48,7 +48,7 @@ class Settler:
             self._send_when_code_ends(attempt)
         else:
             for job in attempt.jobs:
-                if self._finish_outcome(job) == "complete":
+                if self._finish_outcome(job, attempt) == "complete":
                     self._protocol.settle(job)
                 else:
                     self._send(job)
@@ -97,7 +97,7 @@ class Settler:
                     self._send(job)
         self._outlived.clear()
 
-    def _finish_outcome(self, job: LockedJob) -> Verdict:
+    def _finish_outcome(self, job: LockedJob, attempt: Attempt) -> Verdict:
         """Add what the store and the next claimant need to know, and log the outcome."""
         claimed, outcome = job.claimed, job.outcome
         assert outcome is not None
@@ -110,7 +110,8 @@ class Settler:
                 job_logs.ended(job)
             return "complete"
         if outcome.verdict not in ("fail", "cancel") and not outcomes.awaits_other_code(outcome):
-            outcome.note = crashes.note_after(claimed, job.crashes, refund=outcome.refund)
+            note = crashes.note_after(claimed, job.crashes, refund=outcome.refund)
+            outcome.note = old_streams.noted(note, job, attempt)
         if not job.lost:
             job_logs.ended(job)
         job.cause = None
@@ -133,7 +134,7 @@ class Settler:
         """
         kept = []
         for job in attempt.jobs:
-            if self._finish_outcome(job) in ("fail", "cancel") and not attempt.completing:
+            if self._finish_outcome(job, attempt) in ("fail", "cancel") and not attempt.completing:
                 assert job.outcome is not None
                 job.outcome.still_running = True
                 self._send(job)

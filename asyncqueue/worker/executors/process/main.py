@@ -91,11 +91,17 @@ class _Runner:
         if (task := self._app.tasks.get(claimed.task)) is None:
             problem = f"{claimed.task}() was registered too late for a child process to have it"
             return errors.pack(ConfigurationError(problem))
-        completes = partial(link.tell, "note_completion", token, claimed.id)
+
+        def completes() -> None:
+            job.completing = True
+            link.tell("note_completion", token, claimed.id)
+
         job = DetachedJob(
             claimed=claimed,
             queue=request.queue,
             token=token,
+            locks=request.locks,
+            app=self._app,
             meta=request.meta,
             state=self._state,
             loop=self._loop,
