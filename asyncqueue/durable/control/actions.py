@@ -16,6 +16,8 @@ from asyncqueue.durable.history.history import History
 from asyncqueue.errors import ConfigurationError, StoreError
 from asyncqueue.stores.contract.journal import JournalWrite
 from asyncqueue.stores.contract.records import StoredJob
+from asyncqueue.streams.chunks import NAMES
+from asyncqueue.streams.stored import StoredStreams
 from asyncqueue.values import checks, meta
 from asyncqueue.values.backoff import backoff
 from asyncqueue.values.model import FINISHED, State
@@ -53,8 +55,13 @@ async def retry(
     """Returns how many were retried. A workflow that needs `from_step` is left out."""
     jobs = [job for job in jobs if job.state != "completed" and cancelling.meets(job, only, before)]
     started = await access.having(client, queue, [job.id for job in jobs], messages.HISTORY)
-    others = [job.id for job in jobs if job.id not in started]
+    finished = [job.id for job in jobs if job.id not in started and job.state in FINISHED]
+    streaming = await access.having(client, queue, finished, NAMES)
+    others = [job.id for job in jobs if job.id not in started and job.id not in streaming]
     count = await access.change(client, queue, "retry", others, only=only, before=before)
+    for job in jobs:
+        if job.id in streaming:
+            count += await _retry_and_withdraw(client, queue, job)
     workflows = [job for job in jobs if job.id in started]
     if any(job.state == "cancelled" for job in workflows):
         await outbox.deliver(client, queue)  # their children are cancelled now, and not later
@@ -93,6 +100,14 @@ def needs_from_step(history: History, state: State) -> bool:
     if state == "failed":
         return history.stop is not None and not history.stop["resumable"]
     return state == "completed" or (state == "cancelled" and history.cleaned_up)
+
+
+async def _retry_and_withdraw(client: Client, queue: str, job: StoredJob) -> int:
+    """Its next attempt will look like a first, and so wouldn't withdraw what the job wrote."""
+    journal = await StoredStreams(client, queue, job.id).emptying()
+    return await access.change(
+        client, queue, "retry", [job.id], only=job.state, before=job.since, journal=journal
+    )
 
 
 async def _resume(client: Client, queue: str, job: StoredJob, deadline: float) -> bool:

@@ -50,6 +50,9 @@ class Durable(Protocol):
     def report(self, progress: bytes) -> None:
         """Store the job's progress, unless a replay has reported it before."""
 
+    def write(self, stream: str, keep_last: int | None, item: bytes) -> None:
+        """Add an encoded item to one of the job's streams, once however often it replays."""
+
     def limited(
         self, name: str, timeout: float | None, acquire: Acquire
     ) -> AbstractAsyncContextManager[None]:

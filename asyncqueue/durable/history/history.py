@@ -38,6 +38,10 @@ class Record:
     """A step's failed attempts since it was last retried by hand."""
     starts: Sequence[int] = ()
     """When a step's latest attempts started."""
+    has_run: bool = False
+    """An attempt of the step has started, even if that was given back."""
+    turn: int = 0
+    """The number of its outcome among all that the history has had."""
     until: int | None = None
     signals: Sequence[int] = ()
     """The positions in the mailbox of the signals that a wait took."""
@@ -54,7 +58,7 @@ class Record:
         return self.state in ("completed", "failed")
 
     def start(self, at: int) -> None:
-        self.state, self.until = "running", None
+        self.state, self.until, self.has_run = "running", None, True
         self.starts = (*self.starts[1 - MAX_ERRORS :], at)
 
     def endings(self) -> Iterator[str | Ended]:
@@ -93,6 +97,10 @@ class History:
     """The position in the journal of its first entry."""
     size: int = 0
     generation: int = 0
+    turns: int = 0
+    """How many outcomes it has had, forgotten ones included and patches apart."""
+    cuts: list[int] = field(default_factory=list)
+    """For each retry that forgot something, the first turn that no longer holds."""
     next_child: int = 0
     forgotten_children: list[range] = field(default_factory=list)
     started_at: int | None = None
@@ -225,17 +233,23 @@ class History:
             record.state, record.result = event["outcome"], result
             record.finished_at, record.together = event.get("now", at), "together" in event
             self.outcomes[id] = record
+            if id.kind != "patch":
+                record.turn = self.turns = self.turns + 1
 
     def _retry(self, event: Event) -> None:
         self.stop = None
         self.retried_at = event.get("now", self.retried_at)
         self._requests = event.get("requests", self._requests)
+        turns = {id: each.turn for id, each in self.outcomes.items() if each.turn}
         if "resume" in event:
             self._resume(CallId(*id) for id in event["resume"])
         if "rewind" in event:
             self._rewind(event["rewind"], put_back="now" in event)
         if "cancelled" in event:
             self._reopen()
+        forgotten = [turn for id, turn in turns.items() if id not in self.outcomes]
+        if forgotten or "rewind" in event:
+            self.cuts.append(min(forgotten, default=self.turns + 1))
 
     def _resume(self, ids: Iterable[CallId]) -> None:
         self._round += 1

@@ -6,7 +6,6 @@ from __future__ import annotations
 import asyncio
 import heapq
 from contextlib import suppress
-from dataclasses import replace
 
 from pydantic_core import to_json
 
@@ -75,6 +74,9 @@ class Run:
                 if runner.progressed:
                     runner.progressed = False
                     self._host.progressed()
+            elif self._workflow.written or runner.streams.reruns or runner.streams.has_cuts:
+                written, self._workflow.written = self._workflow.written, {}
+                await runner.streams.store(written)
             elif runner.admitted and self._may_start():
                 runner.launch()
             elif runner.busy:  # with taking back a limiter's place
@@ -138,10 +140,6 @@ class Run:
                 runner.stop(call)
         if workflow.places.in_use:
             workflow.places.release_unwanted(runner)
-        if workflow.writes:
-            for append in workflow.writes:
-                self._journal.attach(replace(append, token=self._host.token))
-            workflow.writes.clear()
 
     def _collect(self) -> bool:
         """Line up the steps that have just ended. Says whether the store must first be polled, for

@@ -28,6 +28,7 @@ from asyncqueue.durable.history.identity import step_key
 from asyncqueue.durable.runtime.call import AFTER_ENTRIES, Call, Conclusion
 from asyncqueue.durable.runtime.errors import WorkflowTooLarge
 from asyncqueue.durable.runtime.journal import Journal
+from asyncqueue.durable.runtime.streams import WorkflowStreams
 from asyncqueue.durable.runtime.waits import Wait, Waits
 
 Effect = Literal["attempt", "request", "children"]
@@ -47,6 +48,7 @@ class Runner:
     def __init__(self, journal: Journal) -> None:
         self.journal = journal
         self.waits = Waits(journal)
+        self.streams = WorkflowStreams(journal)
         self.works: dict[Call, asyncio.Task[None] | Coroutine[Any, Any, Conclusion]] = {}
         self.busy: set[Call] = set()
         self.asking: dict[Call, Effect] = {}
@@ -171,6 +173,8 @@ class Runner:
     def admit(self) -> None:
         for call, effect in self.asking.items():
             if effect == "attempt":
+                if call.record and call.record.has_run:
+                    self.streams.reruns.append(self.key_of(call))
                 self.journal.add_start(call.id)
         self.admitted.update(self.asking)
         self.asking.clear()

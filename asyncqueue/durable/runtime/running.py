@@ -24,8 +24,9 @@ from asyncqueue.durable.runtime.journal import persist
 from asyncqueue.durable.runtime.limiters import Places
 from asyncqueue.durable.runtime.runner import Runner
 from asyncqueue.durable.runtime.scheduler import LIBRARY_CALL, Scheduler
+from asyncqueue.durable.runtime.streams import Written
 from asyncqueue.errors import ConfigurationError
-from asyncqueue.stores.contract.journal import Append
+from asyncqueue.streams.chunks import Chunk
 
 
 class Workflow:
@@ -39,7 +40,8 @@ class Workflow:
         self.places = Places(self.scheduler)
         self.progress: bytes | None = None
         """The code's latest report, until the store has it."""
-        self.writes: list[Append] = []
+        self.written: Written = {}
+        """What the code has written to streams, until the attempt takes it."""
         self._job = CURRENT.get()
         self._step_code: dict[str, object] = {}
 
@@ -74,11 +76,11 @@ class Workflow:
         if not self.replaying:
             self.progress = progress
 
-    def write(self, append: Append) -> None:
-        """Add an entry to another topic of the job's journal, in the same write as the outcome
-        that led to it. So it is stored once, however often the code replays."""
-        if not self.replaying:
-            self.writes.append(append)
+    def write(self, stream: str, keep_last: int | None, item: bytes) -> None:
+        key = self.scheduler.turn, stream
+        if key not in self.written:
+            self.written[key] = Chunk(keep_last=keep_last)
+        self.written[key].items.append(item)
 
     def limited(
         self, name: str, timeout: float | None, acquire: Acquire

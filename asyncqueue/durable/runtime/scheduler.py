@@ -58,6 +58,8 @@ class Scheduler:
         """The calls that the code has cancelled, until the runner has seen to them."""
         self.answered: set[CallId] = set()
         self.made = 0
+        self.turn = 0
+        """The number of the latest outcome that the code has been given."""
         self.failures: dict[int, RaisedFailure] = {}
         """The recorded failures that the code has been given, by their `id()`."""
         self.timeout: RaisedFailure | None = None
@@ -203,6 +205,7 @@ class Scheduler:
             id = record.id
             self.loop.now = max(self.loop.now, (record.finished_at or 0) / 1000)
             self.answered.add(id)
+            self.turn = max(self.turn, record.turn)
             if id == CANCEL:
                 assert self.main is not None
                 self.loop.post(self.main.cancel)

@@ -17,6 +17,7 @@ from asyncqueue.durable.runtime.runner import Runner
 from asyncqueue.durable.runtime.waits import Wait
 from asyncqueue.stores.contract.journal import Append
 from asyncqueue.stores.contract.records import Failure, Outcome
+from asyncqueue.streams.writers import STEP_WRITER
 
 _INTERRUPTED = Failure(
     "Interrupted", "the step's end was not recorded: its worker died, stopped or was cut off"
@@ -57,9 +58,11 @@ async def run_attempts(
         completion = _Completion(journal.host, runner.key_of(call))
         STEP_KEY.set(completion.key)
         STEP_COMPLETION.set(completion)
+        STEP_WRITER.set(writer := runner.streams.writer_for(completion.key))
         on_end = partial(runner.resume_with, call)
         stop = journal.host.start_step(step, record.failures + 1, arguments, on_end)
         outcome: Outcome | None = await runner.until_resumed(call, stop)
+        writer.closed = True
         if completion.was_used and not runner.closed:
             committed = await runner.fetch(call, _committed(runner, call))
             if committed is not None:

@@ -24,12 +24,12 @@ from asyncqueue.durable.runtime.run import Run
 from asyncqueue.durable.runtime.runner import Runner
 from asyncqueue.durable.runtime.running import Workflow
 from asyncqueue.durable.runtime.scheduler import Scheduler
-from asyncqueue.errors import ConfigurationError, IdConflict, InvalidArguments, LockLost
+from asyncqueue.errors import ConfigurationError, IdConflict, InvalidArguments, LockLost, StreamFull
 from asyncqueue.logs import log
 from asyncqueue.stores.contract.records import Suspension
 from asyncqueue.values import checks
 
-_FINAL = (Diverged, WorkflowTooLarge, ConfigurationError)
+_FINAL = (Diverged, WorkflowTooLarge, StreamFull, ConfigurationError)
 """If one of these ends an attempt without the workflow's code hearing of it, no retry can help."""
 
 current.runtime.replay = replay.replay
