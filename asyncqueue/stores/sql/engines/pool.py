@@ -1,8 +1,4 @@
-"""A server's connections, and the thread on which they are used.
-
-A transaction holds its queue's lock over several round trips. On the application's event loop, a
-handler that blocked in the middle of one would stall every other worker of the queue.
-"""
+"""A server's connections on one event loop, and the tries that a verb gets on them."""
 
 from __future__ import annotations
 
@@ -49,63 +45,53 @@ class _Stale(Exception):
 
 
 class Pool:
-    """Apart from `submit`, `soon` and `stop`, everything here runs on the pool's own thread."""
-
-    def __init__(self, backend: Server) -> None:
+    def __init__(self, backend: Server, loop: asyncio.AbstractEventLoop) -> None:
         self._backend = backend
+        self._loop = loop
         self._idle: list[ServerConnection] = []
         self._slots = asyncio.Semaphore(POOL_SIZE)
         self._urgent_slot = asyncio.Semaphore(1)
-        self._stopped = asyncio.Event()
         self._verbs: set[asyncio.Task[None]] = set()
         self._closing: set[asyncio.Task[None]] = set()
-        self.thread = LoopThread("asyncqueue-sql", asyncio.SelectorEventLoop)
-        self._loop = self.thread.loop
-        self.thread.start(self._main)
+        self._idle_timer: asyncio.TimerHandle | None = None
 
-    def submit(self, work: Work[T], mode: Mode) -> asyncio.Future[T]:
-        answer: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        self.soon(partial(self._start, work, mode, answer))
-        return answer
+    def start(self, work: Work[T], mode: Mode, answer: asyncio.Future[T]) -> None:
+        """Run a verb, and then resolve `answer`, which may belong to another loop."""
 
-    def soon(self, callback: Callable[[], object]) -> None:
-        _call_soon(self._loop, callback)
-
-    def stop(self) -> None:
-        self.soon(self._stopped.set)
-
-    def _main(self) -> None:
-        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
-            runner.run(self._serve())
-
-    async def _serve(self) -> None:
-        upkeep = self._loop.create_task(self._close_unused())
-        await self._stopped.wait()
-        tasks = [upkeep, *self._verbs]
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-        self.drop_idle()
-        await asyncio.gather(*self._closing, return_exceptions=True)
-
-    async def _close_unused(self) -> None:
-        while True:
-            await asyncio.sleep(IDLE_TIME / 2)
-            self.drop_idle(IDLE_TIME)
-
-    def _start(self, work: Work[T], mode: Mode, answer: asyncio.Future[T]) -> None:
         def finish(verb: asyncio.Task[None]) -> None:
             self._verbs.remove(verb)
             if verb.cancelled():
                 closed = f"the connection to {self._backend.description} was closed"
-                _reply(answer, answer.set_exception, StoreUnavailable(closed))
+                self._reply(answer, answer.set_exception, StoreUnavailable(closed))
             elif error := verb.exception():
-                _reply(answer, answer.set_exception, error)
+                self._reply(answer, answer.set_exception, error)
 
         # A verb whose caller gives up half-way runs on, which is cheaper than a new connection.
-        verb = self._loop.create_task(self._run(work, mode, answer))
+        # Without the caller's context, no error tracker ties its statements to a job.
+        verb = self._loop.create_task(self._run(work, mode, answer), context=Context())
         self._verbs.add(verb)
         verb.add_done_callback(finish)
+
+    async def close(self) -> None:
+        for verb in self._verbs:
+            verb.cancel()
+        await asyncio.gather(*self._verbs, return_exceptions=True)
+        if self._idle_timer is not None:
+            self._idle_timer.cancel()
+        self.drop_idle()
+        await asyncio.gather(*self._closing, return_exceptions=True)
+
+    def _reply(
+        self, answer: asyncio.Future[Any], setter: Callable[[Any], None], value: object
+    ) -> None:
+        def resolve() -> None:
+            if not answer.cancelled():
+                setter(value)
+
+        if answer.get_loop() is self._loop:
+            resolve()
+        else:
+            _call_soon(answer.get_loop(), resolve)
 
     async def _run(self, work: Work[T], mode: Mode, answer: asyncio.Future[T]) -> None:
         slots = self._urgent_slot if mode in ("urgent", "urgent call") else self._slots
@@ -131,7 +117,7 @@ class Pool:
                         ) from None
                     await asyncio.sleep(next(pauses))
                 else:
-                    _reply(answer, answer.set_result, result)
+                    self._reply(answer, answer.set_result, result)
                     return
         finally:
             slots.release()
@@ -180,6 +166,14 @@ class Pool:
     def _keep(self, connection: ServerConnection) -> None:
         connection.idle_since = self._loop.time()
         self._idle.append(connection)
+        self._idle_timer = self._idle_timer or self._close_unused_later()
+
+    def _close_unused_later(self) -> asyncio.TimerHandle:
+        def close_unused() -> None:
+            self.drop_idle(IDLE_TIME)
+            self._idle_timer = self._close_unused_later() if self._idle else None
+
+        return self._loop.call_later(IDLE_TIME / 2, close_unused)
 
     async def _salvage(self, connection: ServerConnection) -> None:
         try:
@@ -203,15 +197,42 @@ class Pool:
             task.add_done_callback(self._closing.discard)
 
 
+class PoolThread:
+    """A pool on a thread of its own.
+
+    A transaction holds its queue's lock over several round trips. On the application's event loop,
+    a handler that blocked in the middle of one would stall every other worker of the queue.
+    """
+
+    def __init__(self, backend: Server) -> None:
+        self.thread = LoopThread("asyncqueue-sql", asyncio.SelectorEventLoop)
+        self._pool = Pool(backend, self.thread.loop)
+        self._stopped = asyncio.Event()
+        self.thread.start(self._main)
+
+    def start(self, work: Work[T], mode: Mode, answer: asyncio.Future[T]) -> None:
+        _call_soon(self.thread.loop, partial(self._pool.start, work, mode, answer))
+
+    def drop_idle(self) -> None:
+        _call_soon(self.thread.loop, self._pool.drop_idle)
+
+    def stop(self) -> None:
+        _call_soon(self.thread.loop, self._stopped.set)
+
+    def _main(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self.thread.loop) as runner:
+            runner.run(self._serve())
+
+    async def _serve(self) -> None:
+        await self._stopped.wait()
+        await self._pool.close()
+
+
 def _was_stale(connection: ServerConnection, mode: Mode, error: BaseException) -> bool:
     """Whether a connection broke on its first round trip, and that is safe to send again."""
     if connection.answered or isinstance(error, TimeoutError | AsyncQueueError):
         return False
     return mode != "autocommit" or connection.called
-
-
-def _reply(answer: asyncio.Future[Any], setter: Callable[[Any], None], value: object) -> None:
-    _call_soon(answer.get_loop(), lambda: None if answer.cancelled() else setter(value))
 
 
 def _call_soon(loop: asyncio.AbstractEventLoop, callback: Callable[[], object]) -> None:

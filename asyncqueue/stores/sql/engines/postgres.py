@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import ssl
+from collections.abc import Sequence
 from typing import Any
 
 import asyncpg
@@ -25,7 +26,7 @@ from asyncqueue.stores.sql.dialects.base import (
     rows_changed,
 )
 from asyncqueue.stores.sql.dialects.postgres import Postgres, identifier
-from asyncqueue.stores.sql.engines.base import Engine, MissingSchema
+from asyncqueue.stores.sql.engines.base import Engine, MissingSchema, Mode
 from asyncqueue.stores.sql.engines.connection import (
     PATIENCE,
     Conflict,
@@ -47,6 +48,7 @@ from asyncqueue.stores.sql.schema.version import refuse_newer
 from asyncqueue.values.backoff import backoff
 from asyncqueue.values.model import Finding
 
+_WITHOUT_LOCKS: Sequence[Mode] = ("read", "autocommit", "urgent call")
 _DURABLE_LEVELS = ("on", "local", "remote_write", "remote_apply")
 _COMMIT_LEVEL = (
     f"SELECT FROM generate_series(1, array_position(ARRAY{list(_DURABLE_LEVELS[1:])}, "
@@ -72,7 +74,7 @@ class PostgresBackend(ServerBackend):
         return _PostgresStore(self, PostgresRoutines if self.url.uses_procedures else None)
 
     def engine(self) -> Engine:
-        return _PostgresEngine(self)
+        return _PostgresEngine(self, _WITHOUT_LOCKS if self.url.uses_procedures else ())
 
     def migration_sql(self, since: int = 0) -> str:
         script = super().migration_sql(since)

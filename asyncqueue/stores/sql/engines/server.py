@@ -6,13 +6,14 @@ import asyncio
 import time
 import weakref
 from abc import abstractmethod
+from collections.abc import Collection
 
 from asyncqueue.errors import AsyncQueueError, ConfigurationError, StoreError, StoreUnavailable
 from asyncqueue.stores.contract.store import StoreOptions
 from asyncqueue.stores.sql.dialects.base import Connection, Dialect, T, Work
 from asyncqueue.stores.sql.engines.base import Engine, Mode
 from asyncqueue.stores.sql.engines.connection import Conflict, ServerConnection
-from asyncqueue.stores.sql.engines.pool import Pool
+from asyncqueue.stores.sql.engines.pool import Pool, PoolThread
 from asyncqueue.stores.sql.engines.urls import Url
 from asyncqueue.stores.sql.notifications.polling import Read, poll
 from asyncqueue.stores.sql.notifications.subscribers import Subscribers
@@ -92,28 +93,41 @@ class ServerBackend(SqlBackend):
 
 
 class ServerEngine(Engine):
-    def __init__(self, backend: ServerBackend) -> None:
+    def __init__(self, backend: ServerBackend, on_own_loop: Collection[Mode] = ()) -> None:
+        """Work in the modes `on_own_loop` holds no lock between round trips, and runs on the
+        store's event loop. That spares each verb two switches of thread."""
         self._backend = backend
+        self._on_own_loop = on_own_loop
         self._pool: Pool | None = None
+        self._thread: PoolThread | None = None
 
     async def run(self, work: Work[T], mode: Mode) -> T:
-        if self._pool is None:
-            self._pool = Pool(self._backend)
+        loop = asyncio.get_running_loop()
+        answer: asyncio.Future[T] = loop.create_future()
+        if mode in self._on_own_loop:
+            self._pool = self._pool or Pool(self._backend, loop)
+            self._pool.start(work, mode, answer)
+            return await answer
+        if self._thread is None:
+            self._thread = PoolThread(self._backend)
             # A store that is dropped without being closed must not leave its thread behind.
-            weakref.finalize(self, self._pool.stop).atexit = False
-        return await self._pool.submit(work, mode)
+            weakref.finalize(self, self._thread.stop).atexit = False
+        self._thread.start(work, mode, answer)
+        return await answer
 
     async def notify(self, listeners: Subscribers, read: Read) -> None:
         await poll(listeners, read, self._backend.place, *POLL)
 
     def distrust_idle_connections(self) -> None:
-        if self._pool is not None:
-            self._pool.soon(self._pool.drop_idle)
+        for pool in filter(None, [self._pool, self._thread]):
+            pool.drop_idle()
 
     async def close(self) -> None:
-        pool, self._pool = self._pool, None
+        pool, thread, self._pool, self._thread = self._pool, self._thread, None, None
+        if thread is not None:
+            thread.stop()
         if pool is not None:
-            pool.stop()
-            deadline = time.monotonic() + 2  # a name look-up can't be interrupted
-            while pool.thread.is_alive() and time.monotonic() < deadline:
-                await asyncio.sleep(0.001)
+            await pool.close()
+        deadline = time.monotonic() + 2  # a name look-up can't be interrupted
+        while thread and thread.thread.is_alive() and time.monotonic() < deadline:
+            await asyncio.sleep(0.001)
