@@ -43,7 +43,7 @@ _OLDEST_TRANSACTION = """
 SELECT pid, usename::text, application_name, state,
     date_part('epoch', clock_timestamp() - xact_start)::int8
 FROM pg_stat_activity
-WHERE datname = current_database() AND pid <> pg_backend_pid()
+WHERE datname = current_database() AND pid <> pg_backend_pid() AND usesysid IS NOT NULL
     AND COALESCE(backend_xid, backend_xmin) IS NOT NULL
     AND pid NOT IN (SELECT pid FROM pg_stat_progress_vacuum)
     AND COALESCE(
