@@ -39,7 +39,8 @@ BEGIN
         COALESCE(override_limits, declared_limits),
         IF(paused OR batch_items OR outbox OR revoked_locks, {NEVER},
             GREATEST(paused_until, held_until, groups_held_until))
-    INTO q_tick, q_next_due, q_next_expiry, q_next_reopening, q_waiting, q_active, q_stats, q_limits,
+    INTO q_tick, q_next_due, q_next_expiry, q_next_reopening, q_waiting, q_active, q_stats,
+        q_limits,
         q_stopped_until
     FROM {queuestate} WHERE queue_key = in_key FOR UPDATE;
 
@@ -51,7 +52,8 @@ BEGIN
         INTO clock, v_format, v_next_schedule, v_first_new, v_last_exchange, v_live_until
         FROM (SELECT 1) AS one LEFT JOIN {workers} ON queue_key = in_key AND id = in_worker;
         IF v_missing OR v_format > {FORMAT} OR v_last_exchange >= in_number
-            OR (in_ttl IS NOT NULL AND COALESCE(v_live_until, 0) <= clock) OR q_stopped_until > clock
+            OR (in_ttl IS NOT NULL AND COALESCE(v_live_until, 0) <= clock)
+            OR q_stopped_until > clock
             OR LEAST(q_next_due, q_next_expiry, q_next_reopening, v_next_schedule) <= clock
             OR LEAST(in_count, q_waiting) > {MOST_JOBS}
             OR EXISTS (SELECT 1 FROM {staged@unapplied} WHERE queue_key = in_key)
@@ -141,7 +143,8 @@ BEGIN
             LEAVE common;
         END IF;
 
-        -- Claim, a lane's turn at a time. The last pass wants nothing, and finds whether there is more.
+        -- Claim, a lane's turn at a time. The last pass wants nothing, and finds whether there is
+        -- more.
         claim: WHILE q_waiting > 0 AND (v_queue_limit IS NULL OR q_active < v_queue_limit) DO
             SELECT tier, grp, size, head INTO l_tier, l_group, l_size, l_head FROM {lanes@rotation}
             WHERE queue_key = in_key AND blocked_until IS NULL ORDER BY tier, turn LIMIT 1;
@@ -189,7 +192,8 @@ BEGIN
                     END IF;
                     SET q_tick = q_tick + {STRIDE}, l_head = j_pos + 1, l_size = l_size - 1,
                         v_slots = v_slots - 1, v_run = v_run - 1, v_claimed = v_claimed + 1,
-                        v_bytes = v_bytes + COALESCE(j_bytes, 0), v_seqs = CONCAT_WS(',', v_seqs, j_seq),
+                        v_bytes = v_bytes + COALESCE(j_bytes, 0),
+                        v_seqs = CONCAT_WS(',', v_seqs, j_seq),
                         q_waiting = q_waiting - 1, q_active = q_active + 1;
                     UPDATE {jobs@seq} SET state = 'active', state_at = clock, started_at = clock,
                         pos = q_tick, attempts = attempts + 1, locked_by = in_token,
@@ -229,7 +233,8 @@ BEGIN
         END IF;
         SET v_freed = v_more AND v_settled AND COALESCE(v_queue_limit, v_group_limit) IS NOT NULL;
         UPDATE {queuestate} SET tick = q_tick, next_due = q_next_due, next_expiry = q_next_expiry,
-            waiting = q_waiting, active = q_active, completed = completed + v_settled, stats = q_stats,
+            waiting = q_waiting, active = q_active, completed = completed + v_settled,
+            stats = q_stats,
             added = added + (v_admitted OR v_freed)
         WHERE queue_key = in_key;
         SET v_done = TRUE;
@@ -237,7 +242,8 @@ BEGIN
 
     IF v_done THEN
         COMMIT;
-        SELECT clock, v_more, q_waiting > 0, NULLIF(LEAST(v_next_schedule, q_next_due, q_next_expiry,
+        SELECT clock, v_more, q_waiting > 0,
+            NULLIF(LEAST(v_next_schedule, q_next_due, q_next_expiry,
             IF(q_waiting > 0, q_next_reopening, {NEVER})), {NEVER}) - clock,
             v_prunable, v_peers, v_freed, v_changed;
         IF v_claimed THEN

@@ -15,7 +15,8 @@ BEGIN
             v_id = CONVERT(SUBSTRING(in_ids, v_at, v_end - v_at) USING utf8mb4), v_at = v_end + 1;
         -- An update by id would wait for a transaction that has met that id as a duplicate.
         SELECT MAX(seq) INTO v_seq FROM {jobs@id} WHERE id = v_id AND queue_key = in_key
-            AND COALESCE(watched, 0) < in_level AND state NOT IN ('completed', 'failed', 'cancelled');
+            AND COALESCE(watched, 0) < in_level
+            AND state NOT IN ('completed', 'failed', 'cancelled');
         UPDATE {jobs@seq} SET watched = in_level WHERE seq = v_seq;
     END WHILE;
     COMMIT;

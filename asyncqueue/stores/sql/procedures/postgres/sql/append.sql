@@ -16,7 +16,8 @@ BEGIN
         PERFORM @set_nowait(true), @check_format((SELECT MAX(version) FROM {format}));
         -- Entries that an attempt has staged must go in first.
         IF NOT EXISTS (
-            SELECT FROM {jobs} WHERE id = ANY(@texts_in(request -> 'holders')) AND queue_key = in_key
+            SELECT FROM {jobs}
+            WHERE id = ANY(@texts_in(request -> 'holders')) AND queue_key = in_key
                 AND tx_lock IS NOT NULL
         ) THEN
             written := @write_journals(in_key, writes, blobs, false, false);

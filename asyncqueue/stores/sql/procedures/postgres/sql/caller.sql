@@ -10,8 +10,8 @@ BEGIN
     ), notices);
 END $$;
 
--- Takes away the owners of the `shared` jobs, and gives those of `ids` that exist their `callbacks`.
--- Answers which of all these jobs exist.
+-- Takes away the owners of the `shared` jobs, and gives those of `ids` that exist their
+-- `callbacks`. Answers which of all these jobs exist.
 CREATE PROCEDURE @share_jobs({VERB}) LANGUAGE plpgsql AS $$
 DECLARE
     shared text[] := @texts_in(request -> 'shared');
@@ -24,7 +24,8 @@ BEGIN
     q := @lock_queue(in_key, in_name, in_floor, true);
     existing := ARRAY(SELECT id FROM {jobs} WHERE id = ANY(shared || ids) AND queue_key = in_key);
     SELECT array_agg(id) AS ids, array_agg(callback) AS callbacks INTO given
-    FROM unnest(ids, @texts_in(request -> 'callbacks')) AS pair (id, callback) WHERE id = ANY(existing);
+    FROM unnest(ids, @texts_in(request -> 'callbacks')) AS pair (id, callback)
+    WHERE id = ANY(existing);
     answer := to_jsonb(existing);
     CALL @commit(level, @share(q, shared, given.ids, given.callbacks), notices);
 END $$;

@@ -1,5 +1,5 @@
--- Does the `action` to those of `ids` that it fits, and answers how many those were. The request has
--- the arguments of `Store.change`.
+-- Does the `action` to those of `ids` that it fits, and answers how many those were. The request
+-- has the arguments of `Store.change`.
 CREATE PROCEDURE @change({VERB}) LANGUAGE plpgsql AS $$
 DECLARE
     ids text[] := @without_repeats(@texts_in(request -> 'ids'));
@@ -43,7 +43,8 @@ BEGIN
             j.still_running := true;
             concluded := @conclude(q, j);
             q := concluded.q;
-            undecided := array_append(undecided, CASE WHEN concluded.verdict = 'open' THEN j.id END);
+            undecided :=
+                array_append(undecided, CASE WHEN concluded.verdict = 'open' THEN j.id END);
         END LOOP;
         q := @follow_through(q);
         jobs := @find_jobs(q.queue_key, ids);
@@ -51,7 +52,8 @@ BEGIN
     ids := '{}';
     FOREACH j IN ARRAY jobs LOOP
         CONTINUE WHEN j.seq IS NULL OR j.state = 'new' OR j.state <> request ->> 'only'
-            OR COALESCE(j.owner, '') <> request ->> 'owner' OR j.since > (request ->> 'before')::int8
+            OR COALESCE(j.owner, '') <> request ->> 'owner'
+            OR j.since > (request ->> 'before')::int8
             OR NOT CASE action
                 WHEN 'cancel' THEN j.state NOT IN ({FINISHED})
                 WHEN 'skip' THEN j.state = 'failed' AND j.turn IS NOT NULL
@@ -84,7 +86,8 @@ BEGIN
     ELSIF request ? 'journal' THEN
         q := (@write_and_wake(q, (
             SELECT COALESCE(jsonb_agg(write), '[]')
-            FROM jsonb_array_elements(request -> 'journal') AS write WHERE write ->> 'job' = ANY(ids)
+            FROM jsonb_array_elements(request -> 'journal') AS write
+            WHERE write ->> 'job' = ANY(ids)
         ), blobs)).q;
     END IF;
     IF action = 'skip' THEN
@@ -126,7 +129,8 @@ BEGIN
     FOREACH j IN ARRAY jobs LOOP
         q := @set_blocked(q, j, NULL);
     END LOOP;
-    UPDATE {jobs} SET keep_until = q.now + NULLIF(keep_later, {NEVER}), keep_later = NULL, turn = NULL
+    UPDATE {jobs} SET keep_until = q.now + NULLIF(keep_later, {NEVER}), keep_later = NULL,
+        turn = NULL
     WHERE id = ANY(ids) AND queue_key = q.queue_key;
     RETURN @leave_sequences(q, jobs);
 END $$;

@@ -19,7 +19,8 @@ DECLARE
 BEGIN
     CALL @begin();
     done := @exchange_locked(
-        @lock_queue(in_key, in_name, in_floor, true), request, blobs, ids, tokens, results, keeps, waits
+        @lock_queue(in_key, in_name, in_floor, true), request, blobs,
+        ids, tokens, results, keeps, waits
     );
     q := done.q;
     answer := done.answer;
@@ -99,7 +100,8 @@ BEGIN
         FROM {schedules} WHERE queue_key = q.queue_key AND due_at > q.now;
     END IF;
 
-    resumes_at := CASE WHEN q.paused <> 0 THEN {NEVER} ELSE GREATEST(q.paused_until, q.held_until) END;
+    resumes_at := CASE WHEN q.paused <> 0 THEN {NEVER}
+        ELSE GREATEST(q.paused_until, q.held_until) END;
     IF q.waiting > 0 AND resumes_at <= q.now THEN
         IF request ? 'fills' AND NOT is_repeat THEN
             q := @fill_batches(q, request -> 'fills');
@@ -122,7 +124,7 @@ BEGIN
 
     deadline := LEAST(
         deadline, seen.next_schedule, q.next_due, CASE WHEN resumes_at > q.now THEN resumes_at END,
-        -- A lock doesn't expire while another transaction has its row, so returning at once is vain.
+        -- A lock doesn't expire while another transaction has its row, so don't return at once.
         CASE WHEN q.next_expiry <= q.now AND NOT more_expired THEN q.now + {LOCKED_ROW_RETRY}
             ELSE q.next_expiry END
     );
@@ -136,7 +138,8 @@ BEGIN
         'outbox', q.outbox <> 0
     );
     IF ttl IS NOT NULL THEN
-        joined := COALESCE(seen.live_until, 0) <= q.now OR seen.joined_in IS NOT DISTINCT FROM number;
+        joined := COALESCE(seen.live_until, 0) <= q.now
+            OR seen.joined_in IS NOT DISTINCT FROM number;
         answer := answer || jsonb_build_object(
             'joined', joined, 'prunable', @needs_pruning(q), 'peers', (NOT leaving)::int + (
                 SELECT count(*) FROM {workers}

@@ -47,7 +47,8 @@ BEGIN
             UPDATE {revoked}
             SET locked_until = GREATEST(until, CASE WHEN q.queue_key IS NULL THEN locked_until END)
             WHERE ctid = (
-                SELECT ctid FROM {revoked} WHERE ctid = leases.revoked_tids[n] FOR UPDATE SKIP LOCKED
+                SELECT ctid FROM {revoked}
+                WHERE ctid = leases.revoked_tids[n] FOR UPDATE SKIP LOCKED
             );
         END IF;
         answer := answer || to_jsonb(CASE WHEN leases.seqs[n] = ANY(renewed) THEN 'held'

@@ -28,7 +28,8 @@ BEGIN
     COMMIT;
 END $$;
 
--- Several batches of each kind, because callers come back at once only while there are jobs to prune.
+-- Several batches of each kind, because callers come back at once only while there are jobs to
+-- prune.
 CREATE FUNCTION @prune_bookkeeping(q @queue) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     lapsed tid[];

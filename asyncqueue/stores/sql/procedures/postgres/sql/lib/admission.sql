@@ -25,7 +25,8 @@ BEGIN
     IF q.group_rate_count IS NOT NULL THEN
         -- Block the lanes whose groups have no room now, so that no claim has to.
         FOR lane IN
-            SELECT DISTINCT tier, grp FROM {jobs} WHERE id = ANY(inbox.ids) AND queue_key = q.queue_key
+            SELECT DISTINCT tier, grp FROM {jobs}
+            WHERE id = ANY(inbox.ids) AND queue_key = q.queue_key
         LOOP
             room := @group_room(q, lane.grp);
             -- Only a claim waits for a slot: one may be freed later in this transaction.
@@ -68,7 +69,8 @@ BEGIN
     IF cardinality(ids) > 0 THEN
         q := @repair_sequences(q, ids);
         used_keys := ARRAY(
-            SELECT id FROM {sequences} WHERE id = ANY(ids) AND queue_key = q.queue_key AND name IS NULL
+            SELECT id FROM {sequences}
+            WHERE id = ANY(ids) AND queue_key = q.queue_key AND name IS NULL
         );
     END IF;
     FOREACH j IN ARRAY jobs LOOP

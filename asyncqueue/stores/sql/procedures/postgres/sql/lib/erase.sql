@@ -5,7 +5,9 @@ CREATE FUNCTION @erase(q @queue, seqs int8[]) RETURNS @queue LANGUAGE plpgsql AS
 DECLARE
     gone record;
 BEGIN
-    WITH deleted AS (DELETE FROM {jobs} WHERE seq = ANY(seqs) RETURNING seq, id, watched, last_order)
+    WITH deleted AS (
+        DELETE FROM {jobs} WHERE seq = ANY(seqs) RETURNING seq, id, watched, last_order
+    )
     SELECT array_agg(id) FILTER (WHERE watched IS NOT NULL) AS watched,
         array_agg(seq) FILTER (WHERE last_order IS NOT NULL) AS journals
     INTO gone FROM deleted;
@@ -76,7 +78,8 @@ BEGIN
         IF dead.is_removed THEN
             DELETE FROM {topics} WHERE job_seq = dead.job_seq AND topic = dead.topic;
         ELSE
-            UPDATE {topics} SET reclaim_in = NULL WHERE job_seq = dead.job_seq AND topic = dead.topic;
+            UPDATE {topics} SET reclaim_in = NULL
+            WHERE job_seq = dead.job_seq AND topic = dead.topic;
         END IF;
     END LOOP;
     RETURN FOUND;

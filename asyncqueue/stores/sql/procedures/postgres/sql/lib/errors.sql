@@ -26,6 +26,7 @@ CREATE FUNCTION @last_failure(errors bytea) RETURNS bytea LANGUAGE plpgsql IMMUT
 DECLARE
     lines text[] := @error_lines(errors);
     line text := lines[cardinality(lines)];
+    attempt_and_time text := substring(line FROM '^\[[0-9]+,[0-9]+,');
 BEGIN
-    RETURN decode('[' || substr(line, length(substring(line FROM '^\[[0-9]+,[0-9]+,')) + 1), 'escape');
+    RETURN decode('[' || substr(line, length(attempt_and_time) + 1), 'escape');
 END $$;

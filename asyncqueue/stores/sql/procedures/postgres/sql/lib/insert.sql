@@ -8,14 +8,16 @@ DECLARE
     inserted int8;
 BEGIN
     INSERT INTO {jobs} (
-        queue_key, queue, state, attempts, enqueued_at, ready_at, id, task, tier, grp, meta, payload,
+        queue_key, queue, state, attempts, enqueued_at, ready_at, id, task, tier, grp, meta,
+        payload,
         arrival, start_by, key_name, debounce, max_wait, throttle, sequence_name, owner, callbacks
     )
     SELECT in_key, in_name, 'new', 0, clock, GREATEST(clock + COALESCE(delay, 0), at),
         id, task, COALESCE(tier, 0), COALESCE(grp, ''), blobs[blob], blobs[blob + 1],
         CASE WHEN num_nonnulls(key, sequence, callback, expires_in, expires_at) > 0
             THEN {WITH_FEATURES} END,
-        COALESCE(clock + expires_in, expires_at), key, debounce, max_wait, throttle, sequence, owner,
+        COALESCE(clock + expires_in, expires_at), key, debounce, max_wait, throttle, sequence,
+        owner,
         convert_to('[' || to_json(callback) || ']', 'UTF8')
     FROM jsonb_to_recordset(jobs) AS j (
         id text, task text, blob int, tier int8, grp text, delay int8, at int8, expires_in int8,
@@ -45,7 +47,8 @@ BEGIN
                 AND (task <> j.task OR COALESCE(first_meta, meta, '') <> blobs[j.blob])
         )
         FROM (
-            SELECT DISTINCT ON (id) * FROM jsonb_to_recordset(jobs) AS j (id text, task text, blob int)
+            SELECT DISTINCT ON (id) * FROM jsonb_to_recordset(jobs)
+                AS j (id text, task text, blob int)
             ORDER BY id, blob
         ) AS j
     ));
@@ -64,8 +67,8 @@ BEGIN
         END;
     END IF;
     q.wake := q.wake OR inserted > 0;
-    -- Admitting a keyed job tells whether it is merged. Admitting a job of a sequence puts it before
-    -- those of callers' transactions that are still open.
+    -- Admitting a keyed job tells whether it is merged. Admitting a job of a sequence puts it
+    -- before those of callers' transactions that are still open.
     LOOP
         q := @admit_batch(q);
         EXIT WHEN NOT (is_ordered AND q.inbox_pending);
@@ -77,7 +80,8 @@ BEGIN
             ) IS NULL THEN to_jsonb(@merged_into(q, j ->> 'id')) END,
             answer
         )) INTO answers
-        FROM ROWS FROM (jsonb_array_elements(jobs), jsonb_array_elements(answers)) AS pair (j, answer);
+        FROM ROWS FROM (jsonb_array_elements(jobs), jsonb_array_elements(answers))
+            AS pair (j, answer);
     END IF;
 END $$;
 
@@ -92,7 +96,8 @@ BEGIN
         array_agg(j.id) FILTER (WHERE stored.task = j.task AND j.callback IS NOT NULL) AS ids,
         array_agg(j.callback) FILTER (WHERE stored.task = j.task AND j.callback IS NOT NULL)
             AS callbacks,
-        array_agg(j.id) FILTER (WHERE stored.task = j.task AND stored.owner <> COALESCE(j.owner, ''))
+        array_agg(j.id) FILTER (WHERE stored.task = j.task
+            AND stored.owner <> COALESCE(j.owner, ''))
             AS shared
     INTO met
     FROM jsonb_to_recordset(jobs) AS j (id text, task text, blob int, owner text, callback text)

@@ -52,7 +52,9 @@ BEGIN
 
     FOR w IN
         SELECT given.*, owner.place AS job_place,
-            (SELECT ROW(job_seq, topic, base, trimmed, last_number, added_at, reclaim_in, false)::@topic
+            (SELECT ROW(
+                    job_seq, topic, base, trimmed, last_number, added_at, reclaim_in, false
+                )::@topic
                 FROM {topics} WHERE job_seq = owner.seq AND topic = given.topic) AS stored,
             (SELECT last_number > base FROM {topics}
                 WHERE job_seq = owner.seq AND topic = given.unless) AS is_barred,
@@ -78,7 +80,8 @@ BEGIN
         IF place IS NULL THEN
             topic_names := array_append(topic_names, j.seq || ' ' || w.topic);
             place := cardinality(topic_names);
-            topics[place] := COALESCE(w.stored, ROW(j.seq, w.topic, 0, 0, 0, 0, NULL, false)::@topic);
+            topics[place] :=
+                COALESCE(w.stored, ROW(j.seq, w.topic, 0, 0, 0, 0, NULL, false)::@topic);
         END IF;
         t := topics[place];
 

@@ -37,7 +37,8 @@ BEGIN
         j := jobs[n];
         j.state := 'waiting';
         j.pos := COALESCE(
-            (SELECT head FROM {lanes} WHERE grp = j.grp AND queue_key = q.queue_key AND tier = j.tier),
+            (SELECT head FROM {lanes}
+                WHERE grp = j.grp AND queue_key = q.queue_key AND tier = j.tier),
             q.tick
         ) - n * {STRIDE};
         jobs[n] := j;

@@ -35,7 +35,8 @@ DECLARE
     owed record;
 BEGIN
     SELECT array_agg(id) AS ids, array_agg(callback) AS callbacks INTO owed
-    FROM unnest(jobs), jsonb_array_elements_text(convert_from(callbacks, 'UTF8')::jsonb) AS callback;
+    FROM unnest(jobs),
+        jsonb_array_elements_text(convert_from(callbacks, 'UTF8')::jsonb) AS callback;
     RETURN CASE WHEN owed.ids IS NULL THEN q ELSE @post_endings(q, owed.ids, owed.callbacks) END;
 END $$;
 
@@ -53,7 +54,8 @@ BEGIN
         COALESCE(CASE WHEN stored.state = 'completed' THEN stored.result END, '')
     FROM unnest(ids, owed) WITH ORDINALITY AS pair (id, callback, place)
     LEFT JOIN LATERAL (
-        SELECT state, errors, result FROM {jobs} WHERE id = pair.id AND queue_key = q.queue_key LIMIT 1
+        SELECT state, errors, result FROM {jobs}
+        WHERE id = pair.id AND queue_key = q.queue_key LIMIT 1
     ) AS stored ON true;
     q.tick := q.tick + cardinality(ids) * {STRIDE};
     q.has_callbacks := 1;

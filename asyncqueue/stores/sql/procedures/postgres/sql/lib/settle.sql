@@ -133,7 +133,8 @@ BEGIN
     END IF;
     IF outcome ? 'refund' THEN
         j.attempts := GREATEST(0, j.attempts - 1);
-    ELSIF j.key_name IS NOT NULL AND verdict IN ('retry', 'requeue') AND NOT outcome ? 'resumes' THEN
+    ELSIF j.key_name IS NOT NULL AND verdict IN ('retry', 'requeue')
+        AND NOT outcome ? 'resumes' THEN
         -- The key's pending job takes the place of this retry, now or whenever it comes.
         j.keep_later := COALESCE(j.keep, {NEVER});
         SELECT job INTO successor FROM {turns}

@@ -26,7 +26,8 @@ BEGIN
         q := written.q;
         DELETE FROM {staged} WHERE seq = ANY(batch.seqs);
         FOR n IN 1 .. cardinality(batch.seqs) LOOP
-            IF written.answers[n] IN ('missing', 'full') AND batch.writes -> n - 1 ->> 'token' IS NULL THEN
+            IF written.answers[n] IN ('missing', 'full')
+                AND batch.writes -> n - 1 ->> 'token' IS NULL THEN
                 q := @keep_undelivered(
                     q, batch.writes -> n - 1 ->> 'job', batch.blobs[n], written.answers[n]
                 );

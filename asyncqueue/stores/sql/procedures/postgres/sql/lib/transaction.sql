@@ -20,7 +20,9 @@ END $$;
 
 -- Sets whether a locked row is an error at once. The client waits for such a row between tries.
 CREATE FUNCTION @set_nowait(nowait bool) RETURNS text LANGUAGE sql AS $$
-    SELECT set_config('lock_timeout', CASE WHEN nowait THEN '{NOWAIT_MS}' ELSE '{WAIT_MS}' END, true)
+    SELECT set_config(
+        'lock_timeout', CASE WHEN nowait THEN '{NOWAIT_MS}' ELSE '{WAIT_MS}' END, true
+    )
 $$;
 
 CREATE FUNCTION @check_format(stored int8) RETURNS void LANGUAGE plpgsql AS $$
@@ -50,6 +52,7 @@ END $$;
 CREATE PROCEDURE @commit(level text, q @queue, INOUT notices jsonb) LANGUAGE plpgsql AS $$
 BEGIN
     IF q.queue_key IS NULL THEN
+        COMMIT;
         RETURN;
     END IF;
     q := @save_queue(q);

@@ -43,14 +43,15 @@ BEGIN
     IF problem IS NOT NULL THEN
         RAISE invalid_parameter_value USING MESSAGE = 'cannot enqueue the job: ' || problem;
     ELSIF (SELECT MAX(version) FROM {format}) > {FORMAT} THEN
-        RAISE 'the asyncqueue tables have a newer format than this function; run: asyncqueue migrate';
+        RAISE 'the asyncqueue tables are newer than this function; run: asyncqueue migrate';
     END IF;
 
     in_key := COALESCE(
         (SELECT queue_key FROM {queuestate} WHERE name = in_name LIMIT 1), {queuekey}(in_name)
     );
     INSERT INTO {jobs} (
-        queue_key, queue, state, attempts, enqueued_at, ready_at, id, task, tier, grp, meta, payload,
+        queue_key, queue, state, attempts, enqueued_at, ready_at, id, task, tier, grp, meta,
+        payload,
         arrival, key_name, sequence_name
     )
     VALUES (

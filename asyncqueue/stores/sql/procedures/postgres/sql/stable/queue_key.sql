@@ -40,7 +40,8 @@ BEGIN
     FOR start IN 0 .. GREATEST(size - 1, 0) BY 128 LOOP
         words := array_fill(0, ARRAY[16]);
         FOR n IN 0 .. 127 LOOP
-            words[n / 8 + 1] := words[n / 8 + 1] | (get_byte(message, start + n)::int8 << n % 8 * 8);
+            words[n / 8 + 1] := words[n / 8 + 1]
+                | (get_byte(message, start + n)::int8 << n % 8 * 8);
         END LOOP;
         state := hash || iv;
         state[13] := state[13] # LEAST(start + 128, size);
@@ -60,8 +61,8 @@ BEGIN
                     -- In halves, because a sum that wraps around is an error.
                     carry := (state[sum_at] & low) + (state[other_at] & low) + (word & low);
                     state[sum_at] := (carry & low) | (
-                        ((state[sum_at] >> 32) + (state[other_at] >> 32) + (word >> 32) + (carry >> 32))
-                        << 32
+                        ((state[sum_at] >> 32) + (state[other_at] >> 32) + (word >> 32)
+                            + (carry >> 32)) << 32
                     );
                     word := state[mixed_at] # state[sum_at];
                     state[mixed_at] := (word::bit(64) >> rotations[step])::int8

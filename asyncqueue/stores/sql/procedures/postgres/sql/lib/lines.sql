@@ -1,4 +1,4 @@
--- Whose turn it is in each sequence. A key is a sequence too; see keys.sql.
+-- Whose turn it is in each sequence. A key is a sequence too; see merge.sql.
 
 -- Places jobs that aren't running. Each joins its sequence if it hasn't yet, and then waits for
 -- whatever is left of its turn, a revoked lock and its `ready_at`.
@@ -94,7 +94,8 @@ BEGIN
         LEFT JOIN LATERAL (
             SELECT ctid AS tid, turn, job FROM {turns}
             WHERE stored.had_turn AND stored.behind > 0
-                AND sequence_id = gone.sequence_id AND queue_key = q.queue_key AND turn > stored.turn
+                AND sequence_id = gone.sequence_id AND queue_key = q.queue_key
+                AND turn > stored.turn
             ORDER BY turn LIMIT 1
         ) AS next ON true
     ), served AS (

@@ -107,7 +107,8 @@ END $$;
 CREATE FUNCTION @look_ahead(q @queue, tiers int8[]) RETURNS @queue LANGUAGE plpgsql AS $$
 DECLARE
     usual int8 := (
-        SELECT tier FROM unnest(tiers) AS tier GROUP BY tier ORDER BY count(*) <= {FEW}, tier LIMIT 1
+        SELECT tier FROM unnest(tiers) AS tier GROUP BY tier
+        ORDER BY count(*) <= {FEW}, tier LIMIT 1
     );
     -- The tier that was searched for, and the due time and position that the search has reached.
     reached int8[] := translate(encode(q.lookahead, 'escape'), '[]', '{}');

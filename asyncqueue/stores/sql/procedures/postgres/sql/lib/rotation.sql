@@ -99,7 +99,8 @@ END $$;
 CREATE FUNCTION @passes_over(q @queue, since int8) RETURNS bool LANGUAGE plpgsql AS $$
 BEGIN
     RETURN COALESCE(since, q.now) + {PASS_OVER_TIME} > q.now AND EXISTS (
-        SELECT FROM {workers} WHERE queue_key = q.queue_key AND live_until > q.now AND id <> q.worker
+        SELECT FROM {workers}
+        WHERE queue_key = q.queue_key AND live_until > q.now AND id <> q.worker
     );
 END $$;
 
@@ -120,7 +121,8 @@ BEGIN
         END IF;
     END LOOP;
     IF emptied IS NOT NULL THEN
-        DELETE FROM {lanes} WHERE grp = ANY(emptied) AND queue_key = q.queue_key AND tier = lane.tier;
+        DELETE FROM {lanes}
+        WHERE grp = ANY(emptied) AND queue_key = q.queue_key AND tier = lane.tier;
     END IF;
     IF COALESCE(cardinality(emptied), 0) < cardinality(ring) THEN
         -- A lane with no other to take turns with keeps its turn, and so its index entry.

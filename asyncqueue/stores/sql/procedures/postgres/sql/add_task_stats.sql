@@ -5,7 +5,9 @@ DECLARE
 BEGIN
     CALL @begin();
     -- Workers write their rows in the same order, so they can't deadlock.
-    INSERT INTO {stats} AS stored (queue_key, at_minute, task, completed, failed, retried, ran, longest)
+    INSERT INTO {stats} AS stored (
+        queue_key, at_minute, task, completed, failed, retried, ran, longest
+    )
     SELECT in_key, minute, task, sum(completed), sum(failed), sum(retried), sum(ran), MAX(longest)
     FROM jsonb_to_recordset(request -> 'minutes') AS given (
         task text, minute int8, completed int8, failed int8, retried int8, ran int8, longest int8

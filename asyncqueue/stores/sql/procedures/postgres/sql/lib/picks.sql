@@ -19,7 +19,8 @@ BEGIN
             pos = q.tick + array_position(tids, ctid) * {STRIDE}, attempts = attempts + 1,
             locked_by = q.token, locked_until = q.now + q.lease,
             in_batch = CASE WHEN as_batch_items THEN 1 END,
-            key_started_at = CASE WHEN key_name IS NOT NULL THEN COALESCE(key_started_at, q.now) END,
+            key_started_at =
+                CASE WHEN key_name IS NOT NULL THEN COALESCE(key_started_at, q.now) END,
             start_by = NULL, keep_later = NULL, requeued_by = NULL, passed_at = NULL
         WHERE ctid = ANY(tids) RETURNING seq, id, pos, watched
     )

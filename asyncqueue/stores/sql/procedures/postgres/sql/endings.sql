@@ -1,14 +1,3 @@
--- Gives each of `ids` its item of `callbacks`.
-CREATE PROCEDURE @add_callbacks({VERB}) LANGUAGE plpgsql AS $$
-DECLARE
-    q @queue;
-BEGIN
-    CALL @begin();
-    q := @lock_queue(in_key, in_name, in_floor, true);
-    q := @give_callbacks(q, @texts_in(request -> 'ids'), @texts_in(request -> 'callbacks'));
-    CALL @commit(level, q, notices);
-END $$;
-
 -- Answers the columns of the oldest endings.
 CREATE PROCEDURE @endings(
     {VERB}, INOUT out_ids text[] DEFAULT NULL, INOUT out_callbacks bytea[] DEFAULT NULL,
@@ -21,8 +10,9 @@ BEGIN
         array_agg(error)
     INTO out_ids, out_callbacks, out_jobs, out_states, out_results, out_errors
     FROM (
-        SELECT *, sum(octet_length(result) + octet_length(callback) + COALESCE(octet_length(error), 0))
-            OVER (ORDER BY id ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING) AS bytes_before
+        SELECT *, sum(octet_length(result) + octet_length(callback)
+            + COALESCE(octet_length(error), 0)
+        ) OVER (ORDER BY id ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING) AS bytes_before
         FROM {outbox} WHERE queue_key = in_key ORDER BY id LIMIT {BATCH}
     ) AS oldest
     WHERE COALESCE(bytes_before, 0) < {BATCH_BYTES};

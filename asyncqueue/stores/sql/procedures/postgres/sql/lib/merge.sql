@@ -76,7 +76,8 @@ BEGIN
     pending.start_by := CASE WHEN j.start_by + pending.start_by IS NOT NULL
         THEN GREATEST(j.start_by, pending.start_by) END;
     UPDATE {jobs} SET (meta, payload) = (SELECT meta, payload FROM {jobs} WHERE seq = j.seq),
-        first_meta = COALESCE(first_meta, meta, ''), owner = CASE WHEN owner = j.owner THEN owner END,
+        first_meta = COALESCE(first_meta, meta, ''),
+        owner = CASE WHEN owner = j.owner THEN owner END,
         debounce = j.debounce, max_wait = j.max_wait, throttle = j.throttle,
         start_by = pending.start_by, locked_until = pending.start_by
     WHERE seq = pending.seq;
