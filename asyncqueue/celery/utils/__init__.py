@@ -1,0 +1,1 @@
+"""The part of `celery.utils` that programs use."""

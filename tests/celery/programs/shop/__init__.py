@@ -1,0 +1,1 @@
+"""A Celery program. The tests run it as it is, and again with its imports changed."""

@@ -1,0 +1,50 @@
+import os
+
+from celery import signals
+
+from shop.events import record
+
+STATE = {}
+
+
+def listen(name):
+    def hear(sender=None, **details):
+        if sender.name.endswith(".hooked"):
+            id = details.get("task_id") or (details.get("request") or sender.request).id
+            shown = ("args", "kwargs", "state", "result", "exception", "expired", "terminated")
+            record(id, name, {key: details[key] for key in shown if key in details})
+
+    getattr(signals, name).connect(hear, weak=False)
+
+
+for name in ("prerun", "postrun", "success", "retry", "failure", "revoked"):
+    listen(f"task_{name}")
+
+for name in (
+    "celeryd_init",
+    "worker_init",
+    "celeryd_after_setup",
+    "worker_ready",
+    "worker_shutdown",
+):
+    getattr(signals, name).connect(lambda name=name, **_: record("worker", name), weak=False)
+
+
+@signals.worker_process_init.connect
+def open_resources(**_):
+    STATE["opened_in"] = os.getpid()
+
+
+@signals.worker_process_shutdown.connect
+def close_resources(**_):
+    record("worker", "worker_process_shutdown")
+
+
+@signals.before_task_publish.connect(sender="shop.tasks.stamped")
+def stamp(headers, body, routing_key, **_):
+    headers["stamp"] = [headers["task"], list(body[0]), routing_key]
+
+
+@signals.after_task_publish.connect(sender="shop.tasks.stamped")
+def published(headers, **_):
+    record(headers["id"], "published")

@@ -1,0 +1,113 @@
+"""A Celery program on every store, beside native tasks, and where Celery has no answer."""
+
+import asyncio
+
+import pytest
+
+from asyncqueue import Worker
+from asyncqueue.celery import Celery, chord, group
+from asyncqueue.celery.exceptions import ChordError, TaskRevokedError
+from tests.support import eventually
+
+
+class Declined(Exception):
+    pass
+
+
+@pytest.fixture
+def tasks(celery):
+    return declare(celery)
+
+
+def declare(celery):
+    class Tasks:
+        add = celery.task(name="add")(lambda x, y: x + y)
+        total = celery.task(name="total")(sum)
+
+        @staticmethod
+        @celery.task
+        def fail(*args):
+            raise Declined(*args)
+
+        @staticmethod
+        @celery.task(bind=True)
+        def again(self, secret):
+            if not self.request.retries:
+                raise self.retry(args=[secret * 2], countdown=0)
+            return len(secret)
+
+    return Tasks
+
+
+def get(result, **options):
+    return asyncio.to_thread(result.get, 30, **options)
+
+
+async def test_a_canvas_runs_on_every_store(store_url, prefix, monkeypatch):
+    monkeypatch.setenv("ASYNCQUEUE_PREFIX", prefix)
+    celery = Celery(broker=store_url, worker_pool="threads")
+    t = declare(celery)
+    async with Worker(celery.load_asyncqueue()):
+        result = chord([t.add.s(1, 2) | t.add.s(3), t.again.s("ab")])(t.total.s())
+        failed = (t.fail.s("no") | t.add.s(1))()
+        assert await get(result) == 10
+        assert repr(await get(celery.AsyncResult(failed.id), propagate=False)) == "Declined('no')"
+
+
+async def test_a_native_task_can_be_sent_by_name_and_be_in_a_canvas(celery, tasks):
+    @celery.asyncqueue.task(name="double")
+    async def double(x: int) -> int:
+        return 2 * x
+
+    async with Worker(celery.load_asyncqueue()):
+        assert await get(celery.send_task("double", [4])) == 8
+        steps = celery.signature("double") | tasks.add.s(1)
+        assert await get((tasks.add.s(1, 2) | steps)()) == 7
+        refused = await get((tasks.add.s("a", "b") | steps)(), propagate=False)
+        assert type(refused).__name__ == "InvalidArguments"
+
+
+async def test_a_failure_is_a_failed_job_that_can_be_retried(celery, tasks):
+    async with Worker(celery.load_asyncqueue()):
+        result = tasks.fail.delay("no")
+        await get(result, propagate=False)
+    job = celery.asyncqueue.queue("celery").job(result.id)
+    info = await job.info()
+    assert (info.state, info.attempts, str(info.error)) == ("failed", 1, "Declined: no")
+    assert await job.retry()
+    assert celery.AsyncResult(result.id).state == "PENDING"
+
+
+async def test_an_exception_with_huge_arguments_keeps_its_class(celery, tasks):
+    async with Worker(celery.load_asyncqueue()):
+        with pytest.raises(Declined, match="😀😀"):
+            await get(tasks.fail.delay("😀" * 20_000))
+
+
+async def test_arguments_stay_out_of_logs_and_errors(celery, tasks, capfd, caplog):
+    async with Worker(celery.load_asyncqueue()):
+        result = tasks.again.delay("hunter" + "2")
+        assert await get(result) == 14
+    info = await celery.asyncqueue.queue("celery").job(result.id).info()
+    assert len(info.errors) == 1
+    assert "hunter2" not in f"{capfd.readouterr()}{caplog.text}{info.errors}"
+
+
+async def test_a_failure_in_an_inner_header_fails_the_outer_chord(celery, tasks):
+    inner = chord([tasks.fail.s(), tasks.add.s(1, 1)], tasks.total.s())
+    async with Worker(celery.load_asyncqueue()):
+        result = chord([inner, tasks.add.s(2, 2)])(tasks.total.s())
+        with pytest.raises(ChordError, match="Declined"):
+            await get(celery.AsyncResult(result.id))
+
+
+@pytest.mark.parametrize("by_id", [False, True])
+async def test_a_headers_task_is_revoked_before_it_has_a_job(celery, tasks, by_id):
+    result = (group(tasks.add.s(n, n) for n in range(5)) | tasks.total.s())()
+    header = result.parent
+    (celery.AsyncResult(header[3].id) if by_id else header[3]).revoke()
+    async with Worker(celery.load_asyncqueue()):
+        values = await get(header, propagate=False)
+        await eventually(lambda: result.state == "FAILURE")
+    assert isinstance(values.pop(3), TaskRevokedError)
+    assert values == [0, 2, 4, 8]
