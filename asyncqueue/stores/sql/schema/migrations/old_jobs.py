@@ -15,6 +15,7 @@ from asyncqueue.stores.contract.store import BATCH, UNDELIVERED_TASK
 from asyncqueue.stores.sql.dialects.base import Connection
 from asyncqueue.stores.sql.schema.encoding import blob, pack
 from asyncqueue.stores.sql.schema.migrations import old_outbox
+from asyncqueue.stores.sql.schema.migrations.reshaping import has_table
 from asyncqueue.stores.sql.schema.rows import BY_SEQ, Arrival, JobRow
 from asyncqueue.stores.sql.schema.tables import NEVER, SEQUENCES, TOPICS
 from asyncqueue.stores.sql.verbs.locked_queue import LockedQueue
@@ -125,7 +126,7 @@ async def _add_topics(db: Connection, seqs: Sequence[int]) -> None:
 
 async def _keep_starts(locked: LockedQueue, jobs: Sequence[JobRow]) -> None:
     """Give each key's last start, from which a throttle counts, to the groups of its jobs."""
-    if not jobs:
+    if not jobs or not await has_table(locked.db, "keys"):
         return
     rows = await locked.fetch(
         "SELECT task, name, started_at, keep_until FROM {keys} "
