@@ -22,6 +22,7 @@ _MODULES = {
     "enqueue": "enqueue",
     "jobs": "jobs",
     "show": "show",
+    "stream": "stream",
     **dict.fromkeys(["retry", "cancel", "skip", "delete", "purge", "move"], "changes"),
     **dict.fromkeys(["signal", "children", "replay"], "workflows"),
     **dict.fromkeys(["pause", "resume", "limits", "remove"], "queues"),

@@ -45,6 +45,7 @@ async def show(app: App, id: str, names: Sequence[str], as_json: bool) -> None:
     """Show a job's arguments, result and errors, and a workflow's steps."""
     job = await locate(await choose_queues(app, names), id)
     workflow = await workflows.read_workflow(app, job, whole=as_json)
+    streams = await app.queue(job.queue).job(job.id).streams()
     steps = workflow.steps if workflow else []
     children = (
         await workflows.summarize_children(app, workflow, steps[-_STEPS:]) if workflow else {}
@@ -54,16 +55,18 @@ async def show(app: App, id: str, names: Sequence[str], as_json: bool) -> None:
         about = workflow and {name: getattr(workflow, name) for name in _JSON_FIELDS} | {
             "children": counts
         }
-        output.print_json({**output.job_data(job), "steps": steps, "workflow": about})
+        output.print_json(
+            {**output.job_data(job), "steps": steps, "workflow": about, "streams": streams}
+        )
         return
-    parts = [_facts(job, workflow)]
+    parts = [_facts(job, workflow, streams)]
     if workflow:
         parts += _timeline(steps, children, job.finished_at or await store_time(app))
         parts += _next_moves(job, workflow, children)
     output.show(*parts, *_errors(job.errors, "attempt"))
 
 
-def _facts(job: JobInfo, workflow: WorkflowInfo | None) -> RenderableType:
+def _facts(job: JobInfo, workflow: WorkflowInfo | None, streams: Sequence[str]) -> RenderableType:
     awaited = job.waiting_for
     due = awaited.until if awaited else job.run_at
     started = workflow.started_at if workflow else job.started_at
@@ -89,6 +92,7 @@ def _facts(job: JobInfo, workflow: WorkflowInfo | None) -> RenderableType:
         "finished": job.finished_at and output.timestamp(job.finished_at),
         "worker": job.worker,
         "progress": formats.progress(job.progress),
+        "streams": ", ".join(streams),
         "headers": job.headers and _value(dict(job.headers)),
         "arguments": "(unreadable)" if job.arguments is None else _value(job.arguments),
         "result": job.state == "completed" and _value(job.result),

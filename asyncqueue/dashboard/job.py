@@ -12,8 +12,12 @@ from asyncqueue.dashboard import forms, workflows
 from asyncqueue.dashboard.rendering import Page
 from asyncqueue.errors import JobNotFound
 from asyncqueue.operations.lookup import entered, find_job, store_time
+from asyncqueue.operations.streams import read_ends
 from asyncqueue.operations.workflows import divergence, read_workflow
 from asyncqueue.values.model import JobInfo
+
+_STREAMS = 5
+"""How many streams are shown at once. The others are a link away."""
 
 
 async def job(app: App, request: Request) -> Page | Response:
@@ -30,12 +34,16 @@ async def job(app: App, request: Request) -> Page | Response:
     if "confirm" in query:
         return workflows.question(info, workflow, query)
     now, queue = await store_time(app), app.queue(info.queue)
+    names = await queue.job(info.id).streams()
+    shown = [name for name in names if name == query.get("stream")] or names[-_STREAMS:]
     values = {
         "job": info,
         "now": now,
         "entered": entered(info),
         "elsewhere": "was" in query,
         "sequence": info.blocks_sequence and info.sequence and await queue.sequence(info.sequence),
+        "streams": await read_ends(queue.job(info.id), shown),
+        "other_streams": [name for name in names if name not in shown],
         "workflow": workflow,
         "divergence": divergence(info),
         "steps": workflow and await workflows.steps_shown(app, info, workflow, query, now),

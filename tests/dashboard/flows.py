@@ -4,7 +4,7 @@ import asyncio
 
 from pydantic import BaseModel
 
-from asyncqueue import Fail, Retry
+from asyncqueue import Fail, Retry, Stream
 from asyncqueue.workflows import Signal, StepFailed, gather, step
 
 
@@ -14,6 +14,7 @@ class Decision(BaseModel):
 
 
 approved = Signal[Decision]("approved")
+log = Stream[str]("log")
 
 
 class Flows:
@@ -34,7 +35,9 @@ class Flows:
         @step(name="encode")
         async def encode() -> None:
             self.ran.append("encode")
+            await log.write("first pass")
             await self.release.wait()
+            await log.write("<b>second pass</b>")
 
         @app.task(name="read_page", queue="pages")
         async def read_page(page: int) -> int:

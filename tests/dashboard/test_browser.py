@@ -378,6 +378,7 @@ async def test_a_running_workflow_is_followed_explored_and_signalled(browser, ap
         await eventually(lambda: "encode" in flows.ran)
         await page.goto("job?queue=default&id=doc")
         await expect(page.locator(".step.running")).to_contain_text("encode")
+        await expect(page.get_by_label("Stream log")).to_contain_text("first pass")
         await visitor.look("running")
         await visitor.press(page.get_by_role("link", name="3 failed"))
         await expect(page.locator(".children li")).to_have_count(3)
@@ -389,6 +390,7 @@ async def test_a_running_workflow_is_followed_explored_and_signalled(browser, ap
         await button(page, "Cancel").focus()
         flows.release.set()
         await expect(page.locator(".step.waiting")).to_contain_text("approved")
+        await expect(page.get_by_label("Stream log")).to_contain_text("<b>second pass</b>")
         await expect(button(page, "Cancel")).to_be_focused()
         await visitor.look("waiting")
 
