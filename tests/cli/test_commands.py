@@ -284,6 +284,13 @@ async def test_tasks_are_listed_with_their_failure_rates(app, cli):
     assert "100%" in cli("tasks").out
 
 
+def test_migrate_upgrades_an_earlier_store_and_shows_its_progress(run, tmp_path):
+    with closing(sqlite3.connect(tmp_path / "old.db")) as database:
+        database.executescript((FOLDER / "sqlite-2.sql").read_text())
+    outcome = run("migrate", "--url", "sqlite:///old.db")
+    assert "migrating" in outcome.err and "is at format" in outcome.out
+
+
 def test_the_printed_upgrade_fits_a_database_of_the_previous_format(run, tmp_path):
     statements = run("migrate", "--sql", "--from", "1", "--url", "sqlite:///old.db").out
     with closing(sqlite3.connect(tmp_path / "old.db")) as database:
