@@ -8,8 +8,12 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from datetime import datetime
+from datetime import date, datetime, time, timedelta
+from functools import partial
 from typing import Any
+from uuid import UUID
+
+from pydantic import TypeAdapter
 
 from asyncqueue.api.app import App
 from asyncqueue.durable.control.reading import AwaitedSignal, WorkflowInfo
@@ -20,6 +24,8 @@ from asyncqueue.values import checks
 from asyncqueue.values.model import JobInfo
 
 _DEEPEST = 6
+_FORMATS = {"date-time": datetime, "date": date, "time": time, "duration": timedelta, "uuid": UUID}
+"""Text in these formats is checked as the workflow will read it."""
 
 
 def find_awaited(workflow: WorkflowInfo | None, name: str) -> AwaitedSignal | None:
@@ -55,15 +61,25 @@ async def send_typed(
 
 def _check(name: str, value: object, schema: Mapping[str, Any]) -> None:
     # Imported here, since they take longer to load than most commands take to run.
-    from jsonschema import Draft202012Validator
+    from jsonschema import Draft202012Validator, FormatChecker
     from jsonschema.exceptions import best_match
     from referencing import Registry
 
-    validator = Draft202012Validator(schema, registry=Registry())  # which fetches nothing
+    checker = FormatChecker(formats=())
+    for format, kind in _FORMATS.items():
+        checker.checks(format, raises=ValueError)(partial(_parses_as, kind))
+    # With an empty registry, a reference to another document is never fetched.
+    validator = Draft202012Validator(schema, registry=Registry(), format_checker=checker)
     if error := best_match(validator.iter_errors(value)):
         place = ".".join(map(str, ["value", *error.absolute_path]))
         problem = formats.clip(error.message, 200)
         raise InvalidArguments(f"the signal {name!r} was not sent: in {place}, {problem}")
+
+
+def _parses_as(kind: type, value: object) -> bool:
+    if isinstance(value, str):
+        TypeAdapter(kind).validate_strings(value)
+    return True
 
 
 def choices(schema: Mapping[str, Any] | None) -> list[str]:

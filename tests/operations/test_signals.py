@@ -30,7 +30,7 @@ class Renamed(BaseModel):
         (list[str], "[string, ...]", '["a"]', "[1]"),
         (datetime, "date-time", '"2030-01-31T09:00:00Z"', '"tomorrow"'),
         (Part, '{"size": integer, "parts"?: [{', '{"size": 1}', '{"size": 1, "parts": [{}]}'),
-        (Renamed, '{"user_id": integer}', '{"user_id": 1}', "{}"),
+        (Renamed, '{"userId": integer}', '{"userId": 1}', "{}"),
     ],
 )
 async def test_what_is_accepted_is_what_the_workflow_takes(kind, shape, right, wrong, monkeypatch):
