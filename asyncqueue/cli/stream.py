@@ -8,8 +8,8 @@ from typing import Any
 
 import click
 
-from asyncqueue import Stream
 from asyncqueue.api.app import App
+from asyncqueue.api.stream import Stream
 from asyncqueue.cli import output, text
 from asyncqueue.cli.options import json_option, queues_option, with_app
 from asyncqueue.cli.selecting import locate

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from asyncqueue import Stream
 from asyncqueue.api.job import Job
+from asyncqueue.api.stream import Stream
 from asyncqueue.operations import formats
 from asyncqueue.operations.lookup import read_each
 
