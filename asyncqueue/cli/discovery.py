@@ -180,7 +180,7 @@ def _import(name: str) -> ModuleType:
             f"cannot find the app: no module {name!r} in {os.getcwd()} or on the Python path"
         ) from None
     except AsyncQueueError as error:
-        ours = str(Path(__file__).parents[1]) + os.sep
+        ours = (str(Path(__file__).parents[1]) + os.sep, "<frozen")
         frames = traceback.extract_tb(error.__traceback__)
         places = [f" ({f.filename}:{f.lineno})" for f in frames if not f.filename.startswith(ours)]
         raise ConfigurationError(f"{error}{places[-1]}") from None
@@ -203,7 +203,7 @@ def _as_app(value: Any) -> App | None:
 def _apps(module: ModuleType) -> dict[App, str]:
     return {
         app: f"{module.__name__}:{name}"
-        for name, value in vars(module).items()
+        for name, value in list(vars(module).items())  # loading an app may import submodules
         if (app := _as_app(value))
     }
 
