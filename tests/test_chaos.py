@@ -7,16 +7,18 @@ from dataclasses import replace
 
 import pytest
 
-from scripts.chaos_kit import audit, promises
+from scripts.chaos_kit import audit, ledger, promises, talk
 from scripts.chaos_kit.audit import End
 from scripts.chaos_kit.plan import KINDS, STORES, Settings, faults_of
 from scripts.chaos_kit.records import (
     Acquired,
     ChildRan,
     Ended,
+    Heard,
     Hindered,
     Occupied,
     Poisoned,
+    Posting,
     Settled,
     Spawned,
     Started,
@@ -47,7 +49,7 @@ def test_a_short_storm_on_each_store_breaks_no_promise(tmp_path, pytestconfig):
     stores = [store for store in STORES if store in chosen_stores(pytestconfig)]
     if not stores:
         pytest.skip("no store that processes can share was chosen")
-    flags = "--jobs 500 --faults 20 --interval 0.6 --lease 3 --poison 2"
+    flags = "--jobs 500 --faults 20 --interval 0.6 --lease 3 --poison 2 --entries 200 --accounts 20"
 
     code, rows = chaos(tmp_path, flags, *(f"--store={store}" for store in stores))
 
@@ -63,16 +65,18 @@ def test_a_short_storm_on_each_store_breaks_no_promise(tmp_path, pytestconfig):
 def test_a_broken_token_check_is_caught(tmp_path):
     flags = "--jobs 600 --faults 3 --interval 1.5 --lease 1.5 --poison 0 --break-token-check"
 
-    code, rows = chaos(tmp_path, flags, "--only", "freeze worker")
+    code, rows = chaos(tmp_path, flags, "--entries=0", "--only", "freeze worker")
 
     assert code == 1
     assert rows[audit.TWICE] != [0]
 
 
+FULL = Settings(store="cluster", seed=1, jobs=1, faults=250, interval=1.2, lease=15, poison=0)
+
+
 def test_a_seed_decides_the_faults():
-    full = Settings(store="cluster", seed=1, jobs=1, faults=250, interval=1.2, lease=15, poison=0)
-    faults = faults_of(full)
-    assert faults == faults_of(full) != faults_of(replace(full, seed=2))
+    faults = faults_of(FULL)
+    assert faults == faults_of(FULL) != faults_of(replace(FULL, seed=2))
     assert {fault.kind for fault in faults} == set(KINDS)
 
 
@@ -85,7 +89,7 @@ def by_type(records):
 
 def runs(*times):
     """Runs of job 0, each in a process of its own and with that process's id as its token."""
-    return [Started("0", str(pid), pid, claimed) for pid, claimed in enumerate(times)]
+    return [Started("0", str(pid), pid, at, began=at) for pid, at in enumerate(times)]
 
 
 DONE = End("work", "completed", "1")
@@ -160,6 +164,8 @@ def occupying(scope, count, outcome="completed"):
         ([Acquired(0, n / 30, n / 30, n / 30) for n in range(21)], promises.OVER_LIMITER),
         ([StepReturned("0", "a", "x", 1), StepRan("0", "a", 2)], promises.STEP_AGAIN),
         ([StepReturned("0", "a", "x", 1), StepReturned("0", "a", "y", 2)], promises.STEP_AGAIN),
+        ([StepRan("0", "reserve", 1)], promises.UNRELEASED),
+        ([StepRan("0", "reserve", 1), StepRan("0", "release", 2)], None),
         ([ChildRan("0", 1, "one"), ChildRan("0", 1, "another")], promises.CHILD_TWICE),
         ([*runs(0), Started("1", "t", 0, 60)], promises.STANDSTILL),
         ([*runs(0), Started("1", "t", 0, 60), Hindered("store", 0, 40)], None),
@@ -169,3 +175,28 @@ def test_a_broken_promise_is_found(records, problem):
     found, queues = by_type(records), {"a": ["0", "1"], "b": [], "limited": ["limited"]}
     broken = promises.check(audit.Audit(found, lease=15), found, queues, {"0": DONE, "1": DONE})
     assert {name for name, _ in broken} == {problem} - {None}
+
+
+@pytest.mark.parametrize(
+    ("claims", "table", "problem"),
+    [
+        ([0, 1, 1, 3, 2], [1, 0, 2, 3], None),
+        ([0, 1, 2, 3], [0, 1, 2, 2, 3], ledger.NOT_ONCE),
+        ([0, 1, 2, 3], [0, 1, 2], ledger.NOT_ONCE),
+        ([0, 1, 2, 3], [2, 1, 0, 3], ledger.OUT_OF_ORDER),
+        ([0, 1, 2, 0, 3], None, ledger.OUT_OF_ORDER),
+    ],
+)
+def test_a_wrong_ledger_is_found(claims, table, problem):
+    settings = replace(FULL, entries=4, accounts=2)
+    found = by_type(Posting(entry, at) for at, entry in enumerate(claims))
+    ends = {ledger.id_of(entry): DONE for entry in range(4)}
+    broken = ledger.check(audit.Audit(found, lease=15), found, settings, ends, table)
+    assert {name for name, _ in broken} == {problem} - {None}
+
+
+def test_a_garbled_stream_is_found():
+    whole = talk.words_of(DONE.result)
+    texts = [whole, whole[1:], whole[:3] + whole, whole[::-1]]
+    found = [[*talk.check(by_type([Heard("0", text)]), {"0": DONE})] for text in texts]
+    assert [*map(len, found)] == [0, 1, 1, 1]

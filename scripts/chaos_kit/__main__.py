@@ -48,6 +48,10 @@ def read_stores(_context, _option, words):
 )
 @click.option("--seed", default=1, type=click.IntRange(0), help="Decides the jobs and the faults.")
 @click.option("--jobs", default=100_000, type=click.IntRange(1), help="On each store.")
+@click.option(
+    "--entries", default=10_000, type=click.IntRange(0), help="Of the ledger, on each store."
+)
+@click.option("--accounts", default=1_000, type=click.IntRange(1), help="Of the ledger.")
 @click.option("--faults", default=250, type=click.IntRange(1), help="On each store.")
 @click.option("--poison", default=4, type=click.IntRange(0), help="Jobs that crash or hang.")
 @click.option("--interval", default=1.2, type=POSITIVE, help="Mean seconds between faults.")

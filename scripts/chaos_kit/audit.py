@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from asyncqueue.stores.contract.store import LOCK_EXPIRED
 from asyncqueue.values.model import CRASHED
-from scripts.chaos_kit import records, workload
+from scripts.chaos_kit import flows, records, workload
 from scripts.chaos_kit.plan import STORE
 
 LOST = "lost"
@@ -115,7 +115,7 @@ class Audit:
                 yield STUCK
             elif end.error not in _CAUSES[end.task]:
                 yield UNBLAMED
-        elif end.task == "keyed" and (end.state, end.error) == ("cancelled", "Superseded"):
+        elif end.state == "cancelled" and (end.task == "saga" or end.error == "Superseded"):
             return
         elif end.state not in _FINAL:
             yield STUCK
@@ -137,8 +137,8 @@ class Audit:
     def _attempts_lost_to_faults(self, runs):
         """Planned failures, and runs that were cut short by something other than a poison job."""
         return sum(
-            self.outcome(run) == "retried"
-            or (self.outcome(run) in (None, "lost") and not self.faults.killer_of(run.pid))
+            self.outcome(run) in ("retried", "lost")
+            or (self.outcome(run) is None and not self.faults.killer_of(run.pid))
             for run in runs
         )
 
@@ -150,9 +150,9 @@ class Audit:
         for run, again in pairwise(runs):
             outcome, gone_at = self.outcome(run), self.faults.gone_at(run.pid)
             unheard = outcome is None and gone_at < math.inf
-            if outcome in _FINAL or run.token == again.token:
+            if outcome in (*_FINAL, "cancelled") or run.token == again.token:
                 yield TWICE
-            elif run.retries and (outcome in ("retried", "suspended") or unheard):
+            elif run.retries and (outcome in ("retried", "suspended", "snoozed") or unheard):
                 verdict.counts["planned retries and resumptions"] += 1
             elif (
                 (outcome == "released" and gone_at < again.claimed)
@@ -176,4 +176,4 @@ class Audit:
 
 
 def _result_of(job, task, last_run):
-    return workload.result_of_flow(int(job)) if task == "flow" else last_run.token
+    return flows.result_of_flow(int(job)) if task == "flow" else last_run.token

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 WORKERS = [f"worker {number}" for number in range(4)]
 PRODUCERS = [f"producer {number}" for number in range(2)]
 STORE = "store"
+DEPLOYED = "ASYNCQUEUE_TEST_DEPLOYED"
+"""Set for the workers that start in the second half of a run, which have newer code."""
 _MOST_WORKERS_DOWN = 2
 
 STORES = ("redis", "cluster", "sqlite", "postgres", "mariadb")
@@ -51,6 +53,9 @@ class Settings:
     lease: float
     poison: int
     """How many of the jobs crash or hang whatever runs them."""
+    entries: int = 0
+    """How many entries the ledger gets, beside the other jobs."""
+    accounts: int = 1000
     only: tuple[str, ...] = ()
     """The kinds of fault to use, if not all."""
     break_token_check: bool = False

@@ -6,12 +6,13 @@ import random
 import sys
 import time
 from contextlib import suppress
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
 from asyncqueue import StoreUnavailable
-from scripts.chaos_kit import records, workload
+from scripts.chaos_kit import flows, ledger, records, talk, workload
 from scripts.chaos_kit.plan import PRODUCERS, Settings
 from scripts.chaos_kit.workload import app
 from tests.support import eventually
@@ -42,7 +43,8 @@ class JobMix:
     def __init__(self, settings):
         self._settings = settings
         self._longest = 1.3 * settings.lease
-        per_second = {"slow": 2 * _SLOW_JOBS / self._longest, "limited": 4, "metered": 2, "flow": 2}
+        per_second = {"slow": 2 * _SLOW_JOBS / self._longest, "limited": 4, "metered": 2}
+        per_second |= {"flow": 2, "saga": 1, "talk": 2}
         shares = [min(0.1, n * settings.duration / settings.jobs) for n in per_second.values()]
         self._kinds, self._weights = [*per_second, "quick"], [*accumulate(shares), 1]
         # In the first half, since finding each one takes several leases.
@@ -60,7 +62,9 @@ class JobMix:
         brief = {"seconds": rng.uniform(0, 0.15)}
         if kind == "limited":
             return JobPlan(kind, "limited", brief, {"group": rng.choice("xyz")})
-        if kind in ("metered", "flow"):
+        if kind == "talk":
+            return JobPlan(kind, "b", {"fails": int(rng.random() < 0.3)}, {})
+        if kind in ("metered", "flow", "saga"):
             return JobPlan(kind, "a", brief if kind == "metered" else {}, {})
         arguments = {
             "seconds": rng.uniform(0, self._longest) if kind == "slow" else 0,
@@ -83,37 +87,59 @@ async def produce(settings, name):
     """Enqueue this producer's share, at a pace that lasts as long as the faults."""
     print(json.dumps({"event": "producer started"}), flush=True)
     began = (await eventually(Path(GUN).stat, timeout=600, ignore=[FileNotFoundError])).st_mtime
-    # A replacement goes on from its predecessor's last acknowledged job, and may repeat some.
-    mix, progress = JobMix(settings), Path(f"{name}.next")
-    first = int(progress.read_text()) if progress.exists() else PRODUCERS.index(name)
-    numbers = range(first, settings.jobs, len(PRODUCERS))
+    mix, listeners = JobMix(settings), []
+
+    async def pace(what, total, own, send):
+        # A replacement goes on from its predecessor's last acknowledged job, and may repeat some.
+        progress = Path(f"{name}.{what}")
+        done = int(progress.read_text()) if progress.exists() else 0
+        while done < len(own):
+            due = (time.time() - began) / settings.duration * total
+            batch = [number for number in own[done : done + _BATCH] if number <= due]
+            with suppress(StoreUnavailable):
+                await send(batch)
+                done += len(batch)
+                progress.with_suffix(f".new-{what}").write_text(str(done))
+                progress.with_suffix(f".new-{what}").replace(progress)
+            if len(batch) < _BATCH:
+                await asyncio.sleep(_PAUSE)
+
+    async def post(entries):
+        await app.enqueue_many(ledger.call(entry, settings.accounts) for entry in entries)
+
+    place, share = PRODUCERS.index(name), len(PRODUCERS)
+    # Each account has one producer, so its entries are enqueued in order.
+    entries = [n for n in range(settings.entries) if n % settings.accounts % share == place]
     triggers = asyncio.create_task(_trigger_keys())
-    while numbers:
-        due = (time.time() - began) / settings.duration * settings.jobs
-        batch = [number for number in numbers[:_BATCH] if number <= due]
-        with suppress(StoreUnavailable):
-            await _send(mix, batch)
-            numbers = numbers[len(batch) :]
-            progress.with_suffix(".new").write_text(str(numbers.start))
-            progress.with_suffix(".new").replace(progress)
-        if len(batch) < _BATCH:
-            await asyncio.sleep(_PAUSE)
+    await asyncio.gather(
+        pace(
+            "jobs",
+            settings.jobs,
+            range(place, settings.jobs, share),
+            partial(_send, mix, listeners),
+        ),
+        pace("entries", settings.entries, entries, post),
+    )
     if triggers.done():
         triggers.result()
     triggers.cancel()
+    await asyncio.gather(*listeners)
 
 
-async def _send(mix, numbers):
+async def _send(mix, listeners, numbers):
     calls = [mix.call(number) for number in numbers]
     # A lone job takes another path to the store than a batch does.
     sent = await asyncio.gather(app.enqueue_many(calls[:1]), app.enqueue_many(calls[1:]))
-    await asyncio.gather(
-        *(
-            workload.approved.send(job, -number, id="approval")
-            for number, job in zip(numbers, [*sent[0], *sent[1]], strict=True)
-            if mix.plan(number).task == "flow"
-        )
-    )
+    follow_ups = []
+    for number, job in zip(numbers, [*sent[0], *sent[1]], strict=True):
+        match mix.plan(number).task:
+            case "flow":
+                follow_ups.append(flows.approved.send(job, -number, id="approval"))
+            case "saga":
+                follow_ups.append(flows.cancel.options(delay=number % 7 / 20).enqueue(job.id))
+            case "talk":
+                listeners.append(asyncio.create_task(talk.listen(job)))
+    await asyncio.gather(*follow_ups)
     if numbers:
         records.write(records.Acknowledged(numbers))
 

@@ -15,8 +15,18 @@ KEY_DROPPED = "triggers of a key that no run followed"
 OVER_LIMITER = "times over the limiter"
 STEP_AGAIN = "steps that ran again, or changed, once recorded"
 CHILD_TWICE = "children that were enqueued twice"
+UNRELEASED = "cancelled workflows that did not clean up"
 STANDSTILL = "standstills that no fault of the store explains"
-PROBLEMS = (OVER_LIMIT, KEY_OVERLAP, KEY_DROPPED, OVER_LIMITER, STEP_AGAIN, CHILD_TWICE, STANDSTILL)
+PROBLEMS = (
+    OVER_LIMIT,
+    KEY_OVERLAP,
+    KEY_DROPPED,
+    OVER_LIMITER,
+    STEP_AGAIN,
+    CHILD_TWICE,
+    UNRELEASED,
+    STANDSTILL,
+)
 
 _CLOCK_STEP = 0.002
 """The store's clock counts whole milliseconds."""
@@ -58,11 +68,11 @@ def _keys(audit, found):
     )
     latest = defaultdict(float)
     for job, key in key_of.items():
-        latest[key] = max([latest[key], *(run.claimed for run in audit.runs.get(job, ()))])
+        latest[key] = max([latest[key], *(run.began for run in audit.runs.get(job, ()))])
     for trigger in found[records.Triggered]:
         # The job that took the trigger can't have started before it, unless it was superseded.
         runs = audit.runs.get(trigger.job)
-        if (runs[0].claimed if runs else latest[trigger.key]) < trigger.sent - _CLOCK_STEP:
+        if (runs[0].began if runs else latest[trigger.key]) < trigger.sent:
             yield KEY_DROPPED, str(trigger)
 
 
@@ -89,6 +99,10 @@ def _workflows(found):
         recorded = first.get((each.workflow, each.step))
         if recorded and each.claimed > recorded.at:
             yield STEP_AGAIN, str(each)
+    ran = {(each.workflow, each.step) for each in found[records.StepRan]}
+    for workflow, step in ran:
+        if step == "reserve" and (workflow, "release") not in ran:
+            yield UNRELEASED, f"job {workflow}"
     children = {}
     for each in found[records.ChildRan]:
         if children.setdefault((each.workflow, each.part), each.job) != each.job:

@@ -50,6 +50,8 @@ class Started(NamedTuple):
     claimed: float
     retries: bool = False
     """The handler is going to fail on purpose, or may suspend."""
+    began: float = 0
+    """When the handler was called."""
 
 
 class Settled(NamedTuple):
@@ -92,7 +94,7 @@ class StepRan(NamedTuple):
 
 
 class StepReturned(NamedTuple):
-    """A workflow got this value from a step, so the step was recorded by then."""
+    """A later step was given this value of a step or a race, so that was recorded by then."""
 
     workflow: str
     step: str
@@ -104,6 +106,28 @@ class ChildRan(NamedTuple):
     workflow: str
     part: int
     job: str
+
+
+class Posting(NamedTuple):
+    entry: int
+    claimed: float
+
+
+class Posted(NamedTuple):
+    """On a store with no table, an entry's handler ran for this span."""
+
+    entry: int
+    job: str
+    token: str
+    began: float
+    ended: float
+
+
+class Heard(NamedTuple):
+    """What a reader had when the job's stream ended."""
+
+    job: str
+    text: list[str]
 
 
 def write(record, path=FILE):

@@ -8,8 +8,8 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 
 from asyncqueue.cli.stalls import is_stall
-from scripts.chaos_kit import producer, records, workload
-from scripts.chaos_kit.plan import PRODUCERS, STORE, WORKERS, faults_of
+from scripts.chaos_kit import producer, records, worker, workload
+from scripts.chaos_kit.plan import DEPLOYED, PRODUCERS, STORE, WORKERS, faults_of
 from scripts.chaos_kit.processes import Forked
 from scripts.chaos_kit.stores import Route
 from tests.support import Proxy, eventually_sync
@@ -39,6 +39,8 @@ class Storm(ExitStack):
         self._max_stall = 2 * settings.lease + 5
         self._freezes = {}
         self._may_stall = set()
+        self._deployed = False
+        self._outdated = []
 
     def gather(self):
         for name in WORKERS + PRODUCERS:
@@ -66,9 +68,18 @@ class Storm(ExitStack):
                 time.sleep(min(left, _TICK))
                 self.replace_the_dead()
             next(course, None)
+            self._deployed = at > self.settings.duration / 2
             if fault:
                 self.struck[fault.kind] += 1
                 report(fault)
+        self._finish_deploy()
+
+    def _finish_deploy(self):
+        """Old and new code have run side by side, as the faults replaced workers."""
+        self._deployed = True
+        for name in WORKERS:
+            if self._current[name] in self._outdated:
+                self._replace(self._current[name], signal.SIGTERM)
 
     def replace_the_dead(self):
         """Restart the workers that a job has killed, as a platform would.
@@ -191,9 +202,10 @@ class Storm(ExitStack):
             **self._routes[name].environment,
             "ASYNCQUEUE_LEASE": str(settings.lease),
             "ASYNCQUEUE_TEST_BREAK_TOKEN_CHECK": "1" * settings.break_token_check,
+            DEPLOYED: "1" * self._deployed,
         }
         if name in WORKERS:
-            module = workload.__name__
+            module = worker.__name__
             arguments = ["worker", f"{module}:app", "--queues", *workload.QUEUES, "--no-log-jobs"]
             arguments += ["--max-stall", self._max_stall, "--max-isolated", 1]
         else:
@@ -201,6 +213,8 @@ class Storm(ExitStack):
         process = self._current[name] = Forked(name, module, arguments, self.folder, environment)
         self.callback(process.close)
         self._all.append(process)
+        if not self._deployed:
+            self._outdated.append(process)
         self._note(records.Spawned(name, process.pid))
 
     def _note(self, record):

@@ -6,18 +6,19 @@ import json
 import time
 from collections import Counter, defaultdict
 from dataclasses import dataclass
+from itertools import chain
 
 from asyncqueue import App
 from asyncqueue.api.app import state_of
 from asyncqueue.stores.contract.store import BATCH
-from scripts.chaos_kit import audit, promises, records, workload
+from scripts.chaos_kit import audit, flows, ledger, promises, records, talk, workload
 from scripts.chaos_kit.producer import JobMix
 from scripts.chaos_kit.stores import start_store
 from scripts.chaos_kit.storm import Storm
 
 CASUALTIES = "processes that died by themselves"
 UNSENT = "jobs that were never acknowledged"
-PROBLEMS = (*audit.PROBLEMS, *promises.PROBLEMS, CASUALTIES, UNSENT)
+PROBLEMS = (*audit.PROBLEMS, *promises.PROBLEMS, *ledger.PROBLEMS, talk.GARBLED, CASUALTIES, UNSENT)
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,8 @@ def run_trial(settings, folder, verbose):
     with start_store(settings, folder) as store, Storm(settings, store, folder) as storm:
         app = App(store.url, store_timeout=60)
         asyncio.run(app.migrate())  # or the first fault might freeze a worker in mid-migration
+        if ledger.has_table(store.url):
+            ledger.create_table(store.url)
         storm.gather()
         storm.rage(announce)
         asyncio.run(_await_calm(app, storm))
@@ -50,14 +53,25 @@ def run_trial(settings, folder, verbose):
         queues = _jobs_by_queue(JobMix(settings), numbers, found)
         books = audit.Audit(found, settings.lease)
         ends = asyncio.run(_read_ends(app, queues))
+        entries = {ledger.QUEUE: [*map(ledger.id_of, range(settings.entries))]}
+        posted = asyncio.run(_read_ends(app, entries))
+        table = ledger.read_table(store.url) if ledger.has_table(store.url) else None
         verdict = books.judge(ends)
         verdict.problems[CASUALTIES] = storm.casualties(set(books.faults.poisoned))
-    for problem, evidence in promises.check(books, found, queues, ends):
+    for problem, evidence in chain(
+        promises.check(books, found, queues, ends),
+        ledger.check(books, found, settings, posted, table),
+        talk.check(found, ends),
+    ):
         verdict.problems[problem].append(evidence)
     verdict.problems[UNSENT] = [f"job {n}" for n in range(settings.jobs) if n not in numbers]
     counts = {
         "jobs acknowledged": len(numbers),
         "workflows": len({each.workflow for each in found[records.StepRan]}),
+        "workflows that cleaned up after a cancel": _count_with("release", found),
+        "workflows that took the deploy's new step": _count_with("survey", found),
+        "entries of the ledger": settings.entries,
+        "streams that were read to their end": len(found[records.Heard]),
         "triggers of keys": len(found[records.Triggered]),
         "shares of the limiter": len(found[records.Acquired]),
         "workers that a poison job killed": len(books.faults.poisoned),
@@ -65,6 +79,10 @@ def run_trial(settings, folder, verbose):
     }
     problems = {problem: verdict.problems[problem] for problem in PROBLEMS}
     return Report(storm.struck, time.monotonic() - began, counts, problems)
+
+
+def _count_with(step, found):
+    return len({each.workflow for each in found[records.StepRan] if each.step == step})
 
 
 async def _await_calm(app, storm):
@@ -93,7 +111,7 @@ def _jobs_by_queue(mix, numbers, found):
     for number in numbers:
         queues[mix.plan(number).queue].append(str(number))
     queues[workload.keyed.queue] += {each.job for each in found[records.Triggered]}
-    queues[workload.part.queue] += {each.job for each in found[records.ChildRan]}
+    queues[flows.part.queue] += {each.job for each in found[records.ChildRan]}
     return queues
 
 
