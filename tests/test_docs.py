@@ -9,7 +9,8 @@ import asyncqueue
 from tests.support import Python
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
+MANUAL = sorted((ROOT / "docs").rglob("*.md"))
+PAGES = [*sorted(ROOT.glob("*.md")), *MANUAL]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 RUNNER = """
@@ -56,7 +57,7 @@ def test_a_pages_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page():
     readme = (ROOT / "README.md").read_text()
-    assert [page.name for page in PAGES[2:] if f"({page.relative_to(ROOT)})" not in readme] == []
+    assert [page.name for page in MANUAL if f"({page.relative_to(ROOT)})" not in readme] == []
 
 
 def test_the_reference_names_everything_public():

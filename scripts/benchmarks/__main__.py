@@ -30,7 +30,7 @@ def measure(run, folder):
     began = time.monotonic()
     with run.attempt(run.section):
         SECTIONS[run.section].measure(run)
-    run.seconds = time.monotonic() - began
+    click.echo(f"==> {run.section} took {time.monotonic() - began:.0f} s", err=True)
     run.save(folder)
     return run
 

@@ -77,7 +77,7 @@ def render(section, run, *, goals=True):
     command += f" --only {','.join(run.only)}" * bool(run.only)
     command += f" --scale {run.scale:g}" * (run.scale != 1)
     command += f" --rounds {run.rounds}" * (run.rounds != 3)
-    note = f"From `{command}` on {run.date}, in {run.seconds:.0f} s."
+    note = f"From `{command}`."
     if run.scale != 1:
         note += " The numbers of jobs were scaled, so this is only a quick look."
     if run.failures:

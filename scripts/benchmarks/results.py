@@ -9,7 +9,6 @@ import sys
 import traceback
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
-from datetime import UTC, datetime
 from pathlib import Path
 
 
@@ -39,9 +38,7 @@ class Run:
     scale: float = 1.0
     rounds: int = 3
     only: list[str] = field(default_factory=list)
-    date: str = field(default_factory=lambda: datetime.now(UTC).date().isoformat())
     hardware: str = field(default_factory=_hardware)
-    seconds: float = 0
     versions: dict = field(default_factory=dict)
     samples: dict = field(default_factory=dict)
     """For each row and each metric, one value a round."""
