@@ -23,6 +23,7 @@ class LoopThread:
     def __init__(self, name: str, new_loop: Callable[[], asyncio.AbstractEventLoop]) -> None:
         self._name = name
         self._ended = False
+        self._thread: threading.Thread | None = None
         self._hand_over: Callable[[Callable[[], None]], None] | None = None
         self.loop = self._new_gevent_loop() if under_gevent() else new_loop()
 
@@ -34,9 +35,15 @@ class LoopThread:
                 self._ended = True
 
         if self._hand_over is None:
-            threading.Thread(target=run, name=self._name, daemon=True).start()
+            self._thread = threading.Thread(target=run, name=self._name, daemon=True)
+            self._thread.start()
         else:
             self._hand_over(run)
+
+    def join(self, timeout: float) -> None:
+        """Wait for the thread to end. Under gevent there is no handle to wait on."""
+        if self._thread is not None:
+            self._thread.join(timeout)
 
     def is_alive(self) -> bool:
         return not self._ended

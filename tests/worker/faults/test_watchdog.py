@@ -27,6 +27,18 @@ async def test_a_handler_that_blocks_for_three_leases_runs_once(app, ledger, spa
 
 
 @local_stores
+async def test_a_worker_that_gevent_has_patched_keeps_its_locks_too(app, ledger, spawn_worker):
+    for _ in range(2):
+        spawn_worker("tests.worker.faults.patched:app", "--lease", "1.5", fresh=True)
+    await live_workers(app.queue(), 2)
+
+    job = await app.enqueue("block", {"seconds": 3})
+
+    await reaches(job, "completed", attempts=1, errors=())
+    assert ledger.count("start") == 1
+
+
+@local_stores
 async def test_past_max_stall_the_job_goes_to_another_worker(app, ledger, spawn_worker):
     flags = ["--lease", "1", "--max-stall", "2"]
     workers = {w.pid: w for w in (spawn_worker(TARGET, *flags) for _ in range(2))}
