@@ -108,7 +108,7 @@ class _Host:
         self._job.lose_lock()
 
     def progressed(self) -> None:
-        if self._attempt.runner:
+        if self._job.crashes and self._attempt.runner:
             self._suspects.forgive(self._job)
 
     def make_final(self, error: BaseException) -> None:

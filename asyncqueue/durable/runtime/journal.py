@@ -200,6 +200,9 @@ class Journal:
 
     def _pack(self, unless: str | None) -> None:
         host = self.host
+        for event, _ in self._events:
+            if id := event.get("call"):  # JSON is made twice as fast of a plain tuple
+                event["call"] = id[:]  # type: ignore[typeddict-item]
         for data, result_size in events.to_entries(self._events):
             # The id lets the store know a repeat of this very write, and no other attempt's.
             id = f"{host.token} {self.total}"

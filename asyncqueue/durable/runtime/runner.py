@@ -19,7 +19,7 @@ import types
 from collections.abc import Awaitable, Callable, Coroutine, Generator
 from functools import partial
 from itertools import count
-from typing import Any, Literal, TypeVar, cast
+from typing import Any, Literal, TypeVar
 
 from asyncqueue.durable.control.current import DURABLE
 from asyncqueue.durable.history.events import Event
@@ -210,7 +210,7 @@ class Runner:
         heapq.heappush(self.concluded, (key, call, conclusion))
 
     def _step(self, call: Call, value: object) -> None:
-        work = cast("Coroutine[Any, Any, Conclusion]", self.works[call])
+        work: Any = self.works[call]
         try:
             call.context.run(work.send, value)
         except StopIteration as end:
