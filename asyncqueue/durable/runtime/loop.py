@@ -11,6 +11,7 @@ import asyncio
 import sys
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Coroutine, Sequence
+from concurrent.futures import Executor
 from contextlib import suppress
 from contextvars import Context, copy_context
 from itertools import count
@@ -28,6 +29,10 @@ _THREAD_DEPTH = 3
 
 _stubborn: list[Coroutine[Any, Any, Any]] = []
 """Code that kept catching `Unloaded`. Freeing it would run it again, outside any workflow."""
+
+
+INLINE = Executor()
+"""For a library that would hand plain functions to threads. This loop calls them at once."""
 
 
 class Unloaded(BaseException):
@@ -222,7 +227,15 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
     def call_exception_handler(self, context: dict[str, Any]) -> None:
         """Hears of tasks that were dropped, which is the lot of every suspended one."""
 
-    run_in_executor = _refusing("awaiting a thread")
+    def run_in_executor(  # type: ignore[override]
+        self, executor: object, function: Callable[..., Any], *args: Any
+    ) -> asyncio.Future[Any]:
+        if executor is not INLINE:
+            self.refuse("awaiting a thread")
+        future = self.create_future()
+        future.set_result(function(*args))
+        return future
+
     subprocess_exec = subprocess_shell = _refusing("a subprocess")
     connect_read_pipe = connect_write_pipe = _refusing("a pipe")
     add_signal_handler = _refusing("a signal handler")
