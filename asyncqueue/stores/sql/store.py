@@ -325,9 +325,10 @@ class SqlStore(Runner):
         request: str = "",
         before: int | None = None,
         owner: str | None = None,
+        task: str | None = None,
         journal: Sequence[JournalWrite] = (),
     ) -> int:
-        change = changing.Change(action, ids, only, keep, request, before, owner, journal)
+        change = changing.Change(action, ids, only, keep, request, before, owner, task, journal)
         return await self._persist(locking_existing(queue, change.apply, 0))
 
     async def move(

@@ -29,6 +29,7 @@ class Change:
     request: str
     before: int | None
     owner: str | None
+    task: str | None
     journal: Sequence[JournalWrite]
 
     async def apply(self, locked: LockedQueue) -> int | None:
@@ -70,6 +71,8 @@ class Change:
 
     def _fits(self, job: JobRow) -> bool:
         if self.only not in (None, job.state) or self.owner not in (None, job.owner or ""):
+            return False
+        if self.task not in (None, job.task or ""):
             return False
         if self.action == "cancel":
             return job.state not in FINISHED

@@ -165,9 +165,12 @@ class PostgresStore(ProcedureStore[PostgresRoutines]):
         request: str = "",
         before: int | None = None,
         owner: str | None = None,
+        task: str | None = None,
         journal: Sequence[JournalWrite] = (),
     ) -> int:
-        options = given(only=only, keep=keep, request=request or None, before=before, owner=owner)
+        options = given(
+            only=only, keep=keep, request=request or None, before=before, owner=owner, task=task
+        )
         if not (routines := await self._routines()):
             return await super().change(queue, action, ids, journal=journal, **options)
         change = Request(action=action, ids=list(ids), **options)

@@ -53,6 +53,7 @@ BEGIN
     FOREACH j IN ARRAY jobs LOOP
         CONTINUE WHEN j.seq IS NULL OR j.state = 'new' OR j.state <> request ->> 'only'
             OR COALESCE(j.owner, '') <> request ->> 'owner'
+            OR COALESCE(j.task, '') <> request ->> 'task'
             OR j.since > (request ->> 'before')::int8
             OR NOT CASE action
                 WHEN 'cancel' THEN j.state NOT IN ({FINISHED})
