@@ -172,6 +172,28 @@ async def test_a_stale_attempt_commits_nothing(store, begin, worker, prefix, adm
 
 
 @on_servers
+@pytest.mark.parametrize("confirmed", [False, True])
+async def test_a_completion_that_raises_leaves_nothing_for_the_commit(
+    store, begin, worker, admin, prefix, monkeypatch, confirmed
+):
+    tx, aside = await begin(), store._aside
+
+    async def cut_off(work):
+        if confirmed:
+            await aside(work)
+        raise StoreUnavailable("the link was cut")
+
+    monkeypatch.setattr(store, "_aside", cut_off)
+    with pytest.raises(StoreUnavailable):
+        await tx.complete(done(worker))
+    tx.commit()
+
+    assert admin.sql(f"SELECT COUNT(*) FROM {prefix}_staged") == [(0,)]
+    await worker.settle(["job"], "retry")
+    assert await worker.take(5) == ["job"]
+
+
+@on_servers
 async def test_a_snapshot_may_be_older_than_the_claim_and_its_renewals(store, begin, prefix):
     tx, worker = await begin(), Claimer(store)
     tx.connection.cursor().execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import asyncio
 import secrets
 from collections.abc import Awaitable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, Protocol
 
-from asyncqueue.errors import PayloadTooLarge
+from asyncqueue.errors import AsyncQueueError, PayloadTooLarge
 from asyncqueue.stores.contract.journal import Append, Appended
 from asyncqueue.stores.contract.records import Added, IdTaken, NewJob, Notification, Outcome
 from asyncqueue.stores.sql.dialects.base import Connection, T, Work
@@ -99,26 +101,35 @@ class Caller:
 
     async def complete(self, outcomes: Sequence[Outcome]) -> list[bool]:
         now, _ = await self._begin()
-        inserts = []
         for each in outcomes:
             if reason := self._db.dialect.refusal(each.result):
                 raise PayloadTooLarge(f"job {each.id}: the result {reason}")
-            lock = self._tx_lock(each.id, each.token)
-            row = {"topic": "", "id": "", "job": each.id, "locked_by": each.token}
-            await self._db.dialect.hold_for_transaction(self._db, lock)
-            outcome = {"data": each.result, "keep": each.keep, "waited": each.waited}
-            inserts.append(await self._stage(lock, now, row | outcome))
         locks = {(each.id, each.token): self._tx_lock(each.id, each.token) for each in outcomes}
-        held = await self._aside(ConfirmLocks(self._queue, locks))
-        answers = []
-        for each, inserted in zip(outcomes, inserts, strict=True):
-            answers.append(inserted and (each.id, each.token) in held)
-            if inserted and not answers[-1]:
-                await self._unstage(locks[each.id, each.token], "", "")
-        followups = [each.followups for each, ok in zip(outcomes, answers, strict=True) if ok]
-        if jobs := [job for each in followups for job in each]:
-            await self.add(jobs)
-        return answers
+        staged: set[tuple[str, str]] = set()
+        try:
+            for each in outcomes:
+                if await self._stage_completion(each, locks[each.id, each.token], now):
+                    staged.add((each.id, each.token))
+            held = staged & await self._aside(ConfirmLocks(self._queue, locks))
+            accepted = [each for each in outcomes if (each.id, each.token) in held]
+            if followups := [job for each in accepted for job in each.followups]:
+                await self.add(followups)
+        except (AsyncQueueError, asyncio.CancelledError):
+            # The caller may catch this and commit. A row that was never confirmed would then stay
+            # for ever. If the transaction has broken, it can't commit anyway.
+            with suppress(Exception):
+                for lock in staged:
+                    await self._unstage(locks[lock], "", "")
+            raise
+        for lock in staged - held:
+            await self._unstage(locks[lock], "", "")
+        return [(each.id, each.token) in held for each in outcomes]
+
+    async def _stage_completion(self, outcome: Outcome, lock: int, now: int) -> bool:
+        await self._db.dialect.hold_for_transaction(self._db, lock)
+        row = {"topic": "", "id": "", "job": outcome.id, "locked_by": outcome.token}
+        ending = {"data": outcome.result, "keep": outcome.keep, "waited": outcome.waited}
+        return await self._stage(lock, now, row | ending)
 
     async def _append_as_holder(self, append: Append, token: str, now: int) -> Appended:
         lock = self._tx_lock(append.job, token)
