@@ -6,6 +6,7 @@ With the routines on PostgreSQL, it stops nobody at all: see `procedures/test_ro
 import asyncio
 import contextlib
 import re
+import sys
 
 import pytest
 
@@ -14,12 +15,66 @@ from asyncqueue.stores.sql.dialects import postgres
 from asyncqueue.stores.sql.engines import pool
 from asyncqueue.stores.sql.verbs.locked_queue import LockedQueue
 from tests.stores.contract.driver import Claimer, add
-from tests.stores.sql.helpers import SERVERS, opened
-from tests.support import eventually
+from tests.stores.sql.helpers import SERVERS, opened, with_procedures
+from tests.support import Process, eventually
+from tests.support.programs import ROOT
+
+# It stops itself as soon as the server begins to answer with the jobs.
+FREEZE_AMID_THE_REPLY = """
+import asyncio, os, signal, sys
+from asyncqueue.stores.sql.engines.mysql import MySqlConnection
+from tests.stores.contract.driver import Claimer
+from tests.stores.sql.helpers import opened
+
+async def main(url, prefix):
+    async with opened(url, prefix=prefix) as store:
+        claimer = Claimer(store, "frozen")
+        await claimer.take(1)
+        await claimer.take(1)
+        armed.append(True)
+        await claimer.take(20)
+
+def freezing(send):
+    async def sending(db, statement):
+        if armed and (statement.text.startswith("CALL") or "seq, payload" in statement.text):
+            print("freezing", flush=True)
+            asyncio.get_running_loop().call_soon(signal.raise_signal, signal.SIGSTOP)
+        return await send(db, statement)
+    return sending
+
+armed = []
+MySqlConnection.query = freezing(MySqlConnection.query)
+asyncio.run(main(*sys.argv[1:]))
+"""
 
 
-def url_with(url, procedures):
-    return f"{url.partition('?')[0]}?procedures={procedures}"
+async def count_active(store):
+    return (await store.inspect("q")).counts["active"]
+
+
+@pytest.mark.slow
+@pytest.mark.stores("mariadb")
+@pytest.mark.parametrize("procedures", ["on", "off"])
+async def test_a_worker_that_freezes_while_it_receives_jobs(store, admin, prefix, procedures):
+    for number in range(22):
+        await add(store, number, payload=b"x" * 700_000)
+    await add(store, "small")
+    command = [
+        sys.executable,
+        "-c",
+        FREEZE_AMID_THE_REPLY,
+        with_procedures(admin.url, procedures),
+        prefix,
+    ]
+    with Process(command, cwd=ROOT) as frozen:
+        await eventually(lambda: "freezing" in frozen.output)
+        if procedures == "on":
+            # The claim is committed, and so the queue is free, though the jobs never arrive.
+            await eventually(lambda: count_active(store), 22)
+            assert await Claimer(store).take() == ["small"]
+        else:
+            # One try: it would fail if the wait for the queue's lock timed out.
+            assert await Claimer(store).take() == ["2"]
 
 
 @pytest.mark.slow
@@ -41,14 +96,14 @@ async def test_the_pauses_of_workers_that_freeze_while_they_wait_do_not_add_up(
         finally:
             await asyncio.Event().wait()
 
-    async with opened(url_with(admin.url, "off"), prefix=prefix) as frozen:
+    async with opened(with_procedures(admin.url, "off"), prefix=prefix) as frozen:
         with monkeypatch.context() as patch:
             patch.setattr(LockedQueue, "lock_existing", lock_and_freeze)
             stuck = asyncio.gather(
                 *(Claimer(frozen, name).take() for name in "xyz"), return_exceptions=True
             )
             await eventually(lambda: len(asked), 3)
-        async with opened(url_with(admin.url, "off"), prefix=prefix) as healthy:
+        async with opened(with_procedures(admin.url, "off"), prefix=prefix) as healthy:
             assert await Claimer(healthy, "healthy").take() == ["a"]
     assert {type(error) for error in await stuck} == {StoreUnavailable}
 
@@ -60,7 +115,7 @@ async def test_a_lock_that_is_only_busy_is_waited_for_in_one_go(store, admin, pr
     await add(store, "a")
     await Claimer(store).exchange()
     lock, tries = LockedQueue.lock_existing, []
-    async with opened(url_with(admin.url, "off"), prefix=prefix) as portable:
+    async with opened(with_procedures(admin.url, "off"), prefix=prefix) as portable:
         monkeypatch.setattr(LockedQueue, "lock_existing", lambda q: tries.append(q) or lock(q))
         with contextlib.closing(admin.connect()) as other:
             other.cursor().execute(f"SELECT 1 FROM {prefix}_queuestate FOR UPDATE")

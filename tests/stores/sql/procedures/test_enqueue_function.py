@@ -47,11 +47,21 @@ async def test_a_trigger_enqueues_a_job_that_runs(enqueue, admin, prefix):
         f"CREATE TRIGGER post AFTER INSERT ON {prefix}_ledger "
         f"FOR EACH ROW EXECUTE FUNCTION {prefix}_post(); INSERT INTO {prefix}_ledger VALUES (5)"
     )
-    malformed = enqueue("billing.post", '{"entry": "five"}', queue=None)
+    malformed = [
+        enqueue("billing.post", args, queue=None)
+        for args in (
+            "{}",
+            '{"entry": "five"}',
+            '{"entry": {"cents": 1e100000}}',
+            '{"entry": ' + "[" * 2000 + "]" * 2000 + "}",
+            '{"entry": {"cents": 1}, "unknown": 1}',
+        )
+    ]
     async with app, Worker(app, log_jobs=False):
         assert await post.job("entry 5").result(30) == 5
-        with pytest.raises(JobFailed, match="entry"):
-            await post.job(malformed).result(30)
+        for id in malformed:
+            with pytest.raises(JobFailed):
+                await post.job(id).result(30)
         assert await post.job(enqueue(post.name, '{"entry": {"cents": 6}}', queue=None)).result(30)
 
 
