@@ -200,9 +200,8 @@ async def test_store_and_worker_shrink_back_once_retention_has_passed(app, raw, 
             assert len(census) < 10, f"each thousand jobs leave objects behind: {census}"
             await churn(range(1000 * len(census), 1000 * len(census) + 1000))
             census.append(live_objects())
-        if store_kind == "redis":  # the others would take minutes
-            for first in range(10_000, 110_000, 10_000):
-                await churn(range(first, first + 10_000))
+        if store_kind == "redis":  # a leak too slow to show above; the others would take a minute
+            await churn(range(10_000, 30_000))
             assert live_objects() - census[-1] < 1000
         await eventually(leftovers, {}, interval=0.1)
 

@@ -80,12 +80,16 @@ def public_names():
         yield from ((f"{path}.{name}", {}) for name in dir(value) if not name.startswith("_"))
 
 
+READ_BY_APP = ("ASYNCQUEUE_URL", "ASYNCQUEUE_PREFIX")
+"""Every command gets these through `App()`, whether or not it declares them."""
+
+
 def commands(command, context):
     for parameter in command.params:
         for flag in [*parameter.opts, *parameter.secondary_opts]:
             argument = isinstance(parameter, click.Argument)
             yield f"{context.command_path} {'<argument>' if argument else flag}", {}
-        if parameter.envvar:
+        if parameter.envvar and parameter.envvar not in READ_BY_APP:
             yield f"{context.command_path} ${parameter.envvar}", {}
     if isinstance(command, click.Group):
         for name in command.list_commands(context):

@@ -430,11 +430,11 @@ class Box(BaseModel):
     ],
 )
 def test_a_value_far_over_the_limit_is_refused_in_little_memory(hint, make):
-    codec, value, limit = codec_for(hint), make(), 100_000
+    codec, value, limit = codec_for(hint), make(), 1_000_000
     codec.check()
     tracemalloc.start()
     try:
-        with pytest.raises(PayloadTooLarge, match="over the limit of 100,000"):
+        with pytest.raises(PayloadTooLarge, match="over the limit of 1,000,000"):
             codec.encode((value,), {}, limit)
         with pytest.raises(PayloadTooLarge):
             encode_data("handler", {"value": value}, limit)

@@ -5,9 +5,11 @@ import time
 import pytest
 
 from asyncqueue import Worker
-from tests.support import eventually
+from tests.support import Python, eventually
 from tests.support.faults import TARGET, echo, idle_workers, key, lasting_stores, local_stores
 from tests.support.jobs import WAIT, live_workers, reaches
+from tests.support.ledger import VARIABLE
+from tests.support.processes import PREFIX_VARIABLE
 
 pytestmark = pytest.mark.slow
 
@@ -27,14 +29,17 @@ async def test_a_handler_that_blocks_for_three_leases_runs_once(app, ledger, spa
 
 
 @local_stores
-async def test_a_worker_that_gevent_has_patched_keeps_its_locks_too(app, ledger, spawn_worker):
-    for _ in range(2):
-        spawn_worker("tests.worker.faults.patched:app", "--lease", "1.5", fresh=True)
-    await live_workers(app.queue(), 2)
-
+async def test_a_worker_that_gevent_has_patched_keeps_its_locks_too(
+    app, store_url, prefix, ledger, spawn_worker
+):
+    env = {"ASYNCQUEUE_URL": store_url, PREFIX_VARIABLE: prefix, VARIABLE: ledger.path}
     job = await app.enqueue("block", {"seconds": 3})
 
-    await reaches(job, "completed", attempts=1, errors=())
+    with Python("-m", "tests.worker.faults.patched", env=env, fresh=True):
+        await reaches(job, "active")
+        spawn_worker(TARGET)
+        await reaches(job, "completed", attempts=1, errors=())
+
     assert ledger.count("start") == 1
 
 
