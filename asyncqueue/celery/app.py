@@ -23,13 +23,15 @@ from asyncqueue.celery.request import Proxy, current_task
 from asyncqueue.celery.result import AsyncResult, GroupResult
 from asyncqueue.celery.sending import check_routes, listed
 from asyncqueue.celery.settings import Settings
-from asyncqueue.celery.signals import Signal
 from asyncqueue.celery.task import Task, check_task
 
 P = ParamSpec("P")
 R = TypeVar("R")
 Function = Callable[..., Any]
 Packages = Iterable[str] | Callable[[], Iterable[str]] | None
+
+_REFUSED_ARGUMENTS = {"loader", "amqp", "events", "log", "control", "fixups", "changes"}
+_REFUSED_ARGUMENTS |= {"config_source", "namespace", "strict_typing"}
 
 _shared: list[tuple[Function, dict[str, Any]]] = []
 _apps: WeakSet[Celery] = WeakSet()
@@ -69,6 +71,9 @@ class Celery:
     connection = connection_for_write = connection_or_acquire = events = steps = amqp = (
         refused_member("the broker's connections, events and bootsteps", "use app.asyncqueue")
     )
+    add_periodic_task = on_after_configure = on_after_finalize = refused_member(
+        "add_periodic_task(), on_after_configure and on_after_finalize", "use beat_schedule"
+    )
     GroupResult = GroupResult
     current_task = current_task
 
@@ -79,28 +84,20 @@ class Celery:
         broker: str | None = None,
         backend: str | None = None,
         include: Iterable[str] | None = None,
-        config_source: object = None,
-        namespace: str | None = None,
         task_cls: type[Task[..., Any]] | str = Task,
         set_as_current: bool = True,
         **settings: Any,
     ) -> None:
         self.main, self.control = main, _Control(self)
         self.Task = resolve_name(task_cls) if isinstance(task_cls, str) else task_cls
-        self.on_after_configure = Signal("on_after_configure")
-        self.on_after_finalize = Signal("on_after_finalize")
-        self.conf = Settings(lambda: self.on_after_configure.send(self, source=self.conf))
-        for name in settings.keys() & {"loader", "amqp", "events", "log", "control", "fixups"}:
-            raise unsupported(f"Celery({name}=)", "remove it")
+        self.conf = Settings()
+        for name in settings.keys() & _REFUSED_ARGUMENTS:
+            raise unsupported(f"Celery({name}=)", "remove it, or use config_from_object()")
         given = {"broker_url": broker, "result_backend": backend, "include": include}
         self.conf.update(settings, **{name: value for name, value in given.items() if value})
-        self._namespace = namespace
-        if config_source is not None:
-            self.config_from_object(config_source)
         self._tasks = _Registry()
         self._shared: list[Task[..., Any]] = []
         self._discoveries: list[Callable[[], None]] = []
-        self._periodic: dict[str, dict[str, Any]] = {}
         self._native: NativeApp | None = None
         self._loaded = False
         self._lock = threading.RLock()
@@ -120,7 +117,7 @@ class Celery:
         self, obj: object, *, force: bool = False, namespace: str | None = None
     ) -> None:
         """Read settings from an object or a mapping, or from one named as `module:attribute`."""
-        self.conf.read_from(obj, namespace or self._namespace)
+        self.conf.read_from(obj, namespace)
 
     def autodiscover_tasks(
         self, packages: Packages = None, related_name: str | None = "tasks", force: bool = False
@@ -149,9 +146,8 @@ class Celery:
                 import_module(module)
             for discover in self._discoveries:
                 discover()
-            self.on_after_finalize.send(self)
             native = self._make_native()
-            for name, entry in (self.conf.beat_schedule | self._periodic).items():
+            for name, entry in self.conf.beat_schedule.items():
                 native.declare_schedule(name, entry)
             self._loaded = True
         return self.asyncqueue
@@ -202,13 +198,6 @@ class Celery:
 
     def AsyncResult(self, id: str) -> AsyncResult[Any]:
         return AsyncResult(id, app=self)
-
-    def add_periodic_task(
-        self, schedule: object, sig: Signature, name: str | None = None, **options: Any
-    ) -> None:
-        call = sig.clone(**options)
-        name = name or f"{call.task}{call.args}{call.kwargs or ''}"
-        self._periodic[name] = {**call, "schedule": schedule}
 
     def _make_native(self) -> NativeApp:
         with self._lock:

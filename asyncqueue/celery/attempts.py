@@ -43,14 +43,13 @@ def attempt(task: Task[..., Any], message: dict[str, Any]) -> Any:
     request = make_request(task.name, job.id, job.queue, message)
     request.timelimit = [task.time_limit, task.soft_time_limit]
     hidden = request.ignore_result = request.ignore_result or task.ignore_result
-    hide_errors = hidden and not task.store_errors_even_if_ignored
     arguments_id = None
     if job.attempt > 1:
         crashed, arguments_id = _resume(task, job, request)
         if crashed and not task.acks_late:
             lost = WorkerLostError("the worker died, and this task has no acks_late")
             report_failure(task, request, lost)
-            annotate(lost, lost, hidden=hide_errors)
+            annotate(lost, lost, hidden=hidden)
             raise lost
     if reason := _revocation(task, job, request):
         expired = reason == "expired"
@@ -64,11 +63,11 @@ def attempt(task: Task[..., Any], message: dict[str, Any]) -> Any:
         run.reported.report()
     state, value = execute(run)
     if run.retry is not None:
-        raise _retrying(run, run.retry, job, arguments_id, hidden=hide_errors) from run.retry.exc
+        raise _retrying(run, run.retry, job, arguments_id, hidden=hidden) from run.retry.exc
     if state == states.SUCCESS:
         return Outcome(state, value, hidden=hidden).as_result()
     if state == states.FAILURE:
-        annotate(value, value, hidden=hide_errors)
+        annotate(value, value, hidden=hidden)
         raise value
     if isinstance(value, Reject) and value.requeue and task.acks_late:
         raise Snooze(0)

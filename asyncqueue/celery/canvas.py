@@ -7,8 +7,8 @@ from typing import Any, Self
 
 from asyncqueue.celery import plans
 from asyncqueue.celery.current import CeleryApp, app_or_current
-from asyncqueue.celery.exceptions import refused_member, unsupported
-from asyncqueue.celery.result import AsyncResult, GroupResult
+from asyncqueue.celery.exceptions import refused_member
+from asyncqueue.celery.result import GroupResult
 from asyncqueue.celery.sending import check_options, listed, uuid
 
 Args = Sequence[Any] | None
@@ -30,6 +30,7 @@ class Signature(dict[str, Any]):
     options = _field("options")
     immutable = _field("immutable")
     stamp = refused_member("stamping", "use headers=")
+    freeze = refused_member("freeze()", "choose the id with set(task_id=)")
 
     def __init__(
         self,
@@ -107,12 +108,6 @@ class Signature(dict[str, Any]):
             other.args = (*(args or ()), *self.args)
             other.kwargs.update(kwargs or {})
         return other.set(**options)
-
-    def freeze(self) -> AsyncResult[Any]:
-        """Choose the task's id now, and return its result."""
-        if self["subtask_type"]:
-            raise unsupported(f"freezing a {self['subtask_type']}", "freeze each of its tasks")
-        return AsyncResult(self.options.setdefault("task_id", uuid()), app=self.app)
 
     def link(self, callback: Signature) -> Signature:
         self.set(link=[*listed(self.options.get("link")), callback])

@@ -38,13 +38,7 @@ class NativeApp(App):
     def __init__(self, celery: CeleryApp) -> None:
         conf = celery.conf
         conf.fix()
-        prefix = (conf.broker_transport_options or {}).get("global_keyprefix")
-        super().__init__(
-            conf.broker_url,
-            prefix=prefix and f"{prefix}asyncqueue",
-            lifespan=self._lifespan,
-            middleware=[self._around],
-        )
+        super().__init__(conf.broker_url, lifespan=self._lifespan, middleware=[self._around])
         self._celery = celery
         self._declared: dict[str, Task[..., Any]] = {}
         self._paces: dict[str, Pace] = {}
@@ -55,11 +49,10 @@ class NativeApp(App):
         self.workflow(self._canvas, name=plans.CANVAS, max_history="1GB", **self._usual)
 
     def declare(self, task: Task[..., Any]) -> None:
-        conf = self._celery.conf
-        isolate = conf.worker_pool == "prefork"
+        isolate = self._celery.conf.worker_pool == "prefork"
         if not isolate and (task.time_limit or task.soft_time_limit):
-            raise unsupported(f"time limits in the {conf.worker_pool} pool", "use prefork")
-        if task.rate_limit and not conf.worker_disable_rate_limits:
+            raise unsupported("time limits in the threads pool", "use prefork")
+        if task.rate_limit:
             self._paces[task.name] = Pace(task.name, task.rate_limit)
 
         def handler(args: list[Any], kwargs: Any, request: dict[str, Any]) -> Any:
@@ -107,8 +100,7 @@ class NativeApp(App):
         """Celery's meaning for the command line's options. A worker has as many slots as
         processes, since its crash also fails the jobs that it had claimed and not begun."""
         conf = self._celery.conf
-        size = given.get("concurrency") or conf.worker_concurrency or os.cpu_count() or 1
-        size = 1 if conf.worker_pool == "solo" else int(size)
+        size = int(given.get("concurrency") or conf.worker_concurrency or os.cpu_count() or 1)
         own = (task.queue for name, task in self.tasks.items() if not name.startswith("celery."))
         return {
             "queues": given.get("queues") or list(dict.fromkeys([conf.task_default_queue, *own])),

@@ -5,9 +5,6 @@ from __future__ import annotations
 import asyncio
 import builtins
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
-from datetime import datetime
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
 from asyncqueue import run_sync
@@ -18,17 +15,8 @@ from asyncqueue.celery.outcomes import Outcome
 from asyncqueue.celery.request import in_worker
 
 R_co = TypeVar("R_co", covariant=True)
-_MAY_WAIT = ContextVar("asyncqueue_celery_may_wait", default=False)
 
-
-@contextmanager
-def allow_join_result() -> Iterator[None]:
-    """Let a task call `get()`."""
-    token = _MAY_WAIT.set(True)
-    try:
-        yield
-    finally:
-        _MAY_WAIT.reset(token)
+allow_join_result = refused_member("allow_join_result()", "pass disable_sync_subtasks=False")
 
 
 class _Result:
@@ -61,7 +49,7 @@ class _Result:
         """Wait for the value. With `propagate`, a failure's exception is raised, not returned."""
         for name in others:
             raise unsupported(f"get({name}=)", "poll `state`, or watch the native job")
-        if disable_sync_subtasks and in_worker() and not _MAY_WAIT.get():
+        if disable_sync_subtasks and in_worker():
             raise RuntimeError("Never call result.get() within a task! Use a chain or a chord")
 
         async def wait() -> Any:
@@ -90,8 +78,8 @@ class AsyncResult(_Result, Generic[R_co]):
     """The state of the task with this id. An id that the store doesn't know is PENDING."""
 
     ignored = False
-    children = collect = as_tuple = then = refused_member(
-        "a result's children, collect, as_tuple and then",
+    children = collect = as_tuple = then = date_done = refused_member(
+        "a result's children, collect, as_tuple, then and date_done",
         "keep the ids, or read the native job's info()",
     )
 
@@ -123,11 +111,6 @@ class AsyncResult(_Result, Generic[R_co]):
     @property
     def traceback(self) -> str | None:
         return self._read()[2]
-
-    @property
-    def date_done(self) -> datetime | None:
-        job = run_sync(jobs.find(self.app.asyncqueue, self.id, self._queue))
-        return job.finished_at if job else None
 
     def ready(self) -> bool:
         return self.state in states.READY_STATES

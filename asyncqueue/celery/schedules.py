@@ -18,15 +18,7 @@ _MONTHS = "jan feb mar apr may jun jul aug sep oct nov dec"
 _RANGES = range(60), range(24), range(1, 32), range(1, 13), range(7)
 
 solar = refused_member("solar schedules", "run a task often, and have it check the sun")
-
-
-class schedule:
-    """A plain interval."""
-
-    def __init__(self, run_every: float | timedelta, relative: bool = False) -> None:
-        if relative:
-            raise unsupported("schedule(relative=True)", "use a crontab")
-        self.run_every = run_every
+schedule = refused_member("schedule()", "give the interval as seconds or a timedelta")
 
 
 class crontab:
@@ -46,11 +38,6 @@ class crontab:
         self.day_of_month = _expand(day_of_month, days)
         self.month_of_year = _expand(month_of_year, months, _MONTHS)
         self.day_of_week = _expand(day_of_week, weekdays, _WEEKDAYS)
-
-    @classmethod
-    def from_string(cls, text: str) -> crontab:
-        minute, hour, day, month, weekday = text.split()
-        return cls(minute, hour, weekday, day, month)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, crontab) and vars(self) == vars(other)
@@ -74,10 +61,9 @@ def timing(when: object, zone: str) -> Cron:
             # Cron needs both days to match only if one begins with a star. This one adds the 1st.
             day = f"*/31,{day}"
         return Cron(f"{minute} {hour} {day} {month} {weekday}", tz=zone)
-    every = when.run_every if type(when) is schedule else when
-    if not isinstance(every, int | float | timedelta):
+    if not isinstance(when, int | float | timedelta):
         raise unsupported(f"a {type(when).__name__} as a schedule", "use a crontab or an interval")
-    return Cron(every=every)
+    return Cron(every=when)
 
 
 def is_tick(when: object, zone: str, tick: datetime) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import pkgutil
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from copy import copy
 from datetime import timedelta
 from fnmatch import fnmatch
@@ -14,7 +14,6 @@ from asyncqueue.celery.exceptions import ImproperlyConfigured, unsupported
 
 _READ_ONCE: dict[str, Any] = {
     "broker_url": None,
-    "broker_transport_options": {},
     "result_expires": timedelta(days=1),
     "task_default_queue": "celery",
     "task_default_rate_limit": None,
@@ -25,6 +24,7 @@ _READ_ONCE: dict[str, Any] = {
 }
 _HONOURED: dict[str, Any] = _READ_ONCE | {
     "beat_schedule": {},
+    "broker_transport_options": {},
     "imports": (),
     "include": (),
     "task_acks_late": False,
@@ -33,11 +33,9 @@ _HONOURED: dict[str, Any] = _READ_ONCE | {
     "task_eager_propagates": False,
     "task_ignore_result": False,
     "task_routes": None,
-    "task_store_errors_even_if_ignored": False,
     "task_track_started": False,
     "timezone": None,
     "worker_concurrency": None,
-    "worker_disable_rate_limits": False,
 }
 _JSON = "pass ids and JSON data, since nothing is ever unpickled"
 _QUEUES = "name queues in task_routes, and serve them with -Q"
@@ -57,9 +55,11 @@ _ONLY: dict[str, tuple[tuple[object, ...], str]] = {
     "task_queues": ((None,), _QUEUES),
     "task_serializer": (("json",), _JSON),
     "task_store_eager_result": ((False,), "read the result that the call returns"),
+    "task_store_errors_even_if_ignored": ((False,), "read the failed job, which is always kept"),
+    "worker_disable_rate_limits": ((False,), "remove the tasks' rate_limit"),
     "worker_max_memory_per_child": ((None,), "use a native task with max_memory="),
     "worker_max_tasks_per_child": ((None,), "run the worker with --processes 1 --max-tasks N"),
-    "worker_pool": (("prefork", "threads", "solo"), "use prefork, threads or a native async task"),
+    "worker_pool": (("prefork", "threads"), "use prefork, threads or a native async task"),
 }
 """The values that behave as under Celery, its default first, and what to do about any other."""
 _MEANINGLESS = """
@@ -85,12 +85,10 @@ class Settings(MutableMapping[str, Any]):
     _changes: dict[str, Any]
     _loaded: dict[str, Any] | None
     _source: tuple[object, str | None]
-    _on_load: Callable[[], None]
     _fixed: bool
 
-    def __init__(self, on_load: Callable[[], None]) -> None:
-        vars(self).update(_changes={}, _source=({}, None), _on_load=on_load, _loaded=None)
-        vars(self).update(_fixed=False)
+    def __init__(self) -> None:
+        vars(self).update(_changes={}, _source=({}, None), _loaded=None, _fixed=False)
 
     def __getitem__(self, name: str) -> Any:
         name, loaded = _modern(name), self._load()
@@ -140,7 +138,7 @@ class Settings(MutableMapping[str, Any]):
         options = self["broker_transport_options"] or {}
         return [
             *(name for name in self if _is_meaningless(name) and self[name] is not None),
-            *(f"broker_transport_options.{name}" for name in options if name != "global_keyprefix"),
+            *(f"broker_transport_options.{name}" for name in options),
         ]
 
     def _load(self) -> dict[str, Any]:
@@ -151,7 +149,6 @@ class Settings(MutableMapping[str, Any]):
             defaults = {name: values[0] for name, (values, _) in _ONLY.items()}
             defaults |= {name: copy(value) for name, value in _HONOURED.items()}
             vars(self).update(_loaded=defaults | {"result_backend": None} | found)
-            self._on_load()
         assert self._loaded is not None
         return self._loaded
 
@@ -202,7 +199,8 @@ def _check(name: str, value: Any) -> None:
         raise unsupported(f"the result_backend {kind}", "remove it: results stay with their jobs")
     elif name == "broker_transport_options":
         for option in value or ():
-            if not option.startswith((*_CONNECTION_OPTIONS, "global_keyprefix")):
-                raise unsupported(f"{option} in {name}", "remove it")
+            if not option.startswith(_CONNECTION_OPTIONS):
+                instead = "set ASYNCQUEUE_PREFIX" if option == "global_keyprefix" else "remove it"
+                raise unsupported(f"{option} in {name}", instead)
     elif name.startswith(_FAMILIES) and name not in _HONOURED and not _is_meaningless(name):
         raise unsupported(f"the setting {name}", "remove it")

@@ -39,6 +39,7 @@ _REFUSED: dict[str, tuple[object, str]] = {
     "acks_on_failure_or_timeout": (True, "use autoretry_for"),
     "acks_on_failure": (True, "use autoretry_for"),
     "acks_on_timeout": (True, "use autoretry_for"),
+    "store_errors_even_if_ignored": (False, "read the failed job, which is always kept"),
     "retry_on_worker_lost": (False, "use acks_late with reject_on_worker_lost"),
 }
 """Options of a task, each with the value that changes nothing, and what to do about any other."""
@@ -91,7 +92,6 @@ class Task(Generic[P, R]):
     acks_late: Any = _Setting("task_acks_late")
     reject_on_worker_lost: Any = _Setting("task_reject_on_worker_lost")
     ignore_result: Any = _Setting("task_ignore_result")
-    store_errors_even_if_ignored: Any = _Setting("task_store_errors_even_if_ignored")
     track_started: Any = _Setting("task_track_started")
     rate_limit: Any = _Setting("task_default_rate_limit")
     time_limit: Any = _Setting("task_time_limit")

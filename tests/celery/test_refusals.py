@@ -34,6 +34,7 @@ PACKAGE = Path(asyncqueue.__file__).parent
         ("worker_max_tasks_per_child", 100),
         ("worker_pool", "gevent"),
         ("broker_transport_options", {"priority_steps": [0, 1]}),
+        ("broker_transport_options", {"global_keyprefix": "shop"}),
         ("enable_utc", False),
         ("task_not_invented_yet", 1),
     ],
@@ -140,7 +141,10 @@ async def test_a_refused_call_adds_nothing(celery):
         "children": lambda: list(celery.AsyncResult("id").children),
         "setup_logging": lambda: signals.setup_logging.connect(print),
         "solar": lambda: schedules.solar("sunset", 0, 0),
-        "relative": lambda: schedules.schedule(timedelta(1), relative=True),
+        "schedule": lambda: schedules.schedule(timedelta(1)),
+        "add_periodic_task": lambda: celery.on_after_configure.connect(print),
+        "freeze": lambda: task.s().freeze(),
+        "config_source": lambda: Celery(config_source={}),
     }
     for name, call in refused.items():
         with pytest.raises(Unsupported, match=name):
