@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import os
+import sys
 import threading
 from collections.abc import Callable, Iterable
 from functools import partial
 from importlib import import_module
-from importlib.util import find_spec
 from pkgutil import resolve_name
+from types import ModuleType
 from typing import Any, Concatenate, Literal, ParamSpec, Protocol, TypeVar, cast, overload
 from weakref import WeakSet
 from zoneinfo import ZoneInfo
 
 from asyncqueue import App
-from asyncqueue.celery import plans
+from asyncqueue.celery import loading, plans
 from asyncqueue.celery.canvas import Args, Kwargs, Signature, signature
 from asyncqueue.celery.current import Current, app_or_current
 from asyncqueue.celery.exceptions import NotRegistered, refused_member, unsupported
@@ -28,7 +28,6 @@ from asyncqueue.celery.task import Task, check_task
 P = ParamSpec("P")
 R = TypeVar("R")
 Function = Callable[..., Any]
-Packages = Iterable[str] | Callable[[], Iterable[str]] | None
 
 _REFUSED_ARGUMENTS = {"loader", "amqp", "events", "log", "control", "fixups", "changes"}
 _REFUSED_ARGUMENTS |= {"config_source", "namespace", "strict_typing"}
@@ -97,7 +96,7 @@ class Celery:
         self.conf.update(settings, **{name: value for name, value in given.items() if value})
         self._tasks = _Registry()
         self._shared: list[Task[..., Any]] = []
-        self._discoveries: list[Callable[[], None]] = []
+        self._discoveries: list[Callable[[], list[ModuleType]]] = []
         self._native: NativeApp | None = None
         self._loaded = False
         self._lock = threading.RLock()
@@ -120,12 +119,15 @@ class Celery:
         self.conf.read_from(obj, namespace)
 
     def autodiscover_tasks(
-        self, packages: Packages = None, related_name: str | None = "tasks", force: bool = False
+        self,
+        packages: loading.Packages = None,
+        related_name: str | None = "tasks",
+        force: bool = False,
     ) -> None:
         """Have workers import each package's `tasks`; by default, those of Django's apps."""
-        self._discoveries.append(partial(_discover, packages, related_name))
+        self._discoveries.append(partial(loading.discover, packages, related_name))
         if force:
-            self._discoveries.pop()()
+            self._discoveries[-1]()
 
     @property
     def timezone(self) -> ZoneInfo:
@@ -140,12 +142,13 @@ class Celery:
         """`asyncqueue`, ready for a worker: with Django set up, the tasks' modules imported, and
         the schedules declared."""
         if not self._loaded:
-            if os.environ.get("DJANGO_SETTINGS_MODULE") and find_spec("django"):
-                import_module("django").setup()
-            for module in [*listed(self.conf.imports), *listed(self.conf.include)]:
-                import_module(module)
+            loading.set_up_django()
+            modules = [*map(import_module, listed(self.conf.imports) + listed(self.conf.include))]
             for discover in self._discoveries:
-                discover()
+                modules += discover()
+            modules += filter(None, (sys.modules.get(t.__module__) for t in self.tasks.values()))
+            for module in dict.fromkeys(modules):
+                loading.check_imports(module)
             native = self._make_native()
             for name, entry in self.conf.beat_schedule.items():
                 native.declare_schedule(name, entry)
@@ -253,16 +256,6 @@ def shared_task(function: Function | None = None, /, **options: Any) -> Any:
         return app._shared[index]
 
     return Proxy(find)
-
-
-def _discover(packages: Packages, related_name: str | None) -> None:
-    if packages is None:
-        apps = import_module("django.apps").apps
-        packages = [config.name for config in apps.get_app_configs()]
-    for package in packages() if callable(packages) else packages:
-        module = import_module(package)
-        if related_name and hasattr(module, "__path__") and find_spec(f"{package}.{related_name}"):
-            import_module(f"{package}.{related_name}")
 
 
 Current.make_default = partial(Celery, "default")

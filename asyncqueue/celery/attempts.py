@@ -13,8 +13,8 @@ from asyncqueue.celery.exceptions import Reject, Retry, WorkerLostError
 from asyncqueue.celery.execution import execute, report_failure
 from asyncqueue.celery.outcomes import LOCK_EXPIRED, Outcome, annotate, last_retry, note_of
 from asyncqueue.celery.request import Context, Run
-from asyncqueue.celery.sending import moment
-from asyncqueue.celery.serialization import pack, unpack
+from asyncqueue.celery.sending import moment, uuid
+from asyncqueue.celery.serialization import unpack
 from asyncqueue.celery.task import Task
 
 HOSTNAME = f"celery@{socket.gethostname()}"
@@ -43,9 +43,8 @@ def attempt(task: Task[..., Any], message: dict[str, Any]) -> Any:
     request = make_request(task.name, job.id, job.queue, message)
     request.timelimit = [task.time_limit, task.soft_time_limit]
     hidden = request.ignore_result = request.ignore_result or task.ignore_result
-    arguments_id = None
     if job.attempt > 1:
-        crashed, arguments_id = _resume(task, job, request)
+        crashed = _resume(task, job, request)
         if crashed and not task.acks_late:
             lost = WorkerLostError("the worker died, and this task has no acks_late")
             report_failure(task, request, lost)
@@ -63,31 +62,33 @@ def attempt(task: Task[..., Any], message: dict[str, Any]) -> Any:
         run.reported.report()
     state, value = execute(run)
     if run.retry is not None:
-        raise _retrying(run, run.retry, job, arguments_id, hidden=hidden) from run.retry.exc
+        raise _retrying(run, run.retry, job, message) from run.retry.exc
     if state == states.SUCCESS:
         return Outcome(state, value, hidden=hidden).as_result()
+    if isinstance(value, Reject) and not value.requeue:
+        state = states.FAILURE
+        report_failure(task, request, value)
     if state == states.FAILURE:
         annotate(value, value, hidden=hidden)
         raise value
-    if isinstance(value, Reject) and value.requeue and task.acks_late:
+    if isinstance(value, Reject) and task.acks_late:
         raise Snooze(0)
     # A canvas goes no further, even if the task has reported SUCCESS.
     return (run.reported or Outcome()).as_result(stopped=True)
 
 
-def _resume(task: Task[..., Any], job: JobContext, request: Context) -> tuple[bool, str | None]:
-    """Take up what the last `retry()` left. Returns whether a worker has died with the job since,
-    and the id of the note that has the retry's arguments, if it changed them."""
+def _resume(task: Task[..., Any], job: JobContext, request: Context) -> bool:
+    """Take up what the last `retry()` left. True if a worker has died with the job since."""
     queue = task.app.asyncqueue.queue(job.queue)
     errors = run_sync(queue.job(job.id).info()).errors
     retry = last_retry(errors, job.attempt - 1)
     since = errors[errors.index(retry) :] if retry else errors
-    note = (retry and note_of(retry)) or {"retries": 0, "arguments": None}
+    note = (retry and note_of(retry)) or {"retries": request.retries, "arguments": None}
     request.retries = note["retries"]
     if note["arguments"]:
         stored = run_sync(queue.job(note["arguments"]).info()).arguments or {}
         request.args, request.kwargs = unpack(stored["arguments"])
-    return any(error.type == LOCK_EXPIRED for error in since), note["arguments"]
+    return any(error.type == LOCK_EXPIRED for error in since)
 
 
 def _revocation(task: Task[..., Any], job: JobContext, request: Context) -> str | None:
@@ -100,21 +101,19 @@ def _revocation(task: Task[..., Any], job: JobContext, request: Context) -> str 
     return None
 
 
-def _retrying(
-    run: Run, retry: Retry, job: JobContext, arguments_id: str | None, *, hidden: bool
-) -> Retrying:
+def _retrying(run: Run, retry: Retry, job: JobContext, message: dict[str, Any]) -> Retrying:
     error, when, request = Retrying(str(retry)), retry.when or 0, run.request
     if isinstance(when, datetime):
         when = (moment(when) - datetime.now(UTC)).total_seconds()
     error.delay = max(0, when)
-    if run.retry_arguments or arguments_id:
+    note_id, arguments = None, run.retry_arguments
+    if arguments != [message["args"], message["kwargs"]]:
         # Errors are logged, so arguments go in a note, which is kept for longer than the delay.
-        native, arguments_id = run.task.app.asyncqueue, f"{job.step_key}:retry:{job.attempt}"
-        arguments = pack(run.retry_arguments or (request.args, request.kwargs))
-        note = jobs.note(native, arguments_id, job.queue, delay=error.delay, arguments=arguments)
+        native, note_id = run.task.app.asyncqueue, uuid()
+        note = jobs.note(native, note_id, job.queue, delay=error.delay, arguments=arguments)
         native.enqueue_many_sync([note])
-    retries = request.retries + 1
-    annotate(error, retry.exc or retry, hidden=hidden, retries=retries, arguments=arguments_id)
+    facts = {"retries": request.retries + 1, "arguments": note_id}
+    annotate(error, retry.exc or retry, hidden=request.ignore_result, **facts)
     return error
 
 

@@ -49,11 +49,14 @@ class Ignore(TaskPredicate):
 
 
 class Reject(TaskPredicate):
-    """End the task as `Ignore` does or, with `requeue` and `acks_late`, run it again."""
+    """Fail the task or, with `requeue` and `acks_late`, run it again."""
 
     def __init__(self, reason: object = None, requeue: bool = False) -> None:
         super().__init__(reason, requeue)
         self.reason, self.requeue = reason, requeue
+
+    def __repr__(self) -> str:
+        return f"reject requeue={self.requeue}: {self.reason}"
 
 
 class TaskError(CeleryError):

@@ -48,8 +48,11 @@ def execute(run: Run, *, throw: bool = False) -> tuple[str, Any]:
         try:
             task.before_start(id, args, kwargs)
             limit = None if request.is_eager else task.soft_time_limit
-            with _soft_limit(limit) if limit else nullcontext():
-                value = task(*args, **kwargs)
+            try:
+                with _soft_limit(limit) if limit else nullcontext():
+                    value = task(*args, **kwargs)
+            finally:
+                run.ended = True
             returned = value if request.is_eager else pack(value)
         except (Ignore, Reject) as error:
             state = states.IGNORED if isinstance(error, Ignore) else states.REJECTED
@@ -86,7 +89,8 @@ def report_failure(task: Any, request: Context, error: BaseException) -> None:
     einfo, id, args, kwargs = ExceptionInfo(error), request.id, request.args, request.kwargs
     call_errbacks(task.app, request, error)
     with _logged():
-        task.on_failure(error, id, args, kwargs, einfo)
+        if not isinstance(error, Reject):  # Celery sends the signal for it, and calls no hook
+            task.on_failure(error, id, args, kwargs, einfo)
         details = {"args": args, "kwargs": kwargs, "traceback": einfo.tb, "einfo": einfo}
         signals.task_failure.send(task, task_id=id, exception=error, **details)
 

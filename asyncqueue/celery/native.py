@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import logging
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
@@ -30,8 +31,17 @@ _WORKER = "ASYNCQUEUE_CELERY_WORKER"
 """An environment variable with the worker's process id, by which a child knows that it is one."""
 _ANY_NUMBER = 1_000_000_000
 _FOR_EVER = timedelta(days=36_500)
+_KEEP_UNREAD = timedelta(hours=1)
+"""How long a completed job stays, for the dashboard, where Celery would store no result."""
+_KEEP_NOTES = timedelta(days=7)
+"""A note must outlast its task's wait in the queue, however soon results expire."""
 _WARM_SHUTDOWN = 86_400
 """Celery's worker waits for its running tasks, however long they take."""
+_NOT_INHERITED = (
+    "tasks don't see what the receivers of %s set up, since their processes are not forks of the "
+    "worker; connect such a receiver to worker_process_init"
+)
+_log = logging.getLogger("celery.worker")
 
 
 class NativeApp(App):
@@ -43,13 +53,16 @@ class NativeApp(App):
         self._declared: dict[str, Task[..., Any]] = {}
         self._paces: dict[str, Pace] = {}
         self._process_is_new = False
-        keep = conf.result_expires or _FOR_EVER
-        self._usual: dict[str, Any] = {"queue": conf.task_default_queue, "keep": keep}
-        self.task(self._note, name=jobs.NOTE, **self._usual)
-        self.workflow(self._canvas, name=plans.CANVAS, max_history="1GB", **self._usual)
+        keep, queue = conf.result_expires or _FOR_EVER, conf.task_default_queue
+        self._keep = keep if isinstance(keep, timedelta) else timedelta(seconds=keep)
+        self.task(self._note, name=jobs.NOTE, queue=queue, keep=max(self._keep, _KEEP_NOTES))
+        self.workflow(
+            self._canvas, name=plans.CANVAS, queue=queue, keep=_KEEP_UNREAD, max_history="1GB"
+        )
 
     def declare(self, task: Task[..., Any]) -> None:
-        isolate = self._celery.conf.worker_pool == "prefork"
+        conf = self._celery.conf
+        isolate = conf.worker_pool == "prefork"
         if not isolate and (task.time_limit or task.soft_time_limit):
             raise unsupported("time limits in the threads pool", "use prefork")
         if task.rate_limit:
@@ -63,14 +76,16 @@ class NativeApp(App):
 
         handler.__module__ = type(task).__module__  # a child process imports it
         again = (ProcessDied,) if task.acks_late and task.reject_on_worker_lost else ()
+        is_read = conf.result_backend and not task.ignore_result
         self.task(
             handler,
             name=task.name,
             retry=Retry(_ANY_NUMBER, on=(Retrying, *again), delay=_retry_delay),
             timeout=task.time_limit or None,
             isolate=isolate,
-            keep_failed=self._usual["keep"],
-            **self._usual,
+            queue=conf.task_default_queue,
+            keep=self._keep if is_read else min(self._keep, _KEEP_UNREAD),
+            keep_failed=self._keep,
         ).on_failure(self._after_failure)
         self._declared[task.name] = task
 
@@ -162,6 +177,9 @@ class NativeApp(App):
             if not self._process_is_new:
                 await _send(signals.worker_process_shutdown, None, pid=pid, exitcode=0)
             return
+        for signal in signals.celeryd_init, signals.worker_init, signals.celeryd_after_setup:
+            if signal.receivers and conf.worker_pool == "prefork":
+                _log.warning(_NOT_INHERITED, signal.name)
         worker = SimpleNamespace(app=self._celery, hostname=HOSTNAME)
         await _send(signals.celeryd_init, HOSTNAME, instance=worker, conf=conf, options={})
         await _send(signals.worker_init, worker)

@@ -77,8 +77,8 @@ def _given(part: Sig, options: Mapping[str, Any], caller: Sig | None = None) -> 
 
 
 class _Planner:
-    def __init__(self, app: CeleryApp) -> None:
-        self._app = app
+    def __init__(self, app: CeleryApp, whole: Sig) -> None:
+        self._app, self._whole = app, whole
         self.messages: list[Message] = []
         self.chosen_ids: list[str] = []
 
@@ -104,6 +104,8 @@ class _Planner:
 
     def _task(self, sig: Sig, parent: Result | None) -> tuple[Plan, Result]:
         options = sig["options"]
+        if sig is not self._whole and sig["task"] in self._app.tasks:
+            self._app.tasks[sig["task"]].check_canvas()
         made = sending.message(self._app, sig["task"], sig["args"], sig["kwargs"], options)
         self.messages.append(made)
         if options.get("task_id"):
@@ -138,7 +140,7 @@ def _count_steps(plan: Plan) -> int:
 
 def send(app: CeleryApp, sig: Sig) -> Any:
     """Add the jobs that carry out a signature, and return its result."""
-    native, planner = app.asyncqueue, _Planner(app)
+    native, planner = app.asyncqueue, _Planner(app, sig)
     plan, result = planner.plan(sig)
     now = datetime.now(UTC)
     for first in ends(plan, 0):

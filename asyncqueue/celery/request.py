@@ -7,8 +7,12 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
-from asyncqueue.celery.exceptions import Retry
+from asyncqueue.celery.exceptions import Retry, unsupported
 from asyncqueue.celery.outcomes import Outcome
+
+
+def _refuse_canvas(*_: object) -> None:
+    raise unsupported("request.chain, chord and callbacks", "raise Ignore to end a chain early")
 
 
 class Context:
@@ -34,6 +38,7 @@ class Context:
     ignore_result = False
     is_eager = False
     called_directly = True
+    chain = chord = callbacks = property(_refuse_canvas, _refuse_canvas)
 
     def __init__(self, fields: Mapping[str, Any] | None = None, /, **more: Any) -> None:
         vars(self).update(fields or {}, **more)
@@ -55,9 +60,11 @@ class Run:
     """The run that called this one, in the same thread."""
     entered: bool = False
     """`Task.__call__` has begun, so another such call is a direct one."""
+    ended: bool = False
+    """The function has returned or raised, and the hooks are running."""
     retry: Retry | None = None
-    retry_arguments: tuple[Sequence[Any], dict[str, Any]] | None = None
-    """Set if the retry has other arguments than this run."""
+    retry_arguments: Any = None
+    """The retry's `[args, kwargs]`, which are packed unless the run is eager."""
     reported: Outcome | None = None
     """The last `update_state`."""
 

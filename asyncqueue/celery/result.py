@@ -83,6 +83,12 @@ class AsyncResult(_Result, Generic[R_co]):
         "keep the ids, or read the native job's info()",
     )
 
+    def __init_subclass__(cls) -> None:
+        """A subclass would override Celery's own methods, which nothing here calls."""
+        super().__init_subclass__()
+        if cls.__module__ != __name__:
+            raise unsupported(f"{cls.__name__}, a subclass of AsyncResult", "wrap a result instead")
+
     def __init__(self, id: str, *, app: CeleryApp | None = None, queue: str | None = None) -> None:
         if not id:
             raise ValueError(f"AsyncResult needs a task's id, got {id!r}")

@@ -20,7 +20,7 @@ from asyncqueue.celery.request import in_worker
 from asyncqueue.celery.serialization import pack, unpack
 
 _OPTIONS = {"countdown", "eta", "expires", "priority", "queue", "task_id", "headers"}
-_OPTIONS |= {"link", "link_error", "ignore_result"}
+_OPTIONS |= {"link", "link_error", "ignore_result", "retries"}
 _MEANINGLESS = {"retry", "retry_policy", "compression", "shadow", "argsrepr", "kwargsrepr"}
 _MEANINGLESS |= {"add_to_parent", "delivery_mode"}
 _INSTEAD = {
@@ -78,6 +78,8 @@ def options_for(
     queue = app.conf.task_default_queue
     if (task := app.tasks.get(name)) is not None:
         options = task.call_options() | options
+        if task.ignore_result and not options["ignore_result"]:
+            raise unsupported(f"ignore_result=False in a call of {name}", "give it to the task")
     elif app.is_native(name):
         queue = app.asyncqueue.tasks[name].queue
     options = {"queue": queue} | _route(app, name, args, kwargs, options) | options
@@ -102,7 +104,7 @@ def message(
         queue=options["queue"],
         request=request,
     )
-    for key in ("priority", "ignore_result"):
+    for key in ("priority", "ignore_result", "retries"):
         if options.get(key) is not None:
             request[key] = options[key]
     if options.get("countdown"):
@@ -119,15 +121,29 @@ def message(
         request |= {"parent_id": parent.request.id, "root_id": parent.request.root_id}
     headers = dict(options.get("headers") or {})
     if signals.before_task_publish.receivers:
-        known = {"id": made["id"], "task": name}
-        headers |= known
-        signals.before_task_publish.send(
-            name, headers=headers, properties={}, declare=[], retry_policy=None, **_details(made)
-        )
-        headers = {key: value for key, value in headers.items() if key not in known}
+        headers = _before_publish(made, headers)
     if headers:
         request["headers"] = pack(headers)
     return made
+
+
+def _before_publish(made: Message, headers: dict[str, Any]) -> dict[str, Any]:
+    """Send the signal, whose receivers may change the arguments and the headers in place."""
+    own, details = {"id": made["id"], "task": made["task"]}, _details(made)
+    headers = headers | own
+    properties: dict[str, Any] = {}
+    signals.before_task_publish.send(
+        made["task"],
+        headers=headers,
+        properties=properties,
+        declare=[],
+        retry_policy=None,
+        **details,
+    )
+    for name in properties:
+        raise unsupported(f"setting {name} in before_task_publish", "give it to the call")
+    made["args"], made["kwargs"] = pack(details["body"][:2])
+    return {key: value for key, value in headers.items() if key not in own}
 
 
 def announce(sent: Message) -> None:

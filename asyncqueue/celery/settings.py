@@ -14,6 +14,7 @@ from asyncqueue.celery.exceptions import ImproperlyConfigured, unsupported
 
 _READ_ONCE: dict[str, Any] = {
     "broker_url": None,
+    "result_backend": None,
     "result_expires": timedelta(days=1),
     "task_default_queue": "celery",
     "task_default_rate_limit": None,
@@ -63,7 +64,7 @@ _ONLY: dict[str, tuple[tuple[object, ...], str]] = {
 }
 """The values that behave as under Celery, its default first, and what to do about any other."""
 _MEANINGLESS = """
-    *accept_content *_compression event_* redis_* result_backend* result_cache_max result_chord_*
+    *accept_content *_compression event_* redis_* result_backend_* result_cache_max result_chord_*
     result_extended result_persistent beat_max_loop_interval beat_schedule_filename beat_sync_every
     broker_channel_error_retry broker_connection_* broker_heartbeat* broker_pool_* task_protocol
     task_default_delivery_mode task_default_exchange* task_default_routing_key task_publish_retry*
@@ -75,6 +76,9 @@ _MEANINGLESS = """
 """
 _FAMILIES = ("task_", "worker_", "beat_", "broker_", "result_", "security_", "control_")
 _CONNECTION_OPTIONS = "visibility_timeout", "socket_", "max_", "interval_", "health_", "retry_"
+_IN_ENVIRONMENT = "broker_url", "result_backend"
+_BACKENDS = "redis", "rpc", "cache", "memory", "sqlite", "postgres", "mysql", "mariadb", "mssql"
+"""Celery's backends that only its own API reads, and the stores that a broker_url may name."""
 _OLD_NAMES = {"task_result_expires": "result_expires", "send_events": "worker_send_task_events"}
 _OLD_NAMES |= {"eager_propagates_exceptions": "task_eager_propagates"}
 
@@ -88,11 +92,12 @@ class Settings(MutableMapping[str, Any]):
     _fixed: bool
 
     def __init__(self) -> None:
-        vars(self).update(_changes={}, _source=({}, None), _loaded=None, _fixed=False)
+        source: object = os.environ.get("CELERY_CONFIG_MODULE") or {}
+        vars(self).update(_changes={}, _source=(source, None), _loaded=None, _fixed=False)
 
     def __getitem__(self, name: str) -> Any:
         name, loaded = _modern(name), self._load()
-        if name == "broker_url" and (url := os.environ.get("CELERY_BROKER_URL")):
+        if name in _IN_ENVIRONMENT and (url := os.environ.get(f"CELERY_{name.upper()}")):
             return url
         return self._changes[name] if name in self._changes else loaded[name]
 
@@ -130,7 +135,8 @@ class Settings(MutableMapping[str, Any]):
 
     def fix(self) -> None:
         """From now on, refuse changes that would come too late to have an effect."""
-        self._load()
+        for name in _IN_ENVIRONMENT:
+            _check(name, self[name])
         vars(self).update(_fixed=True)
 
     def ignored(self) -> list[str]:
@@ -148,7 +154,7 @@ class Settings(MutableMapping[str, Any]):
                 _check(name, value)
             defaults = {name: values[0] for name, (values, _) in _ONLY.items()}
             defaults |= {name: copy(value) for name, value in _HONOURED.items()}
-            vars(self).update(_loaded=defaults | {"result_backend": None} | found)
+            vars(self).update(_loaded=defaults | found)
         assert self._loaded is not None
         return self._loaded
 
@@ -194,9 +200,9 @@ def _check(name: str, value: Any) -> None:
             raise unsupported(f"the setting {name}{shown}", instead)
     elif name == "broker_url" and value and str(value).startswith(("amqp", "pyamqp", "sqs")):
         raise unsupported(f"a broker_url of {value.partition(':')[0]}://", "use Redis or SQL")
-    elif name == "result_backend" and value and not value.startswith(("redis", "rpc", "cache")):
-        kind = value.partition(":")[0]
-        raise unsupported(f"the result_backend {kind}", "remove it: results stay with their jobs")
+    elif name == "result_backend" and value and not str(value).startswith(_BACKENDS):
+        instead = "set it to the broker's URL, since results stay with their jobs"
+        raise unsupported(f"the result_backend {str(value).partition(':')[0]}", instead)
     elif name == "broker_transport_options":
         for option in value or ():
             if not option.startswith(_CONNECTION_OPTIONS):

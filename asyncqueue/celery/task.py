@@ -80,6 +80,7 @@ class Task(Generic[P, R]):
     queue: str | None = None
     expires: float | datetime | None = None
     typing = True
+    throws: Sequence[type[BaseException]] = ()
     max_retries: int | None = 3
     default_retry_delay: float = 180
     autoretry_for: Sequence[type[BaseException]] = ()
@@ -203,8 +204,8 @@ class Task(Generic[P, R]):
         state, value = execute(
             run, throw=self.app.conf.task_eager_propagates if throw is None else throw
         )
-        if run.retry is not None:
-            args, kwargs = run.retry_arguments or (args, kwargs)
+        if run.retry is not None and isinstance(value, Retry):
+            args, kwargs = run.retry_arguments
             options["task_id"] = id
             return self.apply(args, kwargs, throw=throw, retries=retries + 1, **options)
         if state == states.SUCCESS:
@@ -232,14 +233,19 @@ class Task(Generic[P, R]):
         request = run.request
         if limit is not None and request.retries >= limit:
             raise exc or MaxRetriesExceededError(f"Can't retry {self.name}[{request.id}]")
-        if args is not None or kwargs is not None:
-            args = request.args if args is None else args
-            run.retry_arguments = unpack(pack([args, request.kwargs if kwargs is None else kwargs]))
+        args = request.args if args is None else args
+        kwargs = request.kwargs if kwargs is None else kwargs
         when = countdown or eta or (self.default_retry_delay if countdown is None else 0)
-        run.retry = Retry(exc=exc, when=when)
+        retry = Retry(exc=exc, when=when)
+        if request.is_eager:
+            run.retry, run.retry_arguments = retry, [args, kwargs]
+        elif run.retry is None and not run.ended:
+            run.retry, run.retry_arguments = retry, pack([args, kwargs])
+        else:
+            self._retry_as_new_task(request, args, kwargs, when)
         if throw:
-            raise run.retry
-        return run.retry
+            raise retry
+        return retry
 
     def update_state(
         self, task_id: str | None = None, state: str | None = None, meta: Any = None
@@ -250,6 +256,8 @@ class Task(Generic[P, R]):
             raise unsupported("update_state() for another task", "have that task report its own")
         if run is None or run.request.called_directly or run.request.is_eager:
             return
+        if run.ended:
+            raise unsupported("update_state() after the task has ended", "call it in the task")
         data = pack_exception(meta) if isinstance(meta, BaseException) else pack(meta)
         run.reported = Outcome(state or states.PENDING, data)
         run.reported.report()
@@ -257,11 +265,35 @@ class Task(Generic[P, R]):
     def AsyncResult(self, task_id: str) -> AsyncResult[R]:
         return AsyncResult(task_id, app=self.app)
 
+    def check_canvas(self) -> None:
+        """Celery sends each task of a canvas through `apply_async`. Here a workflow adds them."""
+        if type(self).apply_async is not Task.apply_async:
+            raise unsupported(
+                f"{self.name} in a canvas, since its class overrides apply_async()",
+                "give it a base class that doesn't",
+            )
+
     def call_options(self) -> dict[str, Any]:
         """The task's own options that are defaults for its calls."""
         options = {"queue": self.queue, "priority": self.priority, "expires": self.expires}
         options["ignore_result"] = self.ignore_result or None
         return {name: value for name, value in options.items() if value is not None}
+
+    def _retry_as_new_task(
+        self, request: Context, args: Args, kwargs: Kwargs, when: float | datetime
+    ) -> None:
+        """Celery sends a message for each call of `retry()`, but a job has one next attempt."""
+        delivery = request.delivery_info or {}
+        options = {
+            "eta" if isinstance(when, datetime) else "countdown": when,
+            "retries": request.retries + 1,
+            "queue": delivery["routing_key"],
+            "priority": delivery["priority"],
+            "headers": request.headers,
+            "expires": request.expires,
+            "link_error": request.errbacks,
+        }
+        plans.send(self.app, Signature(self, args, kwargs, options))
 
     def _run_with_retries(self, /, *args: Any, **kwargs: Any) -> Any:
         try:

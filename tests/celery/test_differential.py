@@ -45,3 +45,4 @@ def test_a_django_project_has_the_same_settings_connections_and_commits(tmp_path
     celerys, ours = observe(tmp_path_factory, "website", "website.client", "-c", 1)
     assert ours == celerys
     assert ours[:4] == ["[False, 'site', 40]", "DoesNotExist()", ours[0], [True, False]]
+    assert ours[-1] == "found"

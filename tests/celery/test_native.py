@@ -1,12 +1,15 @@
 """A Celery program on every store, beside native tasks, and where Celery has no answer."""
 
 import asyncio
+from datetime import timedelta
 
 import pytest
 
 from asyncqueue import Worker
 from asyncqueue.celery import Celery, chord, group
 from asyncqueue.celery.exceptions import ChordError, TaskRevokedError
+from asyncqueue.celery.jobs import NOTE
+from asyncqueue.testing import Harness
 from tests.support import eventually
 
 
@@ -76,6 +79,34 @@ async def test_a_failure_is_a_failed_job_that_can_be_retried(celery, tasks):
     assert (info.state, info.attempts, str(info.error)) == ("failed", 1, "Declined: no")
     assert await job.retry()
     assert celery.AsyncResult(result.id).state == "PENDING"
+
+
+@pytest.mark.parametrize(
+    ("backend", "ignored", "state"),
+    [("memory://", False, "SUCCESS"), ("memory://", True, None), (None, False, None)],
+)
+async def test_a_job_stays_for_a_day_only_if_celery_would_keep_its_result(
+    celery, backend, ignored, state
+):
+    celery.conf.result_backend = backend
+    task = celery.task(name="t", ignore_result=ignored)(lambda: 1)
+    app = celery.load_asyncqueue()
+    with Harness(app) as harness:
+        result = task.delay()
+        await harness.advance(timedelta(hours=2))
+        await app.prune()
+        assert (await app.queue("celery").counts())["completed"] == (1 if state else 0)
+        assert result.state == (state or "PENDING")
+
+
+async def test_a_retrys_arguments_outlast_results(celery, tasks):
+    celery.conf.result_expires = 1
+    app = celery.load_asyncqueue()
+    with Harness(app) as harness:
+        tasks.again.delay("ab")
+        await harness.advance(timedelta(days=1))
+        await app.prune()
+        assert [job.task for job in (await app.queue("celery").page("completed")).jobs] == [NOTE]
 
 
 async def test_an_exception_with_huge_arguments_keeps_its_class(celery, tasks):

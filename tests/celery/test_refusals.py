@@ -5,7 +5,7 @@ import re
 import sys
 from datetime import timedelta
 from pathlib import Path
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -13,7 +13,16 @@ from celery.app.defaults import DEFAULTS
 
 import asyncqueue
 from asyncqueue import workflows
-from asyncqueue.celery import Celery, Task, chain, group, schedules, shared_task, signals
+from asyncqueue.celery import (
+    AsyncResult,
+    Celery,
+    Task,
+    chain,
+    group,
+    schedules,
+    shared_task,
+    signals,
+)
 from asyncqueue.celery.exceptions import ImproperlyConfigured, Unsupported
 from asyncqueue.celery.serialization import unpack_exception
 from tests.support import Python
@@ -150,6 +159,58 @@ async def test_a_refused_call_adds_nothing(celery):
         with pytest.raises(Unsupported, match=name):
             call()
     assert sum((await celery.asyncqueue.queue("celery").counts()).values()) == 1
+
+
+async def test_what_would_be_passed_over_in_silence_is_refused(celery):
+    class OnCommit(Task):
+        def apply_async(self, *args, **options):
+            return super().apply_async(*args, **options)
+
+    plain = celery.task(name="plain")(lambda *args: None)
+    deferred = celery.task(name="deferred", base=OnCommit)(lambda *args: None)
+    quiet = celery.task(name="quiet", ignore_result=True)(lambda: None)
+    stops = celery.task(name="stops", bind=True)(lambda self: setattr(self.request, "chain", None))
+    refused = [
+        ("overrides apply_async", lambda: (plain.s() | deferred.s()).delay()),
+        ("overrides apply_async", lambda: plain.apply_async(link=deferred.s())),
+        ("ignore_result=False", lambda: quiet.apply_async(ignore_result=False)),
+        ("request.chain", stops),
+        ("subclass of AsyncResult", lambda: type("Checked", (AsyncResult,), {})),
+    ]
+    for name, call in refused:
+        with pytest.raises(Unsupported, match=name):
+            call()
+    deferred.s().delay()
+    assert sum((await celery.asyncqueue.queue("celery").counts()).values()) == 1
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "from celery import shared_task",
+        "from celery.exceptions import SoftTimeLimitExceeded",
+        "from celery.signals import task_failure",
+        "from kombu.exceptions import OperationalError",
+        "import celery",
+    ],
+)
+def test_a_module_of_tasks_with_an_import_left_unchanged_is_refused(line, celery, monkeypatch):
+    module = ModuleType("forgotten")
+    exec(line, vars(module))
+    monkeypatch.setitem(sys.modules, "forgotten", module)
+    celery.conf.include = ["forgotten"]
+    with pytest.raises(Unsupported, match=f"{line.split()[-1]} in forgotten"):
+        celery.load_asyncqueue()
+
+
+def test_celerys_environment_variables_are_read_and_checked(monkeypatch):
+    module = SimpleNamespace(task_default_queue="named")
+    monkeypatch.setitem(sys.modules, "named_config", module)
+    monkeypatch.setenv("CELERY_CONFIG_MODULE", "named_config")
+    assert Celery().conf.task_default_queue == "named"
+    monkeypatch.setenv("CELERY_RESULT_BACKEND", "django-db")
+    with pytest.raises(Unsupported, match="django-db"):
+        Celery(broker="memory://").load_asyncqueue()
 
 
 def test_a_shared_task_can_be_patched_as_under_celery():

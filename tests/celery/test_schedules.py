@@ -66,10 +66,11 @@ def test_a_field_that_celery_refuses_is_refused(field):
 async def test_a_worker_runs_the_second_monday_once_a_month(celery):
     runs = []
 
-    @celery.task(name="report")
     def report(kind):
         runs.append(kind)
 
+    report.__module__ = "reports"  # this module imports Celery, which one of tasks may not
+    celery.task(name="report")(report)
     second_monday = crontab(minute=0, hour=9, day_of_month="8-14", day_of_week="mon")
     celery.conf.beat_schedule = {"m": {"task": "report", "schedule": second_monday, "args": ["m"]}}
     with Harness(celery.load_asyncqueue(), start=datetime(2030, 3, 1, tzinfo=UTC)) as harness:

@@ -30,6 +30,12 @@ for name in (
     getattr(signals, name).connect(lambda name=name, **_: record("worker", name), weak=False)
 
 
+@signals.task_revoked.connect
+def note_revocation(sender, **_):
+    if sender.name == "shop.tasks.retry_after_gate":
+        record("no-retry-revoked", "revoked")
+
+
 @signals.worker_process_init.connect
 def open_resources(**_):
     STATE["opened_in"] = os.getpid()
@@ -43,6 +49,7 @@ def close_resources(**_):
 @signals.before_task_publish.connect(sender="shop.tasks.stamped")
 def stamp(headers, body, routing_key, **_):
     headers["stamp"] = [headers["task"], list(body[0]), routing_key]
+    body[1]["tenant"] = 7
 
 
 @signals.after_task_publish.connect(sender="shop.tasks.stamped")

@@ -240,7 +240,8 @@ def a_revoked_task_is_not_retried():
     later.revoke()
     end(later)  # the worker has now heard of both
     record("no-retry-open")
-    return until(lambda: AsyncResult(result.id).state == "REVOKED"), events("no-retry")
+    # Celery's state may end as RETRY or as REVOKED, whichever of its processes writes last.
+    return events("no-retry-revoked", 1), events("no-retry")
 
 
 # Tasks
@@ -272,6 +273,22 @@ def retries_of_other_kinds():
 
 
 @scenario
+def a_retry_gets_arguments_that_were_changed_in_place():
+    return get(t.consuming.delay([1, 2, 3]))
+
+
+@scenario
+def several_retries_of_one_run():
+    t.each_again.delay(["a", "b", "c"])
+    return sorted(events("each", 7))
+
+
+@scenario
+def an_eager_retry_that_is_not_raised():
+    return t.swallowing.apply(["eagerly-swallowed"]).state, events("eagerly-swallowed")
+
+
+@scenario
 def automatic_retries():
     results = {error: t.automatic.delay(error, error) for error in ("key", "index", "value")}
     return {log: [end(result), events(log)] for log, result in results.items()}
@@ -284,11 +301,16 @@ def backoff():
 
 @scenario
 def the_order_of_hooks():
-    counts = {"succeed": 6, "fail": 7, "retry": 12, "ignore": 3, "reject": 3}
+    counts = {"succeed": 6, "fail": 7, "retry": 12, "ignore": 3, "reject": 5}
     results = {way: t.hooked.apply_async([way], link_error=t.errback.s()) for way in counts}
     seen = {way: events(result.id, counts[way]) for way, result in results.items()}
     seen["retry"].sort(key=str)  # Celery's retry may begin before the run that asked for it ends
-    return seen, results["ignore"].state, results["reject"].state
+    return seen, results["ignore"].state, kind(results["reject"])
+
+
+@scenario
+def a_rejected_task_is_requeued():
+    return get(t.rejects_once.delay()), events("rejects")
 
 
 @scenario
@@ -472,6 +494,16 @@ def a_failure_in_a_chain():
 
 
 @scenario
+def a_group_is_revoked_and_forgotten():
+    waiting = group(t.add.s(n, n).set(countdown=600) for n in range(2))()
+    waiting.revoke()
+    done = group(t.add.s(1, 1), t.add.s(2, 2))()
+    get(done)
+    done.forget()
+    return [*map(kind, waiting.results)], [AsyncResult(each.id).state for each in done.results]
+
+
+@scenario
 def a_failure_in_a_group():
     result = group(t.add.s(1, 1), t.fail.s(), t.add.s(2, 2))()
     values = repr(get(result, propagate=False))
@@ -517,6 +549,20 @@ def a_failure_in_a_chord_in_a_chain():
     steps = t.add.s(1, 1) | group(t.fail.s(), t.add.s(1)) | t.echo.s() | t.note.s(log="after")
     result = steps.on_error(t.errback.s(log="nested-error")).delay()
     return kind(result), events("nested-error", 1), events("after")
+
+
+@scenario
+def a_failure_in_a_chain_in_a_group():
+    failing = t.add.s(1, 1) | t.fail.s() | t.note.s(log="not-in-group")
+    result = group(failing, t.add.s(2, 2) | t.add.s(1))()
+    return lineage(result), get(result), events("not-in-group")
+
+
+@scenario
+def a_failure_in_a_chain_that_is_a_body():
+    body = t.fail.s() | t.note.s(log="not-in-body")
+    result = chord([t.add.s(1, 1), t.add.s(2, 2)], body).delay()
+    return kind(result), get(result), events("not-in-body")
 
 
 @scenario

@@ -96,6 +96,14 @@ def hooked(self, way):
     return way
 
 
+@app.task(acks_late=True)
+def rejects_once():
+    record("rejects", "ran")
+    if len(events("rejects")) == 1:
+        raise Reject("busy", requeue=True)
+    return "accepted"
+
+
 @app.task(bind=True, base=Wrapping)
 def wrapped(self):
     return self.request.called_directly
@@ -116,6 +124,21 @@ def shrinking(self, items, seen=0):
     if items:
         raise self.retry(args=[items[1:]], kwargs={"seen": seen + 1}, countdown=0)
     return seen, self.request.retries
+
+
+@app.task(bind=True)
+def consuming(self, items):
+    items.pop()
+    if items:
+        raise self.retry(countdown=0)
+    return self.request.retries
+
+
+@app.task(bind=True, max_retries=2)
+def each_again(self, items):
+    record("each", items, self.request.retries)
+    for item in items if self.request.retries < 2 else ():
+        self.retry([[item]], countdown=0, throw=False)
 
 
 @app.task(bind=True)
@@ -190,8 +213,8 @@ overruling = app.task(bind=True, name="routed.own", queue="celery")(_where)
 
 
 @app.task(bind=True)
-def stamped(self):
-    return self.request.stamp
+def stamped(self, **added):
+    return self.request.stamp, added
 
 
 @app.task(acks_late=True, track_started=True)

@@ -25,4 +25,5 @@ with transaction.atomic():
 observed = [repr(inspect.delay(fail).get(90, propagate=False)) for fail in (False, True, False)]
 observed += [[order.paid for order in Order.objects.order_by("pk")], str(celery_app.timezone)]
 observed.append(inspect.delay(gettext_lazy("")).get(30))
+observed.append(celery_app.send_task("website.urls.declared_beside_the_views").get(30))
 Path("observed.json").write_text(json.dumps(observed))
