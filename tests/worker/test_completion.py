@@ -152,6 +152,28 @@ async def test_a_step_that_has_committed_is_not_run_again(app, complete, how, pr
 
 
 @on_sqlite
+async def test_a_step_that_has_committed_is_not_run_again_after_a_shutdown(app, complete):
+    ran, committed = [], asyncio.Event()
+
+    @step(retry=Retry(attempts=2, base=0))
+    async def post() -> int:
+        ran.append("post")
+        await complete(7)
+        committed.set()
+        await asyncio.Event().wait()
+
+    @app.workflow
+    async def transfer() -> int:
+        return await post()
+
+    job = await transfer.enqueue()
+    async with Worker(app, grace=0):
+        await committed.wait()
+    await drain(app)
+    assert (await job.result(0), ran) == (7, ["post"])
+
+
+@on_sqlite
 async def test_what_cannot_be_completed_is_refused_and_changes_nothing(app, complete):
     @step
     async def inner() -> None:

@@ -42,7 +42,7 @@ async def run_attempts(
 ) -> Conclusion:
     journal, record = runner.journal, call.record
     assert record is not None
-    if record.starts and (committed := await runner.fetch(call, _committed(runner, call))):
+    if record.has_run and (committed := await runner.fetch(call, _committed(runner, call))):
         return committed
     if record.state == "running":
         crashed = _failure(runner, call, _INTERRUPTED)
