@@ -4,8 +4,11 @@ import pytest
 
 from asyncqueue import Retry, current_job
 from asyncqueue.api.app import state_of
-from asyncqueue.durable.control import cancelling, outbox
+from asyncqueue.durable.control import access, cancelling, outbox
+from asyncqueue.durable.runtime.journal import Journal
 from asyncqueue.testing import Harness
+from asyncqueue.worker.attempt import LockedJob
+from asyncqueue.worker.workflows import _Host
 from asyncqueue.workflows import Signal, gather, restart, sleep, step
 from tests.durable.helpers import DAY, flaky, forever, noting, one_store, states, working
 from tests.support import eventually
@@ -84,6 +87,40 @@ async def test_no_step_starts_once_the_store_has_the_cancel(app, force):
     await drain(app)
     await reaches(job, "cancelled")
     assert ran == ["book"] if force else ran == ["book", "release"]
+
+
+@one_store
+async def test_no_step_starts_after_a_cancel_that_found_no_history(app, monkeypatch):
+    ran, writing, looked, written = [], asyncio.Event(), asyncio.Event(), asyncio.Event()
+    book, flush, change = noting("book", ran), Journal.flush, access.change
+
+    async def flush_between_the_look_and_the_change(journal, **options):
+        writing.set()
+        await looked.wait()
+        await flush(journal, **options)
+        written.set()
+        await cancelled
+
+    async def change_after_the_write(client, queue, action, ids, **conditions):
+        if action == "cancel":
+            looked.set()
+            await written.wait()
+        return await change(client, queue, action, ids, **conditions)
+
+    @app.workflow
+    async def flow() -> None:
+        await book()
+
+    monkeypatch.setattr(Journal, "flush", flush_between_the_look_and_the_change)
+    monkeypatch.setattr(access, "change", change_after_the_write)
+    monkeypatch.setattr(LockedJob, "lose_lock", lambda job: None)  # the news is still on its way
+    monkeypatch.setattr(_Host, "lose_lock", lambda host: host.cancelled())
+    job = await flow.enqueue()
+    draining = asyncio.create_task(drain(app))
+    await writing.wait()
+    cancelled = asyncio.create_task(job.cancel())
+    await draining
+    assert ((await job.info()).state, ran) == ("cancelled", [])
 
 
 async def test_a_workflow_that_has_not_started_is_cancelled_at_once(app):

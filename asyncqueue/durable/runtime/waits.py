@@ -119,6 +119,7 @@ class Waits:
     async def poll(self, end: Callable[[Call], None]) -> None:
         """Read all that is waited for in one snapshot, and end the waits for children."""
         journal, job = self._journal, self._journal.host.claimed.id
+        was_cancelled = journal.cancel_unread or bool(journal.cancel)
         self.unread = self.notified = journal.cancel_unread = False
         names = [name for name in self._readers if self._next_signal(name) is None]
         positions = [journal.history.taken_from(name).next for name in names]
@@ -130,6 +131,8 @@ class Waits:
         ]
         self._polled_at, [cancel, *pages] = await journal.read_pages(reads, watch=self.watched)
         journal.cancel = cancel.entries
+        if was_cancelled and not cancel.total:  # a cancel that ends the job removes the request
+            await journal.check_lock()
         self.unread |= bool(cancel.total and not cancel.entries)  # the reply was full
         for name, first, page in zip(names, positions, pages, strict=False):
             self.unread |= page.total > first and not page.entries
