@@ -1,13 +1,13 @@
 import pytest
 
-from asyncqueue import ConfigurationError, IdConflict, InvalidArguments, current_job
+from asyncqueue import ConfigurationError, IdConflict, InvalidArguments, Retry, current_job
 from asyncqueue.api.app import state_of
 from asyncqueue.durable.control import access, reading
 from asyncqueue.durable.history import messages
 from asyncqueue.durable.runtime import restarting
 from asyncqueue.workflows import Signal, gather, restart, step
-from tests.durable.helpers import ONCE, noting, states
-from tests.support.jobs import counts, drain
+from tests.durable.helpers import ONCE, noting, states, working
+from tests.support.jobs import WAIT, counts, drain
 
 deposit = Signal[int]("deposit")
 
@@ -107,6 +107,22 @@ async def test_each_history_has_children_of_its_own_and_leaves_no_topic(local, h
     for topic in (f"{run}-0.0", f"{run}-0.0 jobs", f"{run}-0.0 added", f"{run}-2.0"):
         assert await kept(local, job, topic) == 0
     assert await kept(local, job, f"{run}-6.0") == 2
+
+
+async def test_each_history_has_attempts_of_its_own(app):
+    attempts = []
+
+    @app.workflow(retry=Retry(attempts=2, base=0))
+    async def flow(turn: int) -> None:
+        attempts.append(current_job().attempt)
+        if len(attempts) % 2:
+            raise ConnectionError
+        if turn < 3:
+            await restart(turn + 1)
+
+    async with working(app):
+        await (await flow.enqueue(1)).result(WAIT)
+    assert attempts == [1, 2] * 3
 
 
 async def test_a_restart_with_wrong_arguments_changes_nothing(local, harness):

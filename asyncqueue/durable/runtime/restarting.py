@@ -46,7 +46,8 @@ async def reclaim(journal: Journal) -> None:
     if history.restart is None or journal.first >= history.first:
         return
     job, token = host.claimed.id, host.token
-    amendments = [Amendment(job, token, payload=history.input)]
+    # Its attempts count afresh too, or rare errors would add up in a job that never ends.
+    amendments = [Amendment(job, token, attempts=1, payload=history.input)]
     await persist(lambda: journal.store.amend(host.queue, amendments))
     trims = [Trim(job, topic, None, token) for topic in history.restart["spent"]]
     trims.append(Trim(job, messages.COMMITS, None, token))
