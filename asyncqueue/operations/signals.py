@@ -52,7 +52,7 @@ async def send_typed(
             f"a signal's value must be JSON, with quotes around text ({error}): "
             f"{checks.brief(text)}"
         ) from None
-    signal = declared(name, awaited.type if awaited else None)
+    signal = declared(name, awaited)
     if signal is None and awaited and awaited.schema:
         _check(name, value, awaited.schema)
     handle = app.queue(job.queue).job(job.id)

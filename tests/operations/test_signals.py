@@ -4,7 +4,7 @@ from datetime import datetime
 from typing import Literal
 
 import pytest
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, create_model
 
 from asyncqueue import App, InvalidArguments
 from asyncqueue.operations import signals
@@ -34,7 +34,7 @@ class Renamed(BaseModel):
     ],
 )
 async def test_what_is_accepted_is_what_the_workflow_takes(kind, shape, right, wrong, monkeypatch):
-    monkeypatch.setattr(signals, "declared", lambda name, type: None)
+    monkeypatch.setattr(signals, "declared", lambda name, awaited: None)
     app = App("memory://")
 
     @app.workflow(name="flow")
@@ -51,3 +51,23 @@ async def test_what_is_accepted_is_what_the_workflow_takes(kind, shape, right, w
     assert await signals.send_typed(app, info, "go", right, awaited, None)
     await drain(app)
     assert (await job.info()).state == "completed"
+
+
+@pytest.mark.parametrize("fields", [{}, {"reason": (str, ...)}], ids=["fewer", "other"])
+async def test_another_type_of_the_same_name_neither_refuses_nor_changes_a_value(fields):
+    app, name = App("memory://"), f"decided {len(fields)}"
+    other = Signal[create_model("Decision", ok=(bool, ...), **fields)](name)
+    own = create_model("Decision", ok=(bool, ...), note=(str, ""))
+
+    @app.workflow(name="flow")
+    async def flow() -> str:
+        return (await Signal[own](name).wait()).note
+
+    job = await flow.enqueue()
+    await drain(app)
+    info = await job.info()
+    awaited = signals.find_awaited(await read_workflow(app, info), name)
+    assert signals.declared(name, awaited) is not other
+    assert await signals.send_typed(app, info, name, '{"ok": true, "note": "hi"}', awaited, None)
+    await drain(app)
+    assert await job.result(0) == "hi"

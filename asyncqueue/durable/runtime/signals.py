@@ -14,6 +14,7 @@ from asyncqueue.api import call as calls
 from asyncqueue.api.job import Job
 from asyncqueue.client import blocking
 from asyncqueue.durable.control.current import refuse_in_workflow
+from asyncqueue.durable.control.reading import AwaitedSignal
 from asyncqueue.durable.history import identity, messages
 from asyncqueue.durable.history.identity import Digests
 from asyncqueue.durable.history.messages import Error, Reason
@@ -111,12 +112,14 @@ class Signal(Generic[T]):
     async def send_json(self, job: Job[Any], data: bytes, *, id: str | None = None) -> bool:
         """`send`, for a value that is JSON text. Raises `InvalidArguments` if it doesn't fit."""
         try:
-            from_json(data)
+            value = from_json(data)
         except ValueError as error:
             raise InvalidArguments(
                 f"signal {self.name!r}: the value is not JSON ({error})"
             ) from None
-        return await self.send(job, self._decode(b'{"value":%b}' % data), id=id)
+        self._decode(b'{"value":%b}' % data)
+        # It goes as it was given, since the workflow's version of the type may have more fields.
+        return await Signal[Any](self.name).send(job, value, id=id)
 
     def schema(self) -> dict[str, Any] | None:
         """The JSON Schema of the signal's values; None if their type has none."""
@@ -207,14 +210,14 @@ class Signal(Generic[T]):
         return None
 
 
-def declared(name: str, type_name: str | None = None) -> Signal[Any] | None:
-    """This program's own signal of that name, if it has one with a type, and only one type."""
-    found = {
-        each._type_name: each
-        for each in list(_declared)
-        if each.name == name and each._type is not Any and type_name in (None, each._type_name)
-    }
-    return next(iter(found.values())) if len(found) == 1 else None
+def declared(name: str, awaited: AwaitedSignal | None) -> Signal[Any] | None:
+    """This program's own signal of that name, if just one type fits what the workflow awaits."""
+    found = [each for each in list(_declared) if each.name == name and each._type is not Any]
+    if awaited and awaited.schema:
+        found = [each for each in found if each.schema() == awaited.schema]
+    elif awaited:
+        found = [each for each in found if each._type_name == awaited.type]
+    return found[0] if found and all(each._type == found[0]._type for each in found) else None
 
 
 def _checked(id: str | None) -> str | None:
