@@ -15,7 +15,7 @@ from asyncqueue.api.selector import Selector
 from asyncqueue.api.state import AppState
 from asyncqueue.client import Client
 from asyncqueue.client.batching import batches
-from asyncqueue.durable.control import outbox
+from asyncqueue.durable.control import access, outbox
 from asyncqueue.errors import ConfigurationError
 from asyncqueue.logs import log
 from asyncqueue.stores.contract.journal import Append, JournalRead, JournalWrite, Trim
@@ -89,8 +89,10 @@ async def move(
     moved = 0
     skipped: Counter[str] = Counter()
     async for page in selection.existing(most):
-        skipped.update(filter(None, map(_why_it_stays, page)))
-        if movable := [job for job in page if not _why_it_stays(job)]:
+        workflows = await access.workflows_among(app.client, queue, page)
+        reasons = {job.id: _why_it_stays(job, job.id in workflows) for job in page}
+        skipped.update(filter(None, reasons.values()))
+        if movable := [job for job in page if not reasons[job.id]]:
             for job, answer in zip(movable, await send(movable, page[0].state), strict=True):
                 if answer == "moved":
                     moved += 1
@@ -101,12 +103,11 @@ async def move(
     return Transferred(moved, skipped)
 
 
-def _why_it_stays(job: StoredJob) -> str | None:
+def _why_it_stays(job: StoredJob, is_workflow: bool) -> str | None:
     """A workflow's history and its children refer to each other by queue."""
     if job.state == "active":
         return "active"
-    facts = meta.load(job.meta)
-    return _WORKFLOW if "workflow" in facts or "parent" in facts else None
+    return _WORKFLOW if is_workflow or "parent" in meta.load(job.meta) else None
 
 
 def _why_refused(job: StoredJob, answer: Moved) -> str:

@@ -236,6 +236,19 @@ async def test_children_that_vanish_while_their_workflow_is_retried_each_run_onc
     assert (await job.result(0), runs) == ([0, 1, 2], {0: 1, 1: 1, 2: 1})
 
 
+async def test_a_workflow_that_was_enqueued_by_name_is_not_moved_from_its_history(local, harness):
+    job, charge = await local.enqueue("flow"), flaky("charge")
+
+    @local.workflow(name="flow")
+    async def flow() -> None:
+        await charge()
+
+    await harness.drain()
+    moved = await local.queue().move("other", state="failed")  # that would change its step keys
+    assert (moved, moved.skipped) == (0, {"a workflow or its child": 1})
+    assert (await job.info()).state == "failed"
+
+
 async def test_an_ordinary_job_has_no_steps(local, harness):
     child, _, _ = picky(local, {1})
     job = await child.enqueue(1)

@@ -91,6 +91,13 @@ async def having(client: Client, queue: str, jobs: Sequence[str], topic: str) ->
     return {job for job, page in zip(jobs, pages, strict=True) if page.total}
 
 
+async def workflows_among(client: Client, queue: str, jobs: Sequence[StoredJob]) -> set[str]:
+    """A workflow that was enqueued by its name alone is known only by its history."""
+    declared = {job.id for job in jobs if meta.load(job.meta).get("workflow")}
+    others = [job.id for job in jobs if job.id not in declared and _may_have_run(job)]
+    return declared | await having(client, queue, others, messages.HISTORY)
+
+
 async def append(client: Client, queue: str, writes: Sequence[JournalWrite]) -> list[Appended]:
     if not writes:
         return []
@@ -142,3 +149,7 @@ def late_entry(job: str, topic: str, id: str, data: bytes) -> Append:
 
 def run_of(queue: str, job: StoredJob) -> str:
     return messages.run_id(queue, job.id, meta.load(job.meta), job.enqueued_at)
+
+
+def _may_have_run(job: StoredJob) -> bool:
+    return job.started_at is not None or job.attempts > 0 or job.state == "scheduled"

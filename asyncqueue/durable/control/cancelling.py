@@ -69,9 +69,7 @@ async def cancel(
     workflows = {id for id in facts if facts[id].get("workflow")}
     asked: set[str] = set()
     if not force:
-        # A workflow that was enqueued by its name alone is known only by its history.
-        others = [job.id for job in jobs if job.id not in workflows and _may_have_run(job)]
-        workflows |= await access.having(client, queue, others, messages.HISTORY)
+        workflows = await access.workflows_among(client, queue, jobs)
         asked = await _ask(client, queue, [job.id for job in jobs if job.id in workflows])
     groups: dict[tuple[int, bool], list[str]] = defaultdict(list)
     for job in jobs:
@@ -129,7 +127,3 @@ async def _ask(client: Client, queue: str, ids: Sequence[str]) -> set[str]:
     # The request itself doesn't wake one that waits for a retry, or that format 2 suspended.
     await access.change(client, queue, "retry", list(started), only="scheduled")
     return started
-
-
-def _may_have_run(job: StoredJob) -> bool:
-    return job.started_at is not None or job.attempts > 0 or job.state == "scheduled"
