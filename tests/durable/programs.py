@@ -4,10 +4,10 @@ import asyncio
 import itertools
 
 from asyncqueue import App, JobCancelled, JobFailed
-from asyncqueue.workflows import Signal, StepFailed, gather, now, sleep, step
+from asyncqueue.workflows import Signal, StepFailed, gather, now, patched, sleep, step
 
 LEAVES = ["step", "step", "same", "flaky", "fail", "sleep", "timer", "signal", "signal", "child"]
-LEAVES += ["timed signal", "children"]
+LEAVES += ["timed signal", "children", "patch"]
 NESTS = ["sequence", "gather", "group", "race", "as_completed", "timeout", "wait_for"]
 NESTS += ["semaphore", "finally", "cancel"]
 SIGNALS = [Signal[int]("a"), Signal[int]("b")]
@@ -74,6 +74,8 @@ class Interpreter:
         match kind:
             case "same":  # calls that only their occurrence tells apart
                 return await effect(kind, 0, [])
+            case "patch":
+                return patched(str(number))
             case "sleep":
                 return await sleep(seconds)
             case "timer":

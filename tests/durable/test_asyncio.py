@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import gc
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -324,6 +325,29 @@ async def test_a_wait_that_nothing_durable_can_end_fails_at_once(local, how, mon
     info = await job.info()
     assert (info.state, info.attempts) == ("failed", 1)
     assert "move it into a step" in info.error.message + info.error.traceback
+
+
+@pytest.mark.parametrize("awaited", [False, True])
+async def test_the_error_of_a_task_is_reported_if_nothing_ever_awaits_it(local, harness, awaited):
+    reported = []
+    asyncio.get_running_loop().set_exception_handler(
+        lambda _, context: reported.append(type(context["exception"]))
+    )
+
+    async def fail():
+        raise KeyError
+
+    @local.workflow
+    async def flow() -> None:
+        task = asyncio.create_task(fail())
+        await sleep(DAY)
+        if awaited:
+            await asyncio.gather(task, return_exceptions=True)
+
+    await flow.enqueue()
+    await harness.drain()
+    gc.collect()
+    assert set(reported) == (set() if awaited else {KeyError})
 
 
 async def test_a_task_with_a_context_of_its_own_is_still_in_the_workflow(local, harness):

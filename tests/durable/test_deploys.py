@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import uuid
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 
@@ -17,7 +18,7 @@ from asyncqueue.api.app import state_of
 from asyncqueue.durable.history import identity
 from asyncqueue.testing import Harness
 from asyncqueue.workflows import Diverged, Signal, patched, sleep, step
-from tests.durable.helpers import deploy, noting
+from tests.durable.helpers import ONCE, deploy, flaky, forever, noting, working
 from tests.support.jobs import drain
 
 go = Signal[None]("go")
@@ -241,6 +242,76 @@ async def test_a_patch_applies_only_to_runs_that_had_not_passed_it(local, harnes
     assert await old.retry(from_step=2)
     await harness.drain()
     assert ran[4:] == ["checkold", "payold", "checkold again"]
+
+
+@pytest.mark.parametrize("stop", ["error", "refusal", "other branch", "error at the start"])
+async def test_a_patch_applies_to_a_run_that_had_stopped_short_of_it(local, harness, stop):
+    ran, lookup = [], flaky("lookup")
+    check, pay = noting("check", ran), noting("pay", ran)
+
+    @step
+    async def slow() -> None:
+        await asyncio.sleep(0.01)
+
+    async def pay_out():
+        if stop != "error at the start":
+            await slow()
+        if lookup.broken and stop.startswith("error"):
+            raise KeyError
+        if lookup.broken and stop == "refusal":
+            await asyncio.to_thread(int)
+        if patched("check"):
+            await check()
+        await pay()
+
+    @local.workflow(retry=ONCE)
+    async def flow() -> None:
+        await (asyncio.gather(lookup(), pay_out()) if stop == "other branch" else pay_out())
+
+    job = await flow.enqueue()
+    [info] = await harness.drain()
+    assert (info.state, ran) == ("failed", [])
+    lookup.broken = False
+    assert await job.retry()
+    await harness.drain()
+    assert ran == ["check", "pay"]
+
+
+async def test_a_patch_applies_after_a_step_that_ended_as_its_worker_stopped(local):
+    ran, started = [], asyncio.Event()
+    check = noting("check", ran)
+
+    @step
+    async def finish_anyway() -> None:
+        started.set()
+        with suppress(asyncio.CancelledError):
+            await forever()
+
+    @local.workflow
+    async def flow() -> None:
+        await finish_anyway()
+        if patched("check"):
+            await check()
+
+    await flow.enqueue()
+    async with working(local):
+        await started.wait()
+    await drain(local)
+    assert ran == ["check"]
+
+
+async def test_a_run_that_sleeps_just_past_a_new_patch_keeps_its_time(local, harness):
+    is_deployed = False
+
+    @local.workflow
+    async def flow() -> None:
+        await asyncio.sleep(120 if is_deployed and patched("longer") else 60)
+
+    job = await flow.enqueue()
+    await harness.advance(0)
+    is_deployed = True
+    await harness.advance(60)
+    assert (await job.info()).state == "completed"
 
 
 async def test_a_patch_can_be_dropped_and_its_branch_kept(local, harness):

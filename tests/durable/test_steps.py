@@ -230,6 +230,26 @@ async def test_outside_a_workflow_and_inside_a_step_a_step_runs_once_unrecorded(
     assert await states(job) == [("outer", "failed")]
 
 
+async def test_a_steps_dependency_that_needs_a_request_stops_the_worker_from_starting(local):
+    fastapi = pytest.importorskip("fastapi")
+
+    def user(request: fastapi.Request): ...
+
+    @step
+    async def greet(who: object = Depends(user)) -> None: ...
+
+    async def helper():
+        await greet()
+
+    @local.workflow
+    async def flow() -> None:
+        await helper()
+
+    with pytest.raises(ConfigurationError, match=r"user\(\) needs 'request'"):
+        async with working(local):
+            pass
+
+
 async def test_steps_get_dependencies_and_a_harness_replaces_them(local):
     events = []
 
@@ -276,7 +296,7 @@ async def test_a_chosen_id_replaces_the_arguments_and_the_occurrence(local, harn
     assert (await job.result(0), ran, len(replays)) == (["charge1"] * 3, ["charge1"], 2)
 
 
-async def test_a_branch_that_waits_for_a_limiter_is_not_suspended(local, harness):
+async def test_a_branch_gets_its_turns_at_a_limiter_while_another_waits(local, harness):
     limiter, go, ran = local.limiter("api", Limit(rate="1/min")), Signal[None]("go"), []
     call = noting("call", ran)
 

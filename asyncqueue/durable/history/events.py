@@ -99,6 +99,8 @@ class Event(TypedDict, total=False):
     """The result is the workflow's arguments, with fields that the job's payload lacks."""
     defaults: dict[str, str]
     """The encoded defaults of the parameters that the job's payload leaves out."""
+    unplayed: int
+    """The workflow's code didn't get through this turn: it raised, or never got the outcome."""
     restart: Restart
     stop: Stop
     resume: list[CallId]

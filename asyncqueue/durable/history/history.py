@@ -107,8 +107,8 @@ class History:
     begun: bool = False
     """It has a `begin` event."""
     retried_at: int = 0
-    rewound: bool = False
-    """No call has been recorded since the last rewind."""
+    unplayed: int | None = None
+    """From this turn on, a replay may reach code that no attempt has run."""
     input: bytes | None = None
     defaults: dict[str, str] = field(default_factory=dict)
     restart: Restart | None = None
@@ -158,8 +158,11 @@ class History:
         if self.started_at is None:
             self.started_at = event.get("begin", at)
         if "call" in event:
-            self.stop, self.rewound = None, False
+            self.stop = None
             self._update(event, result, at)
+        elif "unplayed" in event:
+            if self.unplayed is None:
+                self.unplayed = event["unplayed"]
         elif "stop" in event:
             self.stop, self.stopped_at = event["stop"], at
         elif "resume" in event or "rewind" in event or "cancelled" in event:
@@ -204,7 +207,7 @@ class History:
             given, arguments = event.get("given", id.tag), event.get("arguments", "")
             began = event.get("began", at)
             record = Record(id, given, arguments, self.generation, began, not self.begun)
-            self.records[id] = record
+            self.records[id], self.unplayed = record, None
         record.state, record.finished_at = "waiting", None
         record.until = event.get("until", record.until)
         if "attempt" in event:
@@ -280,7 +283,7 @@ class History:
     def _rewind(self, number: int, *, put_back: bool) -> None:
         """A rewind of format 2 put no signals back, and later events count on that."""
         self.generation += 1
-        self.rewound = True
+        self.unplayed = 0
         records = list(self.records.values())
         kept = (each.children for each in records[: number - 1] if each.children)
         oldest = self.restart["next_child"] if self.restart else 0

@@ -104,6 +104,8 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
         self._numbers = count(1)
         self._unordered: dict[Handle, str] = {}
         self._running = self._closed = self._is_own_future = False
+        self._outer = asyncio.get_running_loop()
+        self._reports_errors = True
 
     # What the scheduler calls.
 
@@ -134,10 +136,10 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
         self._prune_at = 2 * len(self._tasks) + 64
         return list(self._tasks)
 
-    def close(self) -> None:
+    def unload(self, *, for_good: bool) -> None:
         """Unwind the code that hasn't finished. Python can't free a coroutine without running its
         `finally` blocks, so they run now, where each `await` in them raises `Unloaded` again."""
-        self._closed = True
+        self._closed, self._reports_errors = True, for_good
         if self.unfinished():
             self._inside(self._unwind)
         self._ready.clear()
@@ -225,7 +227,10 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
         return self._closed
 
     def call_exception_handler(self, context: dict[str, Any]) -> None:
-        """Hears of tasks that were dropped, which is the lot of every suspended one."""
+        """Pass on the error of a task that nothing awaited, unless the code may yet await it when
+        it resumes. A task that was dropped unfinished is no news: every suspended one is."""
+        if self._reports_errors and "exception" in context:
+            self._outer.call_exception_handler(context)
 
     def run_in_executor(  # type: ignore[override]
         self, executor: object, function: Callable[..., Any], *args: Any

@@ -41,6 +41,8 @@ class Run:
         self._resting = Resting(runner)
         self._must_replay = False
         self._children_cancelled = False
+        self._in_new_turn = not self._scheduler.replaying
+        """The code is in a turn that no attempt has had, and its calls are yet to be noted."""
 
     async def perform(self) -> Suspension | None:
         """Run the code until it has finished, or until it must be suspended."""
@@ -97,6 +99,8 @@ class Run:
         runner, journal = self._runner, self._journal
         runner.closed = True
         self._resting.close()
+        if self._in_new_turn:
+            journal.add({"unplayed": self._scheduler.turn})
         try:
             adding = {
                 c: work for c in runner.busy if isinstance(work := runner.works[c], asyncio.Task)
@@ -133,7 +137,10 @@ class Run:
             if call.record is None or call.record.state == "cancelled":
                 runner.note(call, {})
             runner.begin(call)
+        was_new, self._in_new_turn = self._in_new_turn, False
         if scheduler.finished:
+            if was_new and scheduler.error:
+                self._journal.add({"unplayed": scheduler.turn})
             # A step that the code has left behind runs to its end, so that a retry won't repeat it.
             steps = {call for call in runner.running if call.id.kind == "step"}
             for call in runner.works.keys() - steps - runner.busy:
@@ -209,12 +216,17 @@ class Run:
             if (again := scheduler.open.get(call.id)) and again is not call:
                 self._runner.stop(again)  # the code made it anew, after cancelling it too late
             scheduler.hand_over([call.record], replaying=False)
+            self._in_new_turn = True
             self._must_replay = self._host.app.workflows.replay
 
     def _record(self, call: Call, conclusion: Conclusion) -> None:
+        runner, scheduler = self._runner, self._scheduler
         conclusion.event["now"] = self._journal.latest()
-        self._runner.note(call, conclusion.event, conclusion.result)
-        self._runner.progressed = True
+        record = runner.note(call, conclusion.event, conclusion.result)
+        runner.progressed = True
+        is_abandoned = call.id not in scheduler.open and call.id.kind == "step"
+        if runner.closed or scheduler.finished or is_abandoned:
+            self._journal.add({"unplayed": record.turn})
 
     def _admit(self) -> bool:
         """Add the starts of the effects that may start to the journal. False if there are none."""
@@ -249,6 +261,7 @@ class Run:
         journal, hold = self._journal, self._runner.hold
         timer = self._scheduler.timers.first()
         if not self._waits.all and timer is None:
+            self._scheduler.finished = True
             raise NotDurable(
                 "waiting for a lock, an event or a future that no branch of the workflow will set",
                 "use a signal or a limiter",

@@ -122,8 +122,9 @@ class Scheduler:
             id, matcher = CallId("patch", name, ""), self.matcher
             matcher.unasked.discard(id)
             is_recorded = id in self.history.records
-            runs_again = self.history.rewound and matcher.caught_up and not matcher.unclaimed
-            self._patches[name] = is_recorded or not self.replaying or runs_again
+            unplayed = self.history.unplayed
+            is_first_run = unplayed is not None and unplayed <= self.turn and not matcher.unclaimed
+            self._patches[name] = is_recorded or not self.replaying or is_first_run
             if self._patches[name] and not is_recorded:
                 self.unstarted[id] = Call(id, None, id.tag)
         return self._patches[name]
@@ -235,7 +236,7 @@ class Scheduler:
 
     def close(self) -> None:
         self.replaying = True
-        self.loop.close()
+        self.loop.unload(for_good=self.finished)
         # These refer back to the code, whose history must not wait for a garbage collection.
         self.main = self.fault = None
         self.failures.clear()
