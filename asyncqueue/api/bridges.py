@@ -34,7 +34,11 @@ async def enter_in_thread(
     async def close(*exc_info: Any) -> None:
         # After a cancellation the thread may still be opening something, which must be closed.
         if exits or entering.cancelled():
-            await _run_in(thread, partial(leave, *exc_info))
+            try:
+                await _run_in(thread, partial(leave, *exc_info))
+            except asyncio.CancelledError:
+                await _run_in(thread, lambda: None)  # which is made once `leave` has ended
+                raise
 
     stack.push_async_exit(close)
     value = await entering

@@ -2,10 +2,12 @@
 
 import asyncio
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 
 import pytest
 
-from asyncqueue import Limit, Retry, Worker, current_job
+from asyncqueue import Depends, Limit, Retry, Worker, current_job
 from asyncqueue.worker import attempt
 from asyncqueue.workflows import step
 from tests.support import eventually
@@ -39,6 +41,22 @@ class Lingering:
         def batch(numbers: list[int]) -> None:
             thread(numbers[0])
 
+        async def to_thread(number: int) -> None:
+            await asyncio.to_thread(thread, number)
+
+        async def own_pool(number: int) -> None:
+            pool, loop = ThreadPoolExecutor(), asyncio.get_running_loop()
+            running = loop.run_in_executor(pool, copy_context().run, thread, number)
+            pool.shutdown(wait=False)
+            await running
+
+        def slow_to_close():
+            yield (numbers := [])
+            thread(*numbers)
+
+        async def with_dependency(number: int, numbers=Depends(slow_to_close)) -> None:
+            numbers.append(number)
+
         as_step = step(thread, name=f"thread {id(self)}")
 
         async def workflow(number: int) -> None:
@@ -47,6 +65,9 @@ class Lingering:
         self.task = {
             "thread": lambda: app.task(thread, **options),
             "finally": lambda: app.task(unwinding, **options),
+            "to_thread": lambda: app.task(to_thread, **options),
+            "executor": lambda: app.task(own_pool, **options),
+            "dependency": lambda: app.task(with_dependency, **options),
             "batch": lambda: app.batch(size=1, **options)(batch),
             "step": lambda: app.workflow(workflow, **options),
         }[kind]()
@@ -92,7 +113,7 @@ async def test_a_keys_next_job_waits_for_a_cancelled_thread(app, lingering):
 
 
 @one_store
-@pytest.mark.parametrize("kind", ["thread", "finally", "step"])
+@pytest.mark.parametrize("kind", ["thread", "finally", "step", "to_thread", "dependency"])
 @pytest.mark.parametrize("tie", ["key", "sequence"])
 async def test_a_key_or_a_sequence_waits_for_the_code_of_a_deleted_job(app, lingering, kind, tie):
     await cancel_before_a_successor(app, lingering(kind), "delete", **{tie: "doc"})
@@ -116,12 +137,30 @@ async def test_a_job_fails_at_its_timeout_but_keeps_its_key_until_its_thread_end
 
 
 @one_store
-@pytest.mark.parametrize("kind", ["finally", "batch", "step"])
+@pytest.mark.parametrize("kind", ["finally", "batch", "step", "to_thread", "executor"])
 async def test_a_retry_waits_for_the_code_that_timed_out(app, lingering, kind):
     code = lingering(kind, timeout=0.2, retry=Retry(base=0))
     await code.task.enqueue(1)
     async with Worker(app):
         await code.holds_back_the_next()
+
+
+@one_store
+async def test_a_thread_that_a_handler_itself_gives_up_on_holds_nothing_back(app):
+    began, may_end = threading.Event(), threading.Event()
+
+    @app.task
+    async def impatient() -> None:
+        call = asyncio.create_task(asyncio.to_thread(lambda: began.set() or may_end.wait(2 * WAIT)))
+        await eventually(began.is_set)
+        call.cancel()
+        await asyncio.wait([call])
+
+    try:
+        async with Worker(app):
+            await (await impatient.enqueue()).result(WAIT)
+    finally:
+        may_end.set()
 
 
 @one_store

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import sys
 from collections.abc import Awaitable
 from functools import partial
@@ -12,6 +13,7 @@ from asyncqueue.api.handlers import prepare, under_django_tests
 from asyncqueue.api.state import AppState
 from asyncqueue.durable.runtime.steps import steps_of
 from asyncqueue.worker.attempt import Attempt
+from asyncqueue.worker.executors import loop_threads
 from asyncqueue.worker.executors.thread import in_thread
 from asyncqueue.worker.settings import Settings
 
@@ -35,6 +37,7 @@ class Executors:
         self._process: ProcessExecutor | None = None
 
     async def __aenter__(self) -> Self:
+        loop_threads.watch(asyncio.get_running_loop())
         for task in self._app.tasks.values():
             prepare(task.function, self._app.overrides)  # a bad dependency is reported now
             for step in steps_of(task) if task.workflow else ():
