@@ -105,5 +105,5 @@ def _require(task: TaskDefinition, accepted: bool) -> None:
     if not accepted:
         raise LockLost(
             f"{task.name}(): complete() was refused, because the job was cancelled, deleted, taken "
-            "over or already completed; let this error roll the transaction back"
+            "over or already completed, if only in this transaction; let this error roll it back"
         )

@@ -70,7 +70,7 @@ def raised(attempt: Attempt, error: BaseException) -> None:
     if attempt.interruption == "timeout":
         late = TimeoutError(f"the attempt exceeded its timeout of {attempt.timeout:g} s")
         error = late.with_traceback(error.__traceback__)
-    elif attempt.interruption or _was_refused_completion(attempt, error):
+    elif attempt.interruption:
         for job in items:
             job.outcome = job.outcome or outcomes.released(job.claimed, job.token)
     for job in items:
@@ -85,9 +85,14 @@ def committed(attempt: Attempt, results: Mapping[str, bytes]) -> None:
             job.cause = None
 
 
-def _was_refused_completion(attempt: Attempt, error: BaseException) -> bool:
-    """One item's lost lock rolls back a whole batch's transaction, which is no item's fault."""
-    return attempt.completing and isinstance(outcomes.unwrapped(error), LockLost)
+def met_lost_lock(job: LockedJob) -> bool:
+    return job.cause is not None and isinstance(outcomes.unwrapped(job.cause), LockLost)
+
+
+def rolled_back(attempt: Attempt) -> None:
+    """A lost lock has rolled the handler's transaction back, which is no other item's fault."""
+    for job in attempt.items:
+        job.outcome, job.cause = outcomes.released(job.claimed, job.token), None
 
 
 def _fail(job: LockedJob, error: BaseException, *, shared: bool) -> None:

@@ -15,6 +15,7 @@ from asyncqueue.api.definition import TaskDefinition
 from asyncqueue.api.handlers import prepare_middleware
 from asyncqueue.errors import StoreError
 from asyncqueue.logs import log
+from asyncqueue.values import checks
 from asyncqueue.worker import completion, crashes, judging, old_streams, variables
 from asyncqueue.worker.attempt import Attempt, LockedJob, StepCall
 from asyncqueue.worker.executors import Executors
@@ -169,8 +170,11 @@ class Pipeline:
         if not unsure or attempt.interruption in ("lost", "shutdown"):
             return
         ids, client = [job.claimed.id for job in unsure], attempt.context.app.client
-        # The store applies the commit in any case. This is for the logs, the stats and the hooks.
         with suppress(StoreError, asyncio.CancelledError):
+            # A refusal for any other reason would come again, so it must use an attempt.
+            if any(map(judging.met_lost_lock, unsure)) and await _has_lost_a_lock(attempt):
+                judging.rolled_back(attempt)
+            # The store applies a commit in any case. This is for the logs, the stats and the hooks.
             results = await completion.committed_results(client, attempt.queue, ids)
             if attempt.runner is not None:
                 judging.committed(attempt, results)
@@ -189,6 +193,13 @@ class Pipeline:
             self._settle(attempt)
         else:
             attempt.step.on_end()
+
+
+async def _has_lost_a_lock(attempt: Attempt) -> bool:
+    """False too if the attempt has been abandoned meanwhile, and so has its outcomes."""
+    context, locks = attempt.context, [(job.id, token) for job, token in attempt.locks]
+    lost = await context.store.extend(context.queue, locks, checks.millis(context.settings.lease))
+    return bool(lost) and attempt.runner is not None
 
 
 _abandoned: set[asyncio.Task[None]] = set()  # the event loop holds tasks only weakly

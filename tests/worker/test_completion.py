@@ -54,6 +54,19 @@ async def test_a_commit_completes_the_job_whatever_the_handler_does_next(app, co
     assert {line["event"] for line in lines if "job_id" in line} == {"job completed"}
 
 
+@on_sqlite
+async def test_a_refusal_while_the_lock_is_held_uses_an_attempt(app, admin):
+    @app.task(retry=Retry(attempts=2, base=0))
+    async def twice() -> None:
+        async with transaction(admin, "async connection") as (tx, _):
+            await current_job().complete(None, tx=tx)
+            await current_job().complete(None, tx=tx)
+
+    job = await twice.enqueue()
+    await drain(app)
+    assert (await reaches(job, "failed", attempts=2)).error.type == "LockLost"
+
+
 @on_databases
 async def test_after_a_rollback_the_attempt_ends_as_it_would_have(app, complete):
     @app.task(retry=AT_ONCE)
