@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncGenerator
-from contextlib import aclosing, nullcontext, suppress
+from contextlib import ExitStack, aclosing, suppress
 from dataclasses import dataclass
+from operator import methodcaller
 
 from asyncqueue.api.context import CURRENT
 from asyncqueue.client import Client
@@ -18,6 +19,7 @@ from asyncqueue.errors import (
     JobFailed,
     JobNotFound,
     ResultTimeout,
+    StoreError,
     StoreUnavailable,
 )
 from asyncqueue.stores.contract.records import StoredJob
@@ -30,6 +32,8 @@ SUMMARY, WHOLE, _RESULT = Read(), Read(bodies=True), Read(results=True)
 AWAIT_CHANGE, _AWAIT_END = Read(bodies=True, watch=True), Read(results=True, watch=True)
 _SHORT_WAIT = 0.5
 """With a shorter timeout, the first look doesn't wait for the subscription to start."""
+_BLOCKED_POLL = 1.0
+"""Seconds between looks at a blocked sequence, since nothing tells of a skip."""
 
 
 @dataclass(slots=True)
@@ -106,14 +110,34 @@ class JobReader:
         running = CURRENT.get(None)
         at_once = timeout is not None and timeout < _SHORT_WAIT
         # A handler that waits for a job lends it its slot.
-        with nullcontext() if running is None else running.lending(self.queue, self.id):
+        with ExitStack() as loans:
+            if running is not None:
+                loans.enter_context(running.lending(self.queue, self.id))
+            ahead = None
             async with aclosing(self.changes(_AWAIT_END, at_once=at_once)) as changes:
                 async for job in changes:
                     if job.state in FINISHED:
                         return job
                     if running is not None and running.queue == self.queue:
                         await self._refuse_deadlock(job, running.claimed.id)
+                    if running is not None and job.behind_sequence and ahead is None:
+                        ahead = asyncio.create_task(self._wait_for_jobs_ahead(job.sequence or ""))
+                        loans.callback(ahead.cancel)
         return None
+
+    async def _wait_for_jobs_ahead(self, sequence: str) -> None:
+        """They must run first, so each is lent the handler's slot while it has the turn."""
+        ask = methodcaller("sequences", self.queue, names=[sequence])
+        while True:
+            with suppress(StoreError, JobNotFound):
+                found = await self.client.ask(ask)
+                if not found or found[0].job == self.id:
+                    return
+                if not found[0].blocked:
+                    first = JobReader(self.client, self.queue, found[0].job, None, None)
+                    await first._finished(None)
+                    continue
+            await asyncio.sleep(_BLOCKED_POLL)
 
     async def _refuse_deadlock(self, job: StoredJob, waiter_id: str) -> None:
         if not (job.behind_sequence or job.behind_key):

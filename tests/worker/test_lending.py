@@ -7,7 +7,7 @@ from structlog.testing import capture_logs
 
 from asyncqueue import Limit, Retry, Worker, current_job
 from tests.support import eventually
-from tests.support.jobs import WAIT, Gate, counts, reaches, recorder
+from tests.support.jobs import ONCE, WAIT, Gate, counts, reaches, recorder
 
 one_store = pytest.mark.stores("memory")
 
@@ -54,6 +54,28 @@ async def test_a_slot_passes_down_a_chain_and_to_a_childs_retry(app):
 
     async with Worker(app, concurrency=1):
         assert await results([await descend.enqueue(4)]) == [4]
+
+
+@pytest.mark.stores("memory", "redis")
+@pytest.mark.parametrize("first_fails", [False, True])
+async def test_the_slot_goes_to_the_jobs_ahead_of_an_awaited_one_in_its_sequence(app, first_fails):
+    @app.task(retry=ONCE)
+    async def post(entry: int) -> int:
+        if first_fails and entry == 0:
+            raise OSError
+        return entry
+
+    @app.task
+    async def parent() -> int:
+        *_, last = await app.enqueue_many(post.options(sequence="s").call(n) for n in range(3))
+        return await last.result()
+
+    async with Worker(app, concurrency=1):
+        job = await parent.enqueue()
+        if first_fails:
+            [blocked] = await eventually(app.queue().blocked_sequences)
+            await post.job(blocked.job).skip()
+        assert await job.result(WAIT) == 2
 
 
 @one_store
