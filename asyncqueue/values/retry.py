@@ -38,7 +38,9 @@ class _Policy:
 
 
 class Retry(_Policy):
-    """Try again after `base * factor ** (attempt - 1)` seconds, at most `cap` (one hour).
+    """Try again after `base * factor ** (attempt - 1)` seconds, at most `cap`.
+
+    The default `cap` is one hour, or `base` if that is longer.
 
     `attempts` is the total. Jitter shortens each delay by up to half. Only errors of the types in
     `on` are retried. `delay` replaces the formula with a function from the failed attempt's number
@@ -63,7 +65,7 @@ class Retry(_Policy):
             _check_delay(delay)
         self.base = checks.seconds("base", base)
         self.factor = float(factor)
-        self.cap = _DEFAULT_CAP if cap is None else checks.seconds("cap", cap)
+        self.cap = max(_DEFAULT_CAP, self.base) if cap is None else checks.seconds("cap", cap)
         self.jitter = jitter
         self.delay = delay
         self._own_cap = checks.MAX_SECONDS if cap is None else self.cap

@@ -57,6 +57,11 @@ def test_backoff_is_capped_jittered_downwards_and_never_shrinks_below_the_cap(at
     assert exact / 2 <= retry_delay(Retry(), attempt, OSError()) <= exact
 
 
+def test_only_a_cap_that_is_given_shortens_the_first_wait():
+    assert retry_delay(Retry(base=7200, jitter=False), 1, OSError()) == 7200
+    assert retry_delay(Retry(base=7200, cap=60, jitter=False), 1, OSError()) == 60
+
+
 def test_a_users_own_delay_is_capped_only_on_request():
     def day(attempt, error):
         return 86400
