@@ -18,6 +18,7 @@ from asyncqueue.api.state import AppState
 from asyncqueue.api.transfer import Transferred
 from asyncqueue.client.presence import describe_workers
 from asyncqueue.errors import ConfigurationError
+from asyncqueue.logs import log
 from asyncqueue.stores.contract.records import QueueState
 from asyncqueue.stores.contract.store import BATCH, HISTORY_MINUTES
 from asyncqueue.values import checks
@@ -252,7 +253,16 @@ class Queue:
 
         A job that was skipped stays failed, since it would now run out of its sequence's order.
         """
-        return await self._select(("failed",), filters).apply("retry")
+        selection = self._select(("failed",), filters)
+        retried = await selection.apply("retry")
+        if selection.out_of_sequence:
+            log.warning(
+                "jobs that were skipped stay failed, since they would run out of order",
+                jobs=selection.out_of_sequence,
+                queue=self.name,
+                advice="to run one at the back of its sequence, retry it by its id",
+            )
+        return retried
 
     @recorded
     async def purge(self, state: State, **filters: Unpack[Filters]) -> int:

@@ -50,6 +50,8 @@ class Selection:
         """Jobs that entered their state later are left out. The store checks this again."""
         self._existed_at: int | None = None
         """Jobs that were enqueued later, or finished later, are left out."""
+        self.out_of_sequence = 0
+        """How many jobs a retry has left out, because they are no longer in their sequences."""
 
     async def page(
         self, state: State, cursor: str | None, limit: int, reverse: bool = False
@@ -142,6 +144,7 @@ class Selection:
         emptied: set[str] = set()
         async for page in self.pages(size=BULK_BATCH):
             if action == "retry":
+                self.out_of_sequence += sum(map(_has_left_its_sequence, page))
                 page = [job for job in page if not _has_left_its_sequence(job)]
             elif page and page[0].state == "scheduled":
                 # From the back: otherwise the turn could pass to a job whose predecessors are gone.

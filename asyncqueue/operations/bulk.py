@@ -48,6 +48,7 @@ _WHY_REFUSED: dict[Verb, str] = {
     "move": "a job that is active, has a key or a sequence, or is part of a workflow can't move, "
     "nor can one whose id the other queue has",
 }
+_OUT_OF_SEQUENCE = "a job that has left its sequence would run out of order; retry it by its id"
 
 
 @dataclass(frozen=True, slots=True)
@@ -135,6 +136,9 @@ class BulkAction:
         refused = 0
         if self.verb in _WHY_REFUSED and changed < (most or 0):
             refused = (await selection.count()).jobs
+        if left_out := selection.out_of_sequence:
+            others = {_WHY_REFUSED["retry"]: refused - left_out} if refused > left_out else {}
+            return _outcome(most, changed, refused, {_OUT_OF_SEQUENCE: left_out, **others})
         return _outcome(most, changed, refused)
 
     @property

@@ -92,7 +92,14 @@ def _snapshot(locked: LockedJob, outcome: Outcome, stored: StoredJob) -> JobInfo
     return describe(
         locked.context.queue,
         replace(
-            stored, state="failed", attempts=attempts, finished_at=now, worker=None, errors=errors
+            stored,
+            state="failed",
+            attempts=attempts,
+            finished_at=now,
+            since=now,
+            worker=None,
+            errors=errors,
+            blocks_sequence=stored.sequence is not None,
         ),
     )
 

@@ -5,12 +5,14 @@ import random
 from datetime import UTC, datetime, timedelta
 
 import pytest
+from structlog.testing import capture_logs
 
 from asyncqueue import (
     App,
     ConfigurationError,
     Cron,
     Fail,
+    JobInfo,
     Retry,
     SequenceInfo,
     Snooze,
@@ -102,7 +104,9 @@ async def test_a_skipped_job_is_retried_only_by_its_id_and_then_joins_at_the_bac
     assert await failed.skip() and not await failed.skip()
     broken.clear()
 
-    assert await app.queue().retry_failed() == 0
+    with capture_logs() as lines:
+        assert await app.queue().retry_failed() == 0
+    assert [(line["jobs"], "by its id" in line["advice"]) for line in lines] == [(1, True)]
     assert await failed.retry()
     await drain(app)
     assert posted == [1, 0]
@@ -209,6 +213,51 @@ async def test_a_copy_keeps_each_sequences_order_and_its_blocked_job(app, inward
         assert await post.job(failed.id).retry()
         await drain(target)
         assert posted == [10, 11, 12, 13, 0, 1, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize("inward", [True, False], ids=["from-memory", "to-memory"])
+@pytest.mark.stores("redis", "sqlite")
+async def test_a_copy_of_a_blocking_job_is_kept_for_its_own_time_once_it_is_skipped(app, inward):
+    async with App("memory://") as other, app:
+        source, target = (other, app) if inward else (app, other)
+        failed = await ledger_of(source, broken={0}, keep_failed=0)[0].enqueue(0)
+        await drain(source)
+        await source.copy_to(target)
+
+        assert await target.prune() == 0
+        assert await target.queue().job(failed.id).skip()
+        await eventually(target.prune, 1)
+
+
+@on_memory
+async def test_a_hook_is_told_that_its_job_blocks_a_sequence(app):
+    post, posted = ledger_of(app, broken={0})
+
+    @app.on_failure
+    async def go_on(job: JobInfo) -> None:
+        if job.blocks_sequence and job.since == job.finished_at:
+            await post.job(job.id).skip()
+
+    await app.enqueue_many(post.call(n) for n in range(2))
+    await drain(app)
+    assert posted == [1]
+
+
+@pytest.mark.stores("sqlite", "redis")
+async def test_batch_items_from_a_producer_that_cannot_refuse_them_keep_their_order(app, make_app):
+    batches, producer = [], make_app()
+
+    @app.batch(size=10, name="insert", retry=Retry(base=0))
+    async def insert(rows: list[str]) -> None:
+        batches.append(sorted(rows))
+        if len(batches) == 1:
+            raise OSError
+
+    await producer.enqueue_many(
+        producer.call("insert", {"item": row}, sequence=row[0]) for row in ("a1", "a2", "b1", "b2")
+    )
+    await drain(app)
+    assert batches == [["a1", "b1"], ["a1", "b1"], ["a2", "b2"]]
 
 
 @on_memory

@@ -14,7 +14,8 @@ class JobCopy:
     """With its bodies and all its errors."""
     note: str = ""
     keep_until: int | None = None
-    """The end of a finished job's retention."""
+    """The end of a finished job's retention. For one that blocks its sequence, it is counted as if
+    the retention had begun at the failure."""
     key: Key | None = None
     """An unfinished job's key. A job's sequence and owner are in `job`."""
     owns_key: bool = False

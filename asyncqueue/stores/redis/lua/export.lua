@@ -8,6 +8,12 @@
 -- A topic takes two commands to find, so it weighs more than its bytes.
 local TOPIC_WEIGHT = 2048
 
+local function keep_until(job)
+  local keep = Lines.is_blocking(job) and tonumber(job.place.keep)
+  if keep then return Util.text(Records.finished_at(job) + keep) end
+  return redis.call('ZSCORE', K.expiry, job.id)
+end
+
 local found, total = {}, 0
 for i, id in ipairs(ARGV) do
   local parts, job, size = Reading.job(id, 'bodies')
@@ -19,7 +25,7 @@ for i, id in ipairs(ARGV) do
       Util.append_pair(lengths, topic.name, topic.total)
       size = size + TOPIC_WEIGHT
     end
-    found[i] = {parts, redis.call('ZSCORE', K.expiry, id), callbacks, lengths}
+    found[i] = {parts, keep_until(job), callbacks, lengths}
     total = total + size + #callbacks
   end
   if total >= Contract.BATCH_BYTES then break end
