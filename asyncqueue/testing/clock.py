@@ -58,6 +58,7 @@ class Enqueued:
     run_at: datetime
     key: str | None = None
     headers: Mapping[str, str] = field(default_factory=dict)
+    sequence: str | None = None
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -154,6 +155,7 @@ class VirtualBackend(MemoryBackend):
                 run_at=checks.to_datetime(due),
                 key=job.key.name if job.key else None,
                 headers=meta.load(job.meta).get("headers", {}),
+                sequence=job.sequence or None,
             )
         )
 

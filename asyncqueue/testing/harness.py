@@ -108,7 +108,8 @@ class Harness:
     def assert_enqueued(self, call: Call[Any], *, times: int | None = None) -> None:
         """Check that `task.call(...)` was enqueued: at least once, or exactly so many `times`.
 
-        Its arguments, queue and priority must match, and any id, key, group, delay or time it has.
+        Its arguments, queue and priority must match, and any id, key, sequence, group, delay or
+        time that it has.
         """
         __tracebackhide__ = True
         spec = state_of(self._app).producer.check(spec_of(call))
@@ -226,6 +227,7 @@ def _matches(spec: JobSpec, job: Enqueued) -> bool:
         and job.arguments == decode_data(spec.payload)
         and options.id in (None, job.id)
         and options.key in (None, job.key)
+        and options.sequence in ("", job.sequence)
         and options.group in ("", job.group)
         and job.run_at == due
     )
@@ -236,6 +238,7 @@ def _summary(job: Enqueued) -> str:
         "queue": job.queue,
         "id": job.id,
         "key": job.key,
+        "sequence": job.sequence,
         "priority": job.priority,
         "group": job.group,
         "delay": (job.run_at - job.enqueued_at).total_seconds(),

@@ -15,7 +15,7 @@ from asyncqueue.api.reading import describe
 from asyncqueue.api.schedules import Schedules
 from asyncqueue.client.limiting import count_waiters
 from asyncqueue.durable.control import outbox
-from asyncqueue.stores.contract.records import Exchange
+from asyncqueue.stores.contract.records import Exchange, StoredJob
 from asyncqueue.stores.contract.store import FAR_FUTURE, Store
 from asyncqueue.testing.clock import VirtualBackend
 from asyncqueue.values import checks
@@ -179,9 +179,8 @@ class Run:
                 waits.append(0)
             elif claim.wait is not None:
                 waits.append(claim.wait)
-            # A workflow that waits for a signal, with no deadline, is due in the far future.
             soonest, _ = await store.scan(queue, "scheduled", limit=1)
-            pending = state.counts["waiting"] or any(job.ready_at < FAR_FUTURE for job in soonest)
+            pending = state.counts["waiting"] or any(map(_waits_for_time, soonest))
             unfinished |= bool(pending) and (not state.paused or state.paused_until is not None)
             active += state.counts["active"]
         if (alarm := self._clock.next_alarm) is not None:
@@ -235,6 +234,11 @@ class Run:
             for job in await store.find(queue, [id], bodies=True)
             if job is not None
         ]
+
+
+def _waits_for_time(job: StoredJob) -> bool:
+    """A workflow that waits for a signal, with no deadline, is due in the far future."""
+    return job.ready_at < FAR_FUTURE and not (job.behind_key or job.behind_sequence)
 
 
 def _may_be_endless(job: JobContext, outcome: str) -> bool:

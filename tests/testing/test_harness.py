@@ -317,6 +317,21 @@ async def test_enqueued_lists_each_job_once_in_order(app, harness, echo):
     assert harness.enqueued("theirs") == harness.enqueued(queue="far") == [second]
 
 
+async def test_a_sequence_is_compared_and_a_blocked_one_ends_a_drain(app, harness):
+    @app.task(retry=Retry(attempts=1))
+    async def post() -> None:
+        raise OSError
+
+    await app.schedule("hourly", Cron(every=3600), post.call())
+    await app.enqueue_many([post.options(sequence="a").call()] * 2)
+    harness.assert_enqueued(post.options(sequence="a").call(), times=2)
+    harness.assert_enqueued(post.options(sequence="b").call(), times=0)
+
+    await post.options(delay=60).enqueue()
+    assert [job.state for job in await harness.drain()] == ["failed"] * 2
+    assert harness.now == MONDAY + timedelta(seconds=60)
+
+
 async def test_assert_enqueued_compares_typed_arguments_and_options(app, harness):
     @app.task(name="ship")
     async def ship(order: Order) -> None: ...
