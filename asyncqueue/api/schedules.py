@@ -221,7 +221,8 @@ class Schedules:
         for queue, ids in by_queue.items():
             for batch in batches(ids, lambda _: 0):
                 jobs = await self._client.ask(methodcaller("find", queue, batch, bodies=False))
-                found |= {job.id: job for job in jobs if job}
+                # A tick's job may have been merged into one with another id.
+                found |= {id: job for id, job in zip(batch, jobs, strict=True) if job}
         return found
 
 

@@ -143,3 +143,13 @@ async def test_a_schedule_shows_its_latest_failure_until_a_run_succeeds():
         failing = False
         await app.queue().resume()
         assert (await tick()).error is None
+
+
+@pytest.mark.stores("memory")
+async def test_a_tick_that_was_merged_into_a_pending_job_shows_that_jobs_state(app):
+    record, _ = recorder(app)
+    await app.schedule("sync", Cron(every=HOUR), record.options(key="k", debounce=60).call(1))
+    await record.options(key="k", delay=3 * HOUR).enqueue(0)
+    skip_ahead(app, HOUR)
+    await drain(app)
+    assert [each.last_state for each in await app.schedules()] == ["scheduled"]
