@@ -101,19 +101,7 @@ class Ending:
     """What to acknowledge."""
     callback: bytes
     job: str
-    state: Literal["completed", "failed", "cancelled", "deleted", "moved"]
+    state: Literal["completed", "failed", "cancelled", "deleted"]
     result: bytes = b""
     error: Failure | None = None
     """The last error of a job that failed or was cancelled."""
-
-
-@dataclass(frozen=True, slots=True)
-class Handover:
-    """Replaces a job with an `Ending` of state `moved`, whose follower is `data`."""
-
-    id: str
-    state: State
-    attempts: int
-    enqueued_at: int
-    """The job is handed over only if it still has this state, attempts and time of enqueue."""
-    data: bytes

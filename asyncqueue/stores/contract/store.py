@@ -415,7 +415,7 @@ class Store(ABC):
         """Forget a queue, unless it has a job, a schedule, a live worker or anything to deliver."""
 
     @abstractmethod
-    async def add_task_stats(self, queue: str, tallies: Sequence[TaskStats]) -> None:
+    async def add_task_stats(self, queue: str, minutes: Sequence[TaskStats]) -> None:
         """Add to the tasks' history, and drop what is over `HISTORY_MINUTES` old.
 
         This alone is not safe to send again.

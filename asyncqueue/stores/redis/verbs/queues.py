@@ -106,9 +106,9 @@ class QueueVerbs(Verbs):
             if minute > now // 60_000 - minutes
         ]
 
-    async def add_task_stats(self, queue: str, tallies: Sequence[TaskStats]) -> None:
+    async def add_task_stats(self, queue: str, minutes: Sequence[TaskStats]) -> None:
         arguments: list[Argument] = []
-        for each in tallies:
+        for each in minutes:
             numbers = (each.completed, each.failed, each.retried, each.ran, each.longest)
             arguments += (each.task, each.minute, FIVE_DOUBLES.pack(*numbers))
         await self._catalog.write("add_task_stats", queue, arguments)

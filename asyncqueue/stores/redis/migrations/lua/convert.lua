@@ -63,14 +63,14 @@ local function convert_holders(_, holders)
 end
 
 -- A throttled key whose jobs are all gone has no group to take, and so gets none.
-local function convert_memo(name, memo)
-  local ends_at, value = string.match(memo, '^(%d+)%z(.*)')
+local function convert_recent_fact(name, fact)
+  local ends_at, value = string.match(fact, '^(%d+)%z(.*)')
   if string.sub(name, 1, 1) == Recent.STARTED then name = string.gsub(name, '%z', '\0\0', 1) end
   if tonumber(ends_at or 0) > now then Recent.set(name, value, ends_at - now) end
 end
 
 -- There are only as many locks as the workers had slots.
-local function convert_riders(group, count)
+local function convert_batch_items(group, count)
   if group ~= '\0' then return redis.call('HSET', K.running, Locks.ITEMS_OF .. group, count) end
   redis.call('HSET', K.running, Locks.ALL_ITEMS, count)
   local locks = redis.call('ZRANGE', K.active, '0', '-1', 'WITHSCORES')
@@ -92,9 +92,9 @@ local STEPS = {
   {K.keys, HASH, convert_holders},
   {K.job_keys, HASH, convert_key},
   {K.behind_key, SORTED_SET, drop},
-  {K.memos, HASH, convert_memo},
+  {K.memos, HASH, convert_recent_fact},
   {K.memo_ends, SORTED_SET, drop},
-  {K.riders, HASH, convert_riders},
+  {K.riders, HASH, convert_batch_items},
   {K.history, HASH, copy_to(K.queue_stats)},
   {K.tallies, HASH, copy_to(K.task_stats)},
   {K.tally_minutes, SORTED_SET, rescore_in(K.task_minutes)},
