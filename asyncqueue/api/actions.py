@@ -21,8 +21,9 @@ async def change(
     *,
     only: State | None = None,
     before: int | None = None,
+    task: str | None = None,
 ) -> int:
-    changed = await access.change(client, queue, action, ids, only=only, before=before)
+    changed = await access.change(client, queue, action, ids, only=only, before=before, task=task)
     if changed and action == "delete":
         with suppress(StoreError):  # the change is made, and a worker delivers whatever is left
             await outbox.deliver(client, queue)

@@ -155,7 +155,8 @@ class Job(Generic[R_co]):
     async def skip(self) -> bool:
         """Let the rest of a failed job's sequence go on. False if the job wasn't holding it up."""
         job = await self._reader.read()
-        return bool(await change(self._app.client, self.queue, "skip", [job.id], before=job.since))
+        client, task = self._app.client, job.task or None
+        return bool(await change(client, self.queue, "skip", [job.id], before=job.since, task=task))
 
     @recorded
     async def delete(self) -> bool:
@@ -167,7 +168,8 @@ class Job(Generic[R_co]):
         # A job whose record is lost may still have parts, which a queue's handle can delete.
         if job is None and self._reader.task:
             return False
-        return bool(await change(self._app.client, self.queue, "delete", [self.id]))
+        task = job.task if job and job.task else None
+        return bool(await change(self._app.client, self.queue, "delete", [self.id], task=task))
 
 
 def blocks_a_worker(job: Job[Any]) -> bool:

@@ -12,7 +12,7 @@ from asyncqueue.api.actions import change
 from asyncqueue.api.selector import Selector
 from asyncqueue.api.state import AppState
 from asyncqueue.client import Client
-from asyncqueue.durable.control import actions
+from asyncqueue.durable.control import access, actions
 from asyncqueue.stores.contract.records import QueueState, StoredJob
 from asyncqueue.stores.contract.store import BATCH, Action
 from asyncqueue.values import checks, meta
@@ -240,9 +240,14 @@ def _has_left_its_sequence(job: StoredJob) -> bool:
 
 
 def _in_cancelling_order(jobs: Sequence[StoredJob]) -> Iterator[list[StoredJob]]:
-    """A cancel sends one request for each retention, which must not reorder a sequence's jobs."""
+    """A cancel sends one request for each kind of job, which must not reorder a sequence's jobs."""
+
+    def kind(job: StoredJob) -> tuple[int, bool]:
+        facts = meta.load(job.meta)
+        return meta.retention(facts), "workflow" in facts
+
     behind = (job for job in jobs if job.behind_sequence)
-    for _, run in groupby(behind, lambda job: meta.retention(meta.load(job.meta))):
+    for _, run in groupby(behind, kind):
         yield list(run)
     if others := [job for job in jobs if not job.behind_sequence]:
         yield others
@@ -262,8 +267,8 @@ async def _act(
         return sum([await cancel(part) for part in _in_cancelling_order(jobs)])
     if action == "retry":
         return await actions.retry(client, queue, jobs, only=only, before=before)
-    ids = [job.id for job in jobs]
-    return await change(client, queue, action, ids, only=only, before=before)
+    ids, task = [job.id for job in jobs], access.task_of(jobs)
+    return await change(client, queue, action, ids, only=only, before=before, task=task)
 
 
 async def _find(

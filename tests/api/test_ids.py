@@ -3,10 +3,13 @@
 import asyncio
 import sqlite3
 from contextlib import closing
+from functools import partial
 
 import pytest
 
-from asyncqueue import ConfigurationError, Fail, IdConflict, JobNotFound, Worker, current_job
+from asyncqueue import App, ConfigurationError, Fail, IdConflict, JobNotFound, Worker, current_job
+from asyncqueue.durable.control import access
+from asyncqueue.testing import Harness
 from asyncqueue.workflows import Signal, gather
 from tests.support.jobs import HOUR, WAIT, Gate, counts, drain, recorder, shared_stores
 
@@ -229,6 +232,26 @@ async def test_a_tasks_handle_never_reaches_another_tasks_job(app, origin):
             await call()
     assert not await handle.delete()
     assert (await theirs.info()).state == (await app.queue().job("7").info()).state == "scheduled"
+
+
+@pytest.mark.parametrize("action", ["cancel", "delete", "retry", "cancel_jobs"])
+async def test_an_id_that_another_task_takes_during_an_action_is_spared(action, monkeypatch):
+    app, change = App(), access.change
+    greet, _ = recorder(app, name="greet")
+
+    async def take_the_id_first(client, queue, verb, ids, **conditions):
+        if ids:
+            monkeypatch.undo()
+            await handle.delete()
+            await app.enqueue("charge", id="7", delay=HOUR)
+        return await change(client, queue, verb, ids, **conditions)
+
+    with Harness(app):  # whose clock stands still, so that times don't tell the two jobs apart
+        handle = await greet.options(id="7", delay=HOUR).enqueue(1)
+        monkeypatch.setattr(access, "change", take_the_id_first)
+        bulk = partial(app.queue().cancel_jobs, task="greet")
+        assert not await getattr(handle, action, bulk)()
+        assert (await app.queue().job("7").info()).state == "scheduled"
 
 
 @pytest.mark.stores("memory")

@@ -121,6 +121,7 @@ async def change(
     keep: int | None = None,
     before: int | None = None,
     owner: str | None = None,
+    task: str | None = None,
     journal: Sequence[JournalWrite] = (),
 ) -> int:
     """`Store.change`, as if sent once however often its reply is lost."""
@@ -137,9 +138,17 @@ async def change(
             request=request,
             before=before,
             owner=owner,
+            task=task,
             journal=journal,
         )
     )
+
+
+def task_of(jobs: Sequence[StoredJob]) -> str | None:
+    """The task that all the jobs have, if they have the same. As a condition of a change, it spares
+    a job of another task that has taken an id since these were read."""
+    tasks = {job.task for job in jobs}
+    return tasks.pop() or None if len(tasks) == 1 else None
 
 
 def late_entry(job: str, topic: str, id: str, data: bytes) -> Append:

@@ -57,8 +57,9 @@ async def retry(
     started = await access.having(client, queue, [job.id for job in jobs], messages.HISTORY)
     finished = [job.id for job in jobs if job.id not in started and job.state in FINISHED]
     streaming = await access.having(client, queue, finished, NAMES)
-    others = [job.id for job in jobs if job.id not in started and job.id not in streaming]
-    count = await access.change(client, queue, "retry", others, only=only, before=before)
+    others = [job for job in jobs if job.id not in started and job.id not in streaming]
+    ids, task = [job.id for job in others], access.task_of(others)
+    count = await access.change(client, queue, "retry", ids, only=only, before=before, task=task)
     for job in jobs:
         if job.id in streaming:
             count += await _retry_and_withdraw(client, queue, job)

@@ -88,6 +88,7 @@ async def cancel(
             only=only if conditional else None,
             before=before if conditional else None,
             owner=owner if conditional else None,
+            task=access.task_of(jobs),
             journal=[withdrawal(id) for id in ids] if are_workflows else (),
         )
     return count

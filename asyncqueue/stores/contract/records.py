@@ -361,15 +361,6 @@ class TaskStats:
 
 
 @dataclass(frozen=True, slots=True)
-class StoreFormat:
-    current: int
-    """The layout that the store has."""
-    oldest: int
-    """The oldest format whose code may still work on the store. The code of format 1 knows only
-    this number, and stops if it isn't 1."""
-
-
-@dataclass(frozen=True, slots=True)
 class StoredSchedule:
     id: str
     revision: str

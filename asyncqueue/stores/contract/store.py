@@ -276,6 +276,7 @@ class Store(ABC):
         request: str = "",
         before: int | None = None,
         owner: str | None = None,
+        task: str | None = None,
         journal: Sequence[JournalWrite] = (),
     ) -> int:
         """Act on the jobs that the action fits and that meet the conditions; return how many.
@@ -288,9 +289,9 @@ class Store(ABC):
         delete  any job disappears
 
         The conditions, where given: the job is in state `only`, its `since` is not after `before`,
-        and its owner is `owner`. Each write in `journal` is made if and only if its job is changed,
-        and just before that. A repeat with the same `request` (letters and digits) within
-        `REPEAT_TIME` changes nothing and returns the same count.
+        its owner is `owner`, and its task is `task`. Each write in `journal` is made if and only if
+        its job is changed, and just before that. A repeat with the same `request` (letters and
+        digits) within `REPEAT_TIME` changes nothing and returns the same count.
 
         An active job's lock is revoked, and its worker gets `REVOKED`. The handler may still be
         running, so a revoked lock stands until its worker settles it or lets it expire. It admits

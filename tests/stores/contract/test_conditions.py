@@ -79,6 +79,13 @@ async def test_a_job_that_another_has_asked_for_has_no_owner(store, by, second, 
     assert await store.change(QUEUE, "cancel", ["job"], owner="p1") == bool(owner)
 
 
+async def test_a_job_of_another_task_is_spared(store):
+    await add(store, "ours", task="greet")
+    await add(store, "theirs", task="charge")
+    assert await store.change(QUEUE, "delete", ["ours", "theirs"], task="greet") == 1
+    assert await listed(store) == ["theirs"]
+
+
 async def test_a_completed_job_is_retried_only_when_that_state_is_named(store):
     worker = Claimer(store)
     await add(store, "job")

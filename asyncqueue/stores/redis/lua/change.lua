@@ -3,11 +3,11 @@
 -- searched. The part `journal` writes to the journals of the jobs that change.
 --
 -- In:  action; then, each empty if not given: the only state to act on, retention, request, the
---      latest `since`, '=' and the owner, the framed journal writes; and then ids
+--      latest `since`, '=' and the owner, the task, the framed journal writes; and then ids
 -- Out: how many jobs changed
 
-local action, only, keep, request, before, owner, writes = unpack(ARGV, 1, 7)
-local ids = {unpack(ARGV, 8)}
+local action, only, keep, request, before, owner, task, writes = unpack(ARGV, 1, 8)
+local ids = {unpack(ARGV, 9)}
 
 local earlier_count = request ~= '' and Recent.get(Recent.CHANGED .. request)
 if earlier_count then return tonumber(earlier_count) end
@@ -16,6 +16,7 @@ local function meets_conditions(job)
   return (only == '' or job.state == only)
     and (before == '' or Records.since(job) <= tonumber(before))
     and (owner == '' or owner == '=' .. (Details.get(job, Flag.OWNER) or ''))
+    and (task == '' or task == select(2, Records.describe(job)))
     and not Flag.has(job, Flag.MOVING)
 end
 

@@ -59,6 +59,7 @@ class JobVerbs(MoveVerbs):
         request: str = "",
         before: int | None = None,
         owner: str | None = None,
+        task: str | None = None,
         journal: Sequence[JournalWrite] = (),
     ) -> int:
         await self._runner.check_rights(queue)
@@ -69,6 +70,7 @@ class JobVerbs(MoveVerbs):
             request,
             "" if before is None else before,
             "" if owner is None else f"={owner}",
+            task or "",
             encoding.frame(*map(encoding.pack_journal_write, journal)),
             *ids,
         )
