@@ -2,6 +2,7 @@
 
 import io
 import json
+import tracemalloc
 
 import pytest
 from hypothesis import given, settings
@@ -89,6 +90,18 @@ def test_a_job_just_over_the_limit_is_refused_before_it_is_parsed(options, separ
     assert len(entries(LIMIT)) == 1
     with pytest.raises(InvalidArguments, match="longer than the limit"):
         entries(LIMIT + 2)
+
+
+def test_a_long_line_of_empty_lists_is_refused_in_memory_near_the_limit():
+    limit = 1 << 20
+    stream = io.BufferedReader(io.BytesIO(b'{"rows":[' + b"[]," * (limit // 3) + b"[]]}\n"))
+    tracemalloc.start()
+    try:
+        with pytest.raises(InvalidArguments, match="longer than the limit"):
+            list(jobfile.JobFile(stream, limit, []))
+        assert tracemalloc.get_traced_memory()[1] < 10 * limit  # parsed, it takes over 20 times
+    finally:
+        tracemalloc.stop()
 
 
 def test_carriage_returns_are_blank_lines():

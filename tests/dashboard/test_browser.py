@@ -124,6 +124,24 @@ async def test_updates_keep_what_is_typed_and_wait_for_a_selection(browser, app)
         assert [job.id async for job in app.queue().jobs("cancelled")] == ["j2"]
 
 
+async def test_a_refusal_stays_through_updates_until_it_is_dismissed(browser, app):
+    job = await app.enqueue("t", id="a")
+    async with visit(browser, app) as page:
+        await page.goto("jobs")
+        await page.get_by_label("Select a", exact=True).check()
+        await job.cancel()
+        await button(page, "Cancel selected").click()
+        await button(page.get_by_role("dialog"), "Cancel selected").click()
+        await expect(page.locator("#refusal")).to_contain_text("changed in the meantime")
+
+        await page.mouse.move(0, 0)
+        await app.enqueue("t", id="newcomer")
+        await expect(page.get_by_label("Select newcomer")).to_be_visible()
+        await expect(page.locator("#refusal")).to_be_visible()
+        await page.get_by_role("link", name="Dismiss").click()
+        await expect(page.locator("#refusal")).to_have_count(0)
+
+
 async def test_job_text_is_only_ever_text_and_fits_a_phone(browser, app):
     name, running = MARKUP + "W" * 150, asyncio.Event()
 

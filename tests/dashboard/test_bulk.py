@@ -164,6 +164,20 @@ async def test_a_move_says_what_stayed_and_an_emptied_queue_can_be_removed(app, 
     assert [queue.name for queue in await app.queues()] == ["slow"]
 
 
+async def test_a_job_that_completes_before_a_move_is_not_said_to_have_stayed(app, web):
+    @app.task(name="t")
+    async def task() -> None:
+        await app.queue().pause()
+
+    await app.enqueue_many(task.options(id=id).call() for id in "ab")
+    question = await web.get("jobs?queue=default&state=waiting&confirm=move")
+    await Worker(app, concurrency=1).run(burst=True)
+
+    warned = await press(web, question, "move", to="slow")
+    said = text(await press(web, warned, "move", to="slow"))
+    assert "Moved 1 job. 1 job had changed in the meantime." in said and "stayed" not in said
+
+
 async def test_a_job_that_crashed_its_workers_is_named_and_left_out_of_a_replay():
     class WorkerCrashed(Fail):
         """An error of the type that workers record for a crash."""

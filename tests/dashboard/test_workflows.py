@@ -5,7 +5,8 @@ import pytest
 from asyncqueue import Fail, Worker
 from asyncqueue.dashboard import create_dashboard
 from asyncqueue.operations import signals
-from asyncqueue.workflows import Signal, restart, step
+from asyncqueue.testing import Harness
+from asyncqueue.workflows import Signal, restart, sleep, step
 from tests.dashboard.flows import Decision, Flows, approved
 from tests.dashboard.helpers import anyone, ask, client, links, press, text
 from tests.support import eventually
@@ -206,3 +207,22 @@ async def test_bad_requests_about_a_workflow_are_explained(app, web, flows):
     ]:
         page = await web.get(link)
         assert (page.status_code, words in text(page)) == (400, True), link
+
+
+@pytest.mark.stores("memory")
+async def test_a_finished_workflows_page_covers_its_whole_time(app, web):
+    @step
+    async def work() -> None: ...
+
+    @app.workflow
+    async def slow() -> None:
+        await work()
+        await sleep(2 * 3600)
+        await work()
+
+    with Harness(app) as harness:
+        await slow.options(id="doc").enqueue()
+        await harness.drain()
+        page = await web.get(PAGE)
+    assert "Ran for2h" in text(page) and "+2h" in text(page)
+    assert page.text.count('class="step completed"') == 3

@@ -44,6 +44,13 @@ async def test_a_childs_place_in_a_limiter_returns_when_the_child_is_killed_or_d
         await result_of(tasks.hog.enqueue("exit"))
 
 
+@pytest.mark.stores("sqlite")
+async def test_a_childs_place_in_a_limiter_returns_when_it_is_killed_at_its_timeout(app, ledger):
+    async with Worker(app, max_isolated=1, grace=0):
+        await result_of(tasks.hog.options(timeout=3).enqueue("hang"))
+    assert ledger.count("holding") == 1
+
+
 @pytest.mark.stores("memory")
 async def test_a_child_flushes_a_jobs_writers_and_keeps_none_of_its_variables(app, ledger):
     async with Worker(app, max_isolated=1):
