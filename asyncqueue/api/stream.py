@@ -67,6 +67,8 @@ class Stream(Generic[T]):
         """
         data = self._encode(value)
         if workflow := DURABLE.get():
+            if item is not None:
+                checks.integer("item", item, 0, 0)
             workflow.write(self.name, self.keep_last, data)
             return
         writer = self._writer()

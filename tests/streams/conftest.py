@@ -1,0 +1,3 @@
+from tests.stores.sql.conftest import admin
+
+__all__ = ["admin"]
