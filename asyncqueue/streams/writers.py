@@ -52,6 +52,12 @@ class StreamWriter:
         busy = [output for output in self.outputs if not output.is_idle]
         await asyncio.gather(*map(self._flush, busy))
 
+    async def withdraw(self) -> None:
+        """Withdraw what a step has written, without waiting for it to run again."""
+        for output in self.outputs:
+            for name in await output.checkpoints():
+                await output.withdraw(name, lambda source: source == self.source)
+
     async def flush_into(self, tx: object) -> None:
         """Store what has been written no later than a transaction that completes the attempt."""
         for output in await self._hand_over():
