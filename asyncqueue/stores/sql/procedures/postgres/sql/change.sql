@@ -126,12 +126,14 @@ CREATE FUNCTION @skip(q @queue, ids text[]) RETURNS @queue LANGUAGE plpgsql AS $
 DECLARE
     jobs @job[] := @find_jobs(q.queue_key, ids);
     j @job;
+    leaving @member[];
 BEGIN
     FOREACH j IN ARRAY jobs LOOP
         q := @set_blocked(q, j, NULL);
+        leaving := array_append(leaving, @member_of(j));
     END LOOP;
     UPDATE {jobs} SET keep_until = q.now + NULLIF(keep_later, {NEVER}), keep_later = NULL,
         turn = NULL
     WHERE id = ANY(ids) AND queue_key = q.queue_key;
-    RETURN @leave_sequences(q, jobs);
+    RETURN @leave_sequences(q, leaving);
 END $$;

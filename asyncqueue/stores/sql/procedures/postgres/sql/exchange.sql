@@ -69,8 +69,12 @@ BEGIN
     SELECT last_exchange, live_until, joined_in, idle_since, (
         SELECT due_at FROM {schedules} WHERE queue_key = q.queue_key AND due_at IS NOT NULL
         ORDER BY due_at LIMIT 1
-    ) AS next_schedule
+    ) AS next_schedule, (
+        SELECT MAX(idle_since) FROM {workers}
+        WHERE queue_key = q.queue_key AND live_until > q.now AND id <> q.worker
+    ) AS idlest
     INTO seen FROM (SELECT) AS one LEFT JOIN {workers} ON queue_key = q.queue_key AND id = q.worker;
+    q.idlest := seen.idlest;
     is_repeat := COALESCE(number <= seen.last_exchange, false);
 
     IF number = seen.last_exchange THEN

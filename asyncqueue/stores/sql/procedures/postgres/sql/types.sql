@@ -22,7 +22,8 @@ CREATE TYPE @queue AS (
     claimed_bytes int8,
     expired_in_claim int8,
     more bool,             -- another claim right now might get a job
-    look_again_at int8
+    look_again_at int8,
+    idlest int8            -- the highest `idle_since` of the other live workers
 );
 
 -- A job on its way to another state. Routines change the fields, and `save` writes them.
@@ -44,6 +45,12 @@ CREATE TYPE @job AS (
     result bytea,
     new_errors bytea,
     still_running bool     -- the job's lock is to stay as a revoked one
+);
+
+-- A job that leaves its sequence or key.
+CREATE TYPE @member AS (
+    sequence_id text, turn int8, key_started_at int8, throttle int8,
+    was_behind bool
 );
 
 -- What a limit allows right now.

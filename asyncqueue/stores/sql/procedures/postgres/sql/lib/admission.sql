@@ -17,7 +17,7 @@ BEGIN
     IF inbox.ids IS NULL THEN
         RETURN q;
     ELSIF inbox.is_plain AND q.revoked_locks = 0 THEN
-        q := @admit_plain(q, inbox.tids);
+        q := @line_up(q, inbox.tids);
     ELSE
         q := @admit_carefully(q, @find_jobs(q.queue_key, inbox.ids));
     END IF;
@@ -40,21 +40,6 @@ BEGIN
     q.offered := before.offered;
     q.added := q.added + 1;
     RETURN CASE WHEN q.released_ids IS NULL THEN q ELSE @follow_through(q) END;
-END $$;
-
--- What `place` would do, for jobs that only have to go to the backs of their lanes.
-CREATE FUNCTION @admit_plain(q @queue, tids tid[]) RETURNS @queue LANGUAGE plpgsql AS $$
-BEGIN
-    WITH admitted AS (
-        UPDATE {jobs} SET state = 'waiting', pos = q.tick + array_position(tids, ctid) * {STRIDE}
-        WHERE ctid = ANY(tids) RETURNING tier, grp, pos
-    )
-    INSERT INTO {lanes} AS lane (grp, queue_key, tier, size, head, turn)
-    SELECT grp, q.queue_key, tier, count(*), MIN(pos), MIN(pos) FROM admitted GROUP BY tier, grp
-    ON CONFLICT (grp, queue_key, tier) DO UPDATE SET size = lane.size + excluded.size;
-    q.tick := q.tick + cardinality(tids) * {STRIDE};
-    q.waiting := q.waiting + cardinality(tids);
-    RETURN q;
 END $$;
 
 -- Jobs are placed together, apart from those that meet another job under their key.

@@ -13,6 +13,26 @@ BEGIN
     RETURN q;
 END $$;
 
+-- What `save` would do, for jobs that only have to go to the backs of their lanes: from the inbox,
+-- after a delay, or at their turn in a sequence. The caller counts them out of their old state.
+CREATE FUNCTION @line_up(q @queue, tids tid[]) RETURNS @queue LANGUAGE plpgsql AS $$
+BEGIN
+    WITH placed AS (
+        UPDATE {jobs} SET state = 'waiting', pos = q.tick + array_position(tids, ctid) * {STRIDE},
+            behind = NULL, state_at = NULL,
+            ready_at = CASE WHEN behind IS NULL THEN ready_at ELSE q.now END,
+            entered_at = CASE WHEN state = 'new' THEN entered_at ELSE q.now END
+        WHERE ctid = ANY(tids) RETURNING tier, grp, pos
+    )
+    INSERT INTO {lanes} AS lane (grp, queue_key, tier, size, head, turn)
+    SELECT grp, q.queue_key, tier, count(*), MIN(pos), MIN(pos) FROM placed GROUP BY tier, grp
+    ON CONFLICT (grp, queue_key, tier) DO UPDATE SET size = lane.size + excluded.size;
+    q.tick := q.tick + cardinality(tids) * {STRIDE};
+    q.waiting := q.waiting + cardinality(tids);
+    q.offered := true;
+    RETURN q;
+END $$;
+
 CREATE FUNCTION @leave_lanes(in_key int8, jobs @job[]) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM @shrink_lane(in_key, old_tier, grp, count(*)) FROM unnest(jobs) GROUP BY old_tier, grp;

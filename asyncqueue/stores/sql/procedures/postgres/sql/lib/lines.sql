@@ -1,5 +1,19 @@
 -- Whose turn it is in each sequence. A key is a sequence too; see merge.sql.
 
+-- The same as `JobRow.sequence_id`.
+CREATE FUNCTION @sequence_id(task text, grp text, key_name text, sequence_name text) RETURNS text
+LANGUAGE sql STABLE AS $$
+    SELECT left(encode(sha256(convert_to(
+        COALESCE(task || E'\n' || grp || E'\n' || key_name, sequence_name), 'UTF8'
+    )), 'hex'), 32)
+$$;
+
+CREATE FUNCTION @member_of(j @job) RETURNS @member LANGUAGE sql IMMUTABLE AS $$
+    SELECT ROW(
+        j.sequence_id, j.turn, j.key_started_at, j.throttle, j.old_behind IS NOT NULL
+    )::@member
+$$;
+
 -- Places jobs that aren't running. Each joins its sequence if it hasn't yet, and then waits for
 -- whatever is left of its turn, a revoked lock and its `ready_at`.
 CREATE FUNCTION @place(q @queue, jobs @job[]) RETURNS @queue LANGUAGE plpgsql AS $$
@@ -62,13 +76,13 @@ BEGIN
 END $$;
 
 -- Takes jobs out of their sequences, and hands on the turns that they had.
-CREATE FUNCTION @leave_sequences(q @queue, jobs @job[]) RETURNS @queue LANGUAGE plpgsql AS $$
+CREATE FUNCTION @leave_sequences(q @queue, jobs @member[]) RETURNS @queue LANGUAGE plpgsql AS $$
 DECLARE
-    j @job;
+    j @member;
     next_ids text[];
 BEGIN
     FOREACH j IN ARRAY jobs LOOP
-        IF j.old_behind IS NOT NULL THEN
+        IF j.was_behind THEN
             DELETE FROM {turns}
             WHERE sequence_id = j.sequence_id AND queue_key = q.queue_key AND turn = j.turn;
         END IF;
@@ -120,17 +134,30 @@ END $$;
 -- Makes the released jobs due, in the order in which they began to wait.
 CREATE FUNCTION @let_go(q @queue) RETURNS @queue LANGUAGE plpgsql AS $$
 DECLARE
+    ids text[] := q.released_ids;
+    next record;
     j @job;
     released @job[];
 BEGIN
+    q.released_ids := NULL;
+    SELECT array_agg(tid ORDER BY pos, seq) AS tids, bool_and(is_plain) AS is_plain INTO next
+    FROM (
+        SELECT ctid AS tid, pos, seq,
+            behind = 'sequence' AND ready_at <= q.now AND watched IS DISTINCT FROM 2 AS is_plain
+        FROM {jobs} WHERE id = ANY(ids) AND queue_key = q.queue_key AND behind IS NOT NULL
+    ) AS held;
+    IF next.is_plain AND q.revoked_locks = 0 THEN
+        q.scheduled := GREATEST(0, q.scheduled - cardinality(next.tids));
+        q.behind_sequence := GREATEST(0, q.behind_sequence - cardinality(next.tids));
+        RETURN @line_up(q, next.tids);
+    END IF;
     FOR j IN
-        SELECT DISTINCT ON (old_pos, seq) * FROM unnest(@find_jobs(q.queue_key, q.released_ids))
+        SELECT DISTINCT ON (old_pos, seq) * FROM unnest(@find_jobs(q.queue_key, ids))
         WHERE old_behind IS NOT NULL ORDER BY old_pos, seq
     LOOP
         j.ready_at := GREATEST(j.ready_at, q.now);
         released := array_append(released, j);
     END LOOP;
-    q.released_ids := NULL;
     RETURN @place(q, released);
 END $$;
 
@@ -161,7 +188,7 @@ BEGIN
                 AND turn IS DISTINCT FROM
                     (SELECT turn FROM {jobs} WHERE id = stored.job AND queue_key = q.queue_key)
         LOOP
-            q := @leave_sequences(@set_blocked(q, lost, NULL), ARRAY[lost]);
+            q := @leave_sequences(@set_blocked(q, lost, NULL), ARRAY[@member_of(lost)]);
             is_whole := false;
         END LOOP;
     END LOOP;

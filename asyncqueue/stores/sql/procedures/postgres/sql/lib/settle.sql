@@ -9,27 +9,40 @@ DECLARE
     done record;
     rest record;
 BEGIN
-    -- What `save` would do, for jobs whose completion nothing waits for.
+    -- What `save` would do, for jobs that just complete. A row that is renewed meanwhile may be
+    -- missed, and is then left to `settle_rest`.
     WITH completed AS (
-        UPDATE {jobs} SET state = 'completed', state_at = q.now, locked_by = NULL,
-            locked_until = NULL, note = '', (pos, result, keep_until) = (
-                SELECT q.tick + place * {STRIDE}, results[place], q.now + keeps[place]
-                FROM (SELECT array_position(ids, id) AS place OFFSET 0) AS outcome
-            )
-        WHERE id = ANY(ids) AND queue_key = q.queue_key AND NOT details ? id
-            AND num_nonnulls(turn, callbacks, watched, in_batch, tx_lock) = 0
-            AND locked_by = tokens[array_position(ids, id)]
-        RETURNING id, grp, (pos - q.tick) / {STRIDE} AS place
+        UPDATE {jobs} AS stored SET state = 'completed', state_at = q.now, locked_by = NULL,
+            locked_until = NULL, note = '', pos = q.tick + place * {STRIDE},
+            result = outcome.result, keep_until = q.now + keep,
+            watched = NULL, turn = NULL, key_started_at = NULL
+        FROM unnest(ids, tokens, results, keeps, waits)
+            WITH ORDINALITY AS outcome (id, token, result, keep, waited, place),
+            LATERAL (
+                SELECT ctid AS tid, watched, turn, key_started_at FROM {jobs}
+                WHERE id = outcome.id AND queue_key = q.queue_key LIMIT 1
+            ) AS earlier
+        WHERE stored.ctid = earlier.tid AND locked_by IS NOT DISTINCT FROM token
+            AND NOT details ? outcome.id AND num_nonnulls(callbacks, in_batch, tx_lock) = 0
+        RETURNING outcome.id, place, waited, grp, task, key_name, sequence_name, throttle, earlier.*
     )
-    SELECT count(*) AS jobs, array_agg(place) AS places, sum(waits[place])::int8 AS waited,
-        array_agg(grp) FILTER (WHERE COALESCE(q.max_active, q.group_max_active) > 0) AS groups
+    SELECT count(*) AS jobs, array_agg(place) AS places, sum(waited)::int8 AS waited,
+        array_agg(grp) FILTER (WHERE COALESCE(q.max_active, q.group_max_active) > 0) AS groups,
+        array_agg(id) FILTER (WHERE watched IS NOT NULL) AS watched,
+        array_agg(ROW(
+            @sequence_id(task, grp, key_name, sequence_name), turn, key_started_at, throttle, false
+        )::@member) FILTER (WHERE turn IS NOT NULL) AS leaving
     INTO done FROM completed;
     IF done.jobs > 0 THEN
         q.tick := q.tick + cardinality(ids) * {STRIDE};
         q.active := GREATEST(0, q.active - done.jobs);
         q.completed := q.completed + done.jobs;
         q.freed_groups := q.freed_groups || done.groups;
+        q.changed_ids := q.changed_ids || done.watched;
         q := @count_attempts(q, done.jobs, 0, 0, done.waited);
+    END IF;
+    IF done.leaving IS NOT NULL THEN
+        q := @leave_sequences(q, done.leaving);
     END IF;
     IF done.jobs < cardinality(ids) THEN
         FOR n IN 1 .. done.jobs LOOP

@@ -9,9 +9,7 @@ BEGIN
         SELECT (
             SELECT ROW(
                 seq, id, task, grp, enqueued_at, key_name, sequence_name,
-                left(encode(sha256(convert_to(
-                    COALESCE(task || E'\n' || grp || E'\n' || key_name, sequence_name), 'UTF8'
-                )), 'hex'), 32),
+                @sequence_id(task, grp, key_name, sequence_name),
                 debounce, max_wait, throttle, owner, callbacks,
                 locked_by, locked_until, in_batch, tx_lock, arrival,
                 GREATEST(
@@ -43,7 +41,7 @@ DECLARE
     kept @job[];
     kept_seqs int8[];
     deleted_seqs int8[];
-    leaving @job[];
+    leaving @member[];
     with_callbacks @job[];
     joining @job[];
     withdrawn @job[];
@@ -126,7 +124,7 @@ BEGIN
             j.keep_later := COALESCE(j.keep, {NEVER});
             j.keep := NULL;
         ELSIF j.turn IS NOT NULL THEN
-            leaving := array_append(leaving, j);
+            leaving := array_append(leaving, @member_of(j));
             j.turn := NULL;
             j.key_started_at := NULL;
             j.keep_later := NULL;

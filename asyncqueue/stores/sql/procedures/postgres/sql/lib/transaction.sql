@@ -57,7 +57,10 @@ BEGIN
     END IF;
     q := @save_queue(q);
     -- Commits that notify take turns on one lock for the whole server, so they come apart.
-    IF q.wake OR q.offered OR q.more OR q.losing_workers IS NOT NULL THEN
+    -- Workers that are busy come for more by themselves.
+    IF q.wake OR q.losing_workers IS NOT NULL OR (q.more AND q.idlest >= {FULL})
+        OR (q.offered AND q.idlest IS DISTINCT FROM {BUSY})
+    THEN
         COMMIT;
         CALL @begin();
         notices := @notify_workers(q);

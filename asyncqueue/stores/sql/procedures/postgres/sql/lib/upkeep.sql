@@ -88,12 +88,20 @@ BEGIN
         q := @follow_through(expired.q);
     END IF;
     IF q.next_due <= q.now THEN
-        SELECT array_agg(id) AS ids, array_agg(tier) AS tiers INTO due FROM (
-            SELECT id, tier FROM {jobs} WHERE queue_key = q.queue_key AND state = 'scheduled'
+        SELECT array_agg(id) AS ids, array_agg(tid) AS tids, array_agg(tier) AS tiers,
+            bool_and(wants IS NULL AND watched IS DISTINCT FROM 2) AS is_plain
+        INTO due FROM (
+            SELECT ctid AS tid, id, tier, wants, watched FROM {jobs}
+            WHERE queue_key = q.queue_key AND state = 'scheduled'
                 AND state_at BETWEEN q.next_due AND q.now
             ORDER BY state_at, pos LIMIT {BATCH}
         ) AS earliest;
-        q := @to_back(q, due.ids, NULL);
+        IF due.is_plain THEN
+            q.scheduled := GREATEST(0, q.scheduled - cardinality(due.tids));
+            q := @line_up(q, due.tids);
+        ELSE
+            q := @to_back(q, due.ids, NULL);
+        END IF;
         IF cardinality(due.ids) = {BATCH} THEN
             q := @look_ahead(q, due.tiers);
         ELSE
