@@ -2,6 +2,7 @@
 
 import asyncio
 import statistics
+from contextlib import ExitStack
 
 from scripts.benchmarks import driving
 from scripts.benchmarks.environments import OURS, Ours
@@ -23,15 +24,17 @@ METRICS = {
 def measure(run):
     run.versions[OURS.title] = OURS.prepare()
     for store, launcher in STORES.items():
-        with run.attempt(store):
+        with run.attempt(store), launcher() as server:
             for _ in range(run.rounds):
-                with launcher() as server:
-                    plain, sequenced = (_drain(run, server.url, n) for n in (0, SEQUENCES))
-                    run.record(store, plain=plain, sequenced=sequenced)
-            with launcher() as empty, launcher() as blocked:
-                asyncio.run(_block(blocked.url, run.scaled(BLOCKED)))
-                for _ in range(run.rounds):
-                    run.record(store, empty=_wake(run, empty.url), blocked=_wake(run, blocked.url))
+                plain, sequenced = (_drain(run, server.url, n) for n in (0, SEQUENCES))
+                run.record(store, plain=plain, sequenced=sequenced)
+    with ExitStack() as stack:
+        blocked = {store: stack.enter_context(launcher()) for store, launcher in STORES.items()}
+        # Filling takes most of the section's time, so the stores are filled side by side.
+        asyncio.run(_block_all([each.url for each in blocked.values()], run.scaled(BLOCKED)))
+        for store, launcher in STORES.items():
+            with run.attempt(store), launcher() as empty:
+                _wake_ups(run, store, {"empty": empty.url, "blocked": blocked[store].url})
 
 
 def _drain(run, url, sequences):
@@ -44,6 +47,10 @@ def _drain(run, url, sequences):
     return (jobs - 1) / (last["at"] - first["at"])
 
 
+async def _block_all(urls, jobs):
+    await asyncio.gather(*(_block(url, jobs) for url in urls))
+
+
 async def _block(url, jobs):
     async with hand_on(url) as hand:
         await hand.add(jobs + 1, sequence="blocked")
@@ -53,13 +60,15 @@ async def _block(url, jobs):
             raise RuntimeError(f"expected {jobs:,} jobs behind a failed one, found {sequence}")
 
 
-def _wake(run, url):
-    with driving.Workers(CODE, url, variant=0) as workers:
-        driving.warm_up(CODE, url, workers, variant=0)
-        lag = statistics.median(driving.lags(CODE, url, workers, run.scaled(100), variant=0))
-        workers.processes[0].terminate()  # or the next round's jobs might be offered to it
-        workers.processes[0].wait_sync()
-    return lag
+def _wake_ups(run, store, urls):
+    with ExitStack() as stack:
+        workers = {}
+        for metric, url in urls.items():
+            workers[metric] = stack.enter_context(driving.Workers(CODE, url, variant=0))
+            driving.warm_up(CODE, url, workers[metric], variant=0)
+        for metric, url in [*urls.items()] * run.rounds:
+            lags = driving.lags(CODE, url, workers[metric], run.scaled(60), variant=0)
+            run.record(store, **{metric: statistics.median(lags)})
 
 
 def tables(run):
