@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import json
 import logging
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
@@ -131,8 +132,8 @@ class NativeApp(App):
             findings.append(Finding(check="celery", level="ok", message=message))
         return findings
 
-    async def _canvas(self, plan: dict[str, Any]) -> str:
-        return await CanvasRun(self._celery, plan).run()
+    async def _canvas(self, plan: str) -> str:
+        return await CanvasRun(self._celery, json.loads(plan)).run()
 
     def _note(
         self, result: Any = None, failed: Any = None, revoked: Any = None, arguments: Any = None

@@ -6,6 +6,7 @@ begins with a group. Every task gets its id here, so that the caller has its res
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
 from typing import Any
@@ -165,4 +166,5 @@ def _call(app: CeleryApp, plan: Plan) -> Call[Any]:
     # The first task's queue has a worker, which the default queue may lack.
     queue = next((first["queue"] for first in ends(plan, 0)), None)
     queue = queue or next((last["queue"] for last in ends(plan, -1)), None)
-    return app.asyncqueue.call(CANVAS, {"plan": plan}, queue=queue, priority=jobs.URGENT)
+    # As text, since a workflow examines each value inside its arguments whenever it resumes.
+    return app.asyncqueue.call(CANVAS, {"plan": json.dumps(plan)}, queue=queue, priority=jobs.URGENT)
