@@ -167,4 +167,6 @@ def _call(app: CeleryApp, plan: Plan) -> Call[Any]:
     queue = next((first["queue"] for first in ends(plan, 0)), None)
     queue = queue or next((last["queue"] for last in ends(plan, -1)), None)
     # As text, since a workflow examines each value inside its arguments whenever it resumes.
-    return app.asyncqueue.call(CANVAS, {"plan": json.dumps(plan)}, queue=queue, priority=jobs.URGENT)
+    return app.asyncqueue.call(
+        CANVAS, {"plan": json.dumps(plan)}, queue=queue, priority=jobs.URGENT
+    )

@@ -25,7 +25,8 @@ class Installed:
         return Python(*words, cwd=self.folder, env=self._env, fresh=True)
 
     def command(self, *words):
-        return self.python("-m", self.side, "-A", self.program, *words)
+        words = "-m", self.side, "-A", self.program, *words
+        return Python(*words, cwd=self.folder, env=self._env, fresh=self.side == "celery")
 
     def worker(self, *flags):
         extras = ["--without-mingle", "--without-gossip"] if self.side == "celery" else []

@@ -63,12 +63,13 @@ def test_after_a_kill_a_chord_goes_on_and_only_late_acknowledged_tasks_run_again
 
 def test_a_stop_waits_for_a_running_task_and_sends_the_signals(shop):
     result = shop.s("progress", "warm").delay()
-    with shop.worker() as worker:
+    with shop.worker("-c", 1) as worker:
         shop.await_entry("warm")
         worker.terminate()
         eventually_sync(lambda: worker.logs("stopping"))
         shop.open("warm")
         assert worker.wait_sync() == 0
+    assert worker.logs("tasks don't see what the receivers of worker_init set up")
     assert result.get(1) == "warm"
     assert shop.log("worker")[-2:] == ['["worker_process_shutdown"]', '["worker_shutdown"]']
 

@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 
 from asyncqueue import Worker
-from asyncqueue.celery import Celery, chord, group
+from asyncqueue.celery import Celery, Task, chord, group
 from asyncqueue.celery.exceptions import ChordError, TaskRevokedError
 from asyncqueue.celery.jobs import NOTE
 from asyncqueue.testing import Harness
@@ -107,6 +107,25 @@ async def test_a_retrys_arguments_outlast_results(celery, tasks):
         await harness.advance(timedelta(days=1))
         await app.prune()
         assert [job.task for job in (await app.queue("celery").page("completed")).jobs] == [NOTE]
+
+
+async def test_a_hook_that_reports_a_state_is_told_that_it_is_too_late(celery, caplog):
+    class Reporting(Task):
+        def on_failure(self, *details):
+            self.update_state(state="GAVE_UP")
+
+    task = celery.task(name="t", base=Reporting)(lambda: 1 / 0)
+    async with Worker(celery.load_asyncqueue()):
+        assert isinstance(await get(task.delay(), propagate=False), ZeroDivisionError)
+    assert "doesn't support update_state() after the task has ended" in caplog.text
+
+
+def test_a_worker_serves_the_default_queue_and_those_of_native_tasks(celery):
+    celery.task(name="routed", queue="other")(lambda: None)
+    native = celery.load_asyncqueue()
+    assert native.worker_options()["queues"] == ["celery"]
+    native.task(lambda: None, name="moved", queue="new")
+    assert native.worker_options()["queues"] == ["celery", "new"]
 
 
 async def test_an_exception_with_huge_arguments_keeps_its_class(celery, tasks):

@@ -244,6 +244,17 @@ def test_it_uses_only_public_names_and_nothing_uses_it():
                 assert {each.name for each in node.names} <= {*public[node.module]}, path
 
 
+def test_it_touches_no_private_member_but_its_own():
+    sources = [path.read_text() for path in (PACKAGE / "celery").rglob("*.py")]
+    assert not any(re.search(r"(?m)^\s*import asyncqueue", source) for source in sources)
+    nodes = [node for source in sources for node in ast.walk(ast.parse(source))]
+    members = [node for node in nodes if isinstance(node, ast.Attribute)]
+    own = {node.attr for node in members if isinstance(node.ctx, ast.Store)}
+    own |= {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)}
+    own |= {getattr(node.target, "id", "") for node in nodes if isinstance(node, ast.AnnAssign)}
+    assert {node.attr for node in members if re.match("_[a-z]", node.attr)} - own == set()
+
+
 def test_a_worker_names_the_refusal_and_its_line(tmp_path):
     source = "from asyncqueue.celery import Celery\napp = Celery(task_serializer='pickle')\n"
     (tmp_path / "jobs.py").write_text(source)
