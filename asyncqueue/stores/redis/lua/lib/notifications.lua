@@ -8,14 +8,15 @@ local REFUSAL_COUNTS_FOR = 600000
 local FULL_PENALTY = 60000
 local EITHER_WATCH = '[' .. Flag.WATCHED .. Flag.AWAITED .. ']'
 
-local news = {ids = {}, work = false, refused = false}
+local news = {ids = {}, work = false}
+local was_refused = false
 
 -- A user without channel rights is refused here, after the script's writes, which must stand.
 -- Returns false if nobody was listening.
 function Notifications.publish(channel, message)
   local heard = redis.pcall('PUBLISH', string.sub(K.meta, 1, -#'meta' - 1) .. channel, message)
   if type(heard) == 'number' then return heard > 0 end
-  news.refused = true
+  was_refused = true
   -- Workers must poll now, which they learn when the deadline is next worked out.
   queue.deadline = 0
   redis.call('HSET', K.meta, 'muted_at', NOW, 'deadline', '0')
@@ -28,7 +29,7 @@ function Notifications.were_lately_refused()
 end
 
 function Notifications.refused()
-  return news.refused
+  return was_refused
 end
 
 -- Notes the jobs that somebody watches.

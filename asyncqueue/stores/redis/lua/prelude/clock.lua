@@ -1,5 +1,6 @@
 -- Every script starts here. `now` is the server's time in milliseconds, and `NOW` is its text.
+-- TIME gives seconds and microseconds as text, which is cheaper to join than to format anew.
 
 local clock = redis.call('TIME')
-local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
-local NOW = string.format('%d', now)
+local NOW = clock[1] .. string.sub('00000' .. clock[2], -6, -4)
+local now = NOW + 0
