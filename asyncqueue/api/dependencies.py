@@ -30,6 +30,8 @@ from contextlib import (
 from dataclasses import dataclass, field
 from functools import partial
 from inspect import Parameter
+from itertools import chain
+from types import AsyncGeneratorType, GeneratorType
 from typing import Any, TypeVar, get_origin, overload
 
 from pydantic.fields import FieldInfo
@@ -100,11 +102,11 @@ class _Provider:
 
     def start(self, made: Mapping[_Provider, Any]) -> tuple[Any, bool]:
         """Call the function. Returns a value, or a context manager and True."""
-        needs = {name: made[provider] for name, provider in self.needs.items()}
+        needs = self.needs and {name: made[provider] for name, provider in self.needs.items()}
         value = self.function(**self.defaults, **needs)
-        if inspect.isgenerator(value):
+        if type(value) is GeneratorType:
             return _managed(value), True
-        if inspect.isasyncgen(value):
+        if type(value) is AsyncGeneratorType:
             return _async_managed(value), True
         if inspect.iscoroutine(value):
             return _awaited(value), True
@@ -170,6 +172,7 @@ class Injector:
         self._overrides = overrides
         self._shared: dict[Hashable, _Provider] = {}
         self._needs = self._providers(signature, ())
+        self._order = _in_order(self._needs)
         self.is_async = signatures.is_async(function)
         self.wraps_async = any(map(inspect.iscoroutinefunction, signatures.layers(function)))
 
@@ -180,7 +183,7 @@ class Injector:
         missing = self._missing(args, kwargs)
         made: dict[_Provider, Any] = {}
         with ExitStack() as stack:
-            for provider in _in_order(missing, made):
+            for provider in self._order if missing is self._needs else _in_order(missing):
                 if provider.is_async:
                     value, is_manager = provider.open_async(made), True
                 else:
@@ -206,7 +209,7 @@ class Injector:
         missing = self._missing(args, kwargs)
         made: dict[_Provider, Any] = {}
         async with AsyncExitStack() as stack:
-            for provider in _in_order(missing, made):
+            for provider in self._order if missing is self._needs else _in_order(missing):
                 if provider.is_async:
                     value, is_manager = provider.start(made)
                 else:
@@ -309,12 +312,10 @@ class Injector:
         return defaults
 
 
-def _in_order(needs: dict[str, _Provider], made: dict[_Provider, Any]) -> Iterator[_Provider]:
-    """The providers that aren't made yet, each after those that it needs."""
-    for provider in needs.values():
-        if provider not in made:
-            yield from _in_order(provider.needs, made)
-            yield provider
+def _in_order(needs: dict[str, _Provider]) -> list[_Provider]:
+    """Each provider once, after those that it needs."""
+    chains = ([*_in_order(provider.needs), provider] for provider in needs.values())
+    return list(dict.fromkeys(chain.from_iterable(chains)))
 
 
 # By id, since a callable object needn't be hashable. Holding the function keeps its id its own.

@@ -40,12 +40,15 @@ def _wrap(function: Function, injector: Injector | None, *, django: bool) -> Fun
         loop = asyncio.get_running_loop()
 
     async def call_async(*args: Any, **kwargs: Any) -> Any:
+        if injector is not None and not django:
+            return await injector.call_async(None, args, kwargs)
+
         def call(thread: Executor | None) -> Any:
             if injector is None:
                 return function(*args, **kwargs)
             return injector.call_async(thread, args, kwargs)
 
-        return await (_as_async_request(call) if django else call(None))
+        return await _as_async_request(call)
 
     def call_plain(*args: Any, **kwargs: Any) -> Any:
         if injector is None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import sys
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
@@ -32,8 +32,8 @@ class Executors:
         self._queues = queues
         # A child would set Django up afresh, and so use the real database rather than the tests'.
         self._isolates = not under_django_tests()
-        self._bare: set[TaskDefinition] = set()
-        """The async tasks that `prepare` leaves as they are, until Django is imported."""
+        self._handlers: dict[TaskDefinition, Callable[..., Awaitable[Any]]] = {}
+        """What `prepare` has made of async tasks. It holds until Django is imported."""
         self._process: ProcessExecutor | None = None
 
     async def __aenter__(self) -> Self:
@@ -60,15 +60,16 @@ class Executors:
         self, attempt: Attempt, task: TaskDefinition, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Awaitable[Any]:
         """Return what the handler returns, or raise what it raises. Cancel this to interrupt it."""
-        if task in self._bare and "django.db" not in sys.modules:
-            return task.function(*args, **kwargs)  # type: ignore[no-any-return]
+        if task in self._handlers and "django.db" not in sys.modules:
+            return self._handlers[task](*args, **kwargs)
         if task.isolate and self._isolates:
             return self._processes().run(attempt, task)
         handler = prepare(task.function, self._app.overrides)
         if not task.is_async:
             return in_thread(partial(handler, *args, **kwargs), attempt.outlived_by)
-        if handler is task.function and attempt.step is None:  # steps may be made at run time
-            self._bare.add(task)
+        # Steps may be made at run time, and overrides may change.
+        if attempt.step is None and (handler is task.function or not self._app.overrides):
+            self._handlers[task] = handler
         running: Awaitable[Any] = handler(*args, **kwargs)
         return running
 
