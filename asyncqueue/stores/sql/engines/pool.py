@@ -1,4 +1,8 @@
-"""A server's connections on one event loop, and the tries that a verb gets on them."""
+"""A server's connections on one event loop, and the tries that a verb gets on them.
+
+Unlike a driver's own pool, it reserves a connection for renewing locks, and drops all its idle
+connections when one finds the server gone. Without either, a worker could lose its leases.
+"""
 
 from __future__ import annotations
 
