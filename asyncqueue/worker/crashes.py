@@ -1,13 +1,14 @@
 """Policy: which job is to blame when a worker dies. Nothing here does I/O.
 
 A job whose lock has expired is a suspect. Its first crash uses an attempt. Later ones are refunded,
-unless it was the only suspect in its process. After three crashes it waits until it can be.
+unless it was the only suspect in its process. With each crash it runs beside fewer suspects.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
+from math import inf
 from typing import Self
 
 from asyncqueue.stores.contract.records import ClaimedJob, Failure
@@ -17,8 +18,9 @@ from asyncqueue.values.model import CRASHED, AttemptError
 _PREFIX = "after"
 STREAMS = " streams"
 """Ends the note of a job that may have written to a stream. See `old_streams.py`."""
-_CRASHES_IN_COMPANY = 2
-"""Up to this many crashes are usually kills from outside, which are no reason to slow jobs down."""
+_SET_SIZES = (inf, inf, 16, 4, 1)
+"""How many suspects may run at once, by a job's crashes. Going straight to one would make all of a
+culprit's neighbours run one after another."""
 _LONGEST_PROBATION = 3600.0
 
 
@@ -64,8 +66,9 @@ class CrashRecord:
         return " ".join([_PREFIX, *(str(int(number)) for number in astuple(self))])
 
     @property
-    def must_run_alone(self) -> bool:
-        return self.crashes > _CRASHES_IN_COMPANY
+    def set_size(self) -> float:
+        """The most suspects that may run in the job's process, itself included."""
+        return _SET_SIZES[min(self.crashes, len(_SET_SIZES) - 1)]
 
     def probation(self, now: int, lease: float) -> float:
         """The seconds after which the job has outlived its last crash, and no longer makes other
@@ -78,6 +81,9 @@ class CrashRecord:
         crashes = attempt - 1 - self.attempts
         if crashes <= 0:
             return replace(self, attempts=attempt - 1)
+        # Each start after the second crash stores a note. So the job ran only once since its note,
+        # or twice if it has none; in any further crash it was only waiting for its turn.
+        crashes = min(crashes, 1 if self.crashes else 2)
         charge = int(self.alone or not self.crashes)
         return replace(
             self,
@@ -115,7 +121,7 @@ def may_need_to_run_alone(job: ClaimedJob) -> bool:
     """Such a job is kept out of batches."""
     if not needs_review(job):
         return False
-    return (CrashRecord.parse(job.note) or CrashRecord(0)).at_claim(job.attempt).must_run_alone
+    return (CrashRecord.parse(job.note) or CrashRecord(0)).at_claim(job.attempt).crashes > 2
 
 
 def note_after(job: ClaimedJob, record: CrashRecord | None, *, refund: bool) -> str:

@@ -7,7 +7,7 @@ place in its group, but lets other jobs use its slot.
 from __future__ import annotations
 
 import asyncio
-from collections import deque
+from bisect import insort
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from contextvars import Context
@@ -32,7 +32,7 @@ class _Turn:
     """One attempt's turn. It lasts until the store has the outcome, or the probation is over."""
 
     jobs: Sequence[LockedJob]
-    exclusive: bool
+    set_size: float
     granted: asyncio.Future[None]
     ends: float = inf
 
@@ -42,7 +42,8 @@ class Suspects:
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._line: deque[_Turn] = deque()
+        self._line: list[_Turn] = []
+        """The turns that wait, those of the largest sets first, since they hold up the fewest."""
         self._running: dict[LockedJob, _Turn] = {}
         self._alone: LockedJob | None = None
         """The running job whose stored note says that it is the only suspect."""
@@ -93,15 +94,16 @@ class Suspects:
 
     async def _take_turn(self, attempt: Attempt, suspects: dict[LockedJob, CrashRecord]) -> None:
         jobs, lease = list(suspects), attempt.context.settings.lease
-        exclusive = any(record.must_run_alone for record in suspects.values())
-        turn = _Turn(jobs, exclusive, self._loop.create_future())
-        self._line.append(turn)
+        set_size = min(record.set_size for record in suspects.values())
+        turn, asked = _Turn(jobs, set_size, self._loop.create_future()), self._loop.time()
+        insort(self._line, turn, key=lambda each: -each.set_size)
         self._advance()
         try:
             if not turn.granted.done():
                 with attempt.waiting_for_turn():
                     await attempt.context.slots.wait_without_slot(turn.granted)
-            await self._note_start(suspects)
+            waited = int(1000 * (self._loop.time() - asked))
+            await self._note_start(suspects, jobs[0].claimed_at + waited)
         except BaseException:
             turn.granted.cancel()
             for job in jobs:
@@ -119,19 +121,21 @@ class Suspects:
         while self._line:
             turn = self._line[0]
             if not turn.granted.cancelled():
-                if in_the_way := [t for t in self._on_probation() if t.exclusive or turn.exclusive]:
-                    if (ends := max(other.ends for other in in_the_way)) < inf:
+                running = self._on_probation()
+                room = min(each.set_size for each in (turn, *running)) - len(running)
+                if running and room < len(turn.jobs):
+                    if (ends := min(other.ends for other in running)) < inf:
                         self._timer = self._loop.call_at(ends, self._advance, context=Context())
                     return
                 self._running.update(dict.fromkeys(turn.jobs, turn))
                 turn.granted.set_result(None)
-            self._line.popleft()
+            del self._line[0]
 
     def _on_probation(self) -> list[_Turn]:
         now = self._loop.time()
         return [turn for turn in self._running.values() if turn.ends > now]
 
-    async def _note_start(self, suspects: dict[LockedJob, CrashRecord]) -> None:
+    async def _note_start(self, suspects: dict[LockedJob, CrashRecord], now: int) -> None:
         """Store who is alone before anything starts, since the start may kill the process."""
         async with self._changing_alone:
             if (former := self._alone) and former.crashes:
@@ -139,7 +143,7 @@ class Suspects:
                 await self._store([former])
             self._alone, alone = None, len(self._on_probation()) == 1
             for job, record in suspects.items():
-                _apply(job, replace(record, alone=alone, started_at=job.claimed_at))
+                _apply(job, replace(record, alone=alone, started_at=now))
             if alone:
                 [self._alone] = suspects
                 await self._store(list(suspects))

@@ -6,7 +6,8 @@ import pytest
 
 from asyncqueue import Limit, Retry, StoreUnavailable, Worker, current_job
 from asyncqueue.api.app import state_of
-from asyncqueue.stores.contract.records import ExchangeResult
+from asyncqueue.stores.contract.records import Amendment, ExchangeResult
+from asyncqueue.worker.crashes import CrashRecord
 from asyncqueue.workflows import step
 from tests.stores.contract.driver import Claimer, let_pass
 from tests.support import eventually
@@ -91,7 +92,7 @@ async def test_only_the_jobs_that_kill_their_workers_fail(app, host):
         healthy = await settled(app, completed=12 - culprits, failed=culprits)
 
     assert max(info.attempts for info in healthy) == 2
-    assert host.crashes <= 7 * culprits
+    assert host.crashes <= 8 * culprits
     for job in jobs[:culprits]:
         info = await job.info()
         assert (info.attempts, info.error.type, info.error.attempt) == (5, "WorkerCrashed", 5)
@@ -167,20 +168,30 @@ async def test_after_one_crash_all_jobs_run_again_together_as_attempt_two(app, h
 
 
 @one_store
-async def test_new_jobs_flow_while_suspects_take_turns(app, host):
+async def test_new_jobs_flow_while_suspects_take_turns_in_shrinking_sets(app, host):
     gate, (record, _) = Gate(app), recorder(app)
     await app.enqueue_many(gate.task.call(number) for number in range(50))
     async with host:
-        for runs in (50, 100, 150):
+        for runs in (50, 100):
             await eventually(lambda: len(gate.started), runs)
             host.crash()
-        await eventually(lambda: len(gate.started), 150 + 1)
+        await eventually(lambda: len(gate.started), 100 + 16)
 
         assert await (await record.enqueue("new")).result(timeout=WAIT) == "new"
 
-        assert len(gate.running) == 1
+        assert len(gate.running) == 16
         gate.open()
         assert {info.attempts for info in await settled(app, completed=51)} == {1, 2}
+
+
+@one_store
+async def test_a_crash_counts_only_against_the_suspects_that_were_running(app):
+    gate = Gate(app)
+    jobs = await app.enqueue_many(gate.task.call(number) for number in range(16))
+    for _ in range(6):  # with no note stored, they can't have started after the second
+        await crash_with(app, *jobs)
+    async with Worker(app, grace=0):
+        await gate.holds(16)
 
 
 @pytest.mark.parametrize("crashes", [2, 4])
@@ -203,19 +214,22 @@ async def test_a_group_keeps_its_order_through_any_number_of_crashes(app, crashe
 @one_store
 async def test_a_suspect_that_outlives_its_crashes_stops_holding_up_the_others(app):
     gate = Gate(app)
-    jobs = []
-    for priority in range(2):
-        jobs.append(await gate.task.options(priority=priority).enqueue(priority))
-        for _ in range(4):
-            await crash_with(app, jobs[-1])
+    await after_four_crashes(app, gate.task, range(2))
     async with Worker(app, lease=0.3, grace=0):
         await gate.holds(2)
 
 
 async def after_four_crashes(app, task, values):
     jobs = await app.enqueue_many(task.call(value) for value in values)
-    for _ in range(4):
-        await crash_with(app, *jobs)
+    async with app:
+        store = state_of(app).client.session().store
+        dead = Claimer(store, "dead", "default")
+        await dead.take(len(jobs))
+        note = CrashRecord(attempts=1, crashes=3, charged=1).note
+        locks = list(dead.tokens.items())
+        await store.amend("default", [Amendment(*lock, note, 2) for lock in locks])
+        await store.extend("default", locks, 1)
+        await let_pass(store, 1)
     return jobs
 
 
