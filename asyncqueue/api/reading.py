@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import ExitStack, aclosing, suppress
 from dataclasses import dataclass
 from operator import methodcaller
@@ -113,20 +113,24 @@ class JobReader:
         with ExitStack() as loans:
             if running is not None:
                 loans.enter_context(running.lending(self.queue, self.id))
-            ahead = None
+            lends_ahead = False
             async with aclosing(self.changes(_AWAIT_END, at_once=at_once)) as changes:
                 async for job in changes:
                     if job.state in FINISHED:
                         return job
                     if running is not None and running.queue == self.queue:
                         await self._refuse_deadlock(job, running.claimed.id)
-                    if running is not None and job.behind_sequence and ahead is None:
-                        ahead = asyncio.create_task(self._wait_for_jobs_ahead(job.sequence or ""))
-                        loans.callback(ahead.cancel)
+                    if running is not None and job.behind_sequence and not lends_ahead:
+                        lends_ahead = True
+                        loans.callback(self.lend_to_jobs_ahead(job))
         return None
 
+    def lend_to_jobs_ahead(self, job: StoredJob) -> Callable[[], object]:
+        """The earlier jobs of its sequence must run first, so the running handler lends its slot to
+        each while it has the turn. Call the result to stop."""
+        return asyncio.create_task(self._wait_for_jobs_ahead(job.sequence or "")).cancel
+
     async def _wait_for_jobs_ahead(self, sequence: str) -> None:
-        """They must run first, so each is lent the handler's slot while it has the turn."""
         ask = methodcaller("sequences", self.queue, names=[sequence])
         while True:
             with suppress(StoreError, JobNotFound):

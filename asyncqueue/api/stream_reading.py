@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import AsyncGenerator, Callable, Iterator
-from contextlib import nullcontext
+from contextlib import AsyncExitStack, nullcontext
 from typing import Any
 
 from asyncqueue.api.context import CURRENT
 from asyncqueue.api.job import Job, app_of_job, job_record
+from asyncqueue.api.reading import JobReader
 from asyncqueue.errors import ConfigurationError, StoreUnavailable
 from asyncqueue.stores.contract.journal import Entry
 from asyncqueue.streams.chunks import Chunk, topic_of
@@ -29,12 +30,15 @@ async def pages(
 ) -> AsyncGenerator[Events]:
     """The events of one reply of the store at a time. Each must be used up before the next."""
     client, topic, running = app_of_job(job).client, topic_of(place.name), CURRENT.get(None)
-    async with client.session() as session:
+    async with client.session() as session, AsyncExitStack() as loans:
         stored = await stored_streams(job)
         if follow and running and (running.queue, running.claimed.id) == (job.queue, job.id):
             raise ConfigurationError(
                 f"job {job.id!r} would wait for ever for its own stream to end; pass follow=False"
             )
+        if follow and running and (record := await job_record(job)).behind_sequence:
+            reader = JobReader(client, job.queue, job.id, None, None)
+            loans.callback(reader.lend_to_jobs_ahead(record))
         place.join(await stored.last_chunk(place.name))
         while True:
             watching = session.watchers.watch(stored.queue, stored.job) if follow else nullcontext()

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from structlog.testing import capture_logs
 
-from asyncqueue import Limit, Retry, Worker, current_job
+from asyncqueue import Limit, Retry, Stream, Worker, current_job
 from tests.support import eventually
 from tests.support.jobs import ONCE, WAIT, Gate, counts, reaches, recorder
 
@@ -76,6 +76,23 @@ async def test_the_slot_goes_to_the_jobs_ahead_of_an_awaited_one_in_its_sequence
             [blocked] = await eventually(app.queue().blocked_sequences)
             await post.job(blocked.job).skip()
         assert await job.result(WAIT) == 2
+
+
+@one_store
+async def test_a_reader_of_a_stream_lends_its_slot_to_the_jobs_ahead_too(app):
+    numbers = Stream[int]("numbers")
+
+    @app.task
+    async def post(entry: int) -> None:
+        await numbers.write(entry)
+
+    @app.task
+    async def parent() -> list[int]:
+        *_, last = await app.enqueue_many(post.options(sequence="s").call(n) for n in range(3))
+        return [item.value async for item in numbers.read(last)]
+
+    async with Worker(app, concurrency=1):
+        assert await (await parent.enqueue()).result(WAIT) == [2]
 
 
 @one_store
