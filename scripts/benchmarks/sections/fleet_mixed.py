@@ -4,9 +4,11 @@ from scripts.benchmarks import latency
 from scripts.benchmarks.environments import GRAPHILE
 from scripts.benchmarks.report import Target, grid
 from scripts.benchmarks.sections import fleet
-from scripts.benchmarks.sections.fleet import LARGE, OURS
+from scripts.benchmarks.sections.fleet import OURS
 from tests.support import Postgres
 
+# With fewer jobs, the backlog would be gone before the delayed ones fell due.
+LARGE = fleet.LARGE._replace(jobs=20_000)
 PLAIN, FAILING = "Plain jobs", "5% fail once"
 PEER_FAILING = f"{GRAPHILE.title}, {FAILING}"
 # Each row's variant, and the share of the plain rate that it should reach.
