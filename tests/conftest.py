@@ -25,7 +25,8 @@ MEMORY_DISK = "/dev/shm"
 STORES = ["memory", "sqlite", "redis", "cluster", "postgres", "mariadb", "mssql"]
 MSSQL_URL = os.environ.get("ASYNCQUEUE_TEST_MSSQL_URL")
 SHARED_SUITES = tuple(
-    f"tests.{name}." for name in ("api", "worker", "durable", "dashboard", "stores.contract")
+    f"tests.{name}."
+    for name in ("api", "worker", "durable", "streams", "dashboard", "stores.contract")
 )
 LONGEST = ("test_chaos.py", "test_package.py")
 SERVER_FIXTURES = {
