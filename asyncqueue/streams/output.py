@@ -172,6 +172,8 @@ class Output:
                 async with self._changing:
                     await self._pack()
                 await self._send()
+                if requests:  # the lock may be given up next, so a trim can't wait for more items
+                    await self._send()
                 for work, answer in requests:
                     if work:
                         async with self._changing:
