@@ -5,13 +5,13 @@ from contextlib import suppress
 
 import pytest
 
-from asyncqueue import ConfigurationError, LockLost, Stream, Worker, current_job
+from asyncqueue import App, ConfigurationError, LockLost, Stream, Worker, current_job
 from asyncqueue.streams.stored import StoredStreams
 from asyncqueue.testing import Harness
 from asyncqueue.workflows import Signal, StepFailed, restart, step
 from tests.durable.helpers import deploy, suspended
 from tests.streams.helpers import AT_ONCE, Reader, items_of, numbers, write
-from tests.support.jobs import ONCE, WAIT, drain
+from tests.support.jobs import ONCE, WAIT, drain, reaches
 
 one_store = pytest.mark.stores("memory")
 go = Signal[None]("go")
@@ -32,6 +32,7 @@ def stutter(first: str, then: str, name: str = "tokens", keep_last: int | None =
         raise OSError
 
 
+@pytest.mark.stores("redis", "postgres")
 async def test_a_replay_writes_nothing_twice_and_a_steps_retry_withdraws_only_its_own(app):
     @app.workflow
     async def chat() -> None:
@@ -85,6 +86,7 @@ def interleaved(app):
     return both
 
 
+@pytest.mark.stores("sqlite", "redis")
 async def test_a_concurrent_steps_items_outlast_the_others_retry(app, interleaved):
     job = await interleaved.enqueue()
     await drain(app)
@@ -135,7 +137,58 @@ async def test_a_step_that_a_shutdown_interrupts_is_withdrawn(app):
     assert await items_of(job) == ["a"]
 
 
-@pytest.mark.stores("memory", "redis", "postgres")
+@one_store
+async def test_a_reader_goes_on_in_the_store_to_which_a_running_workflow_is_copied(app, tmp_path):
+    copied = False
+
+    @step
+    async def slow() -> None:
+        await write("b" if copied else "x")
+        if not copied:
+            await asyncio.Event().wait()
+
+    async def chat(round: int) -> None:
+        await write(str(round))
+        if round == 0:
+            await restart(1)
+        await slow()
+
+    reader = Reader(await app.workflow(chat).enqueue(0))
+    async with Worker(app, grace=0):
+        await reader.reaches("01x")
+    async with App(f"sqlite:///{tmp_path}/copy.db") as other:
+        copied = await app.copy_to(other) == 1
+        reader.job = other.workflow(chat).job(reader.job.id)
+        await drain(other)
+        assert (await reader.read(), reader.rewinds) == ([*"01b"], [2])
+
+
+@one_store
+async def test_a_child_that_its_parents_retry_runs_again_loses_its_items(app):
+    broken = [True]
+
+    @app.task(retry=ONCE)
+    async def child() -> None:
+        await write("x" if broken else "")
+        assert not broken
+
+    @app.workflow
+    async def parent() -> None:
+        with pytest.raises(ConfigurationError, match="item must be"):
+            await numbers.write(1, item=1)
+        await (await child.options(id="child").enqueue()).result()
+
+    job = await parent.enqueue()
+    async with Worker(app):
+        await reaches(job, "failed")
+        assert await items_of(child.job("child")) == ["x"]
+        broken.clear()
+        assert await job.retry()
+        await job.result(WAIT)
+    assert await items_of(child.job("child")) == []
+
+
+@pytest.mark.stores("sqlite", "redis")
 async def test_a_rewound_workflow_withdraws_what_it_forgets(app):
     said = ["b"]
 

@@ -58,6 +58,7 @@ async def test_a_reader_gets_each_item_while_the_job_runs_and_ends_with_it(app):
     assert await StoredStreams(state_of(app).client, job.queue, job.id).names() == []
 
 
+@pytest.mark.stores("redis", "postgres")
 async def test_more_than_the_buffer_holds_is_stored_in_order_before_the_outcome(app):
     lines = [f"{n:01000}" for n in range(3000)]
 
@@ -93,7 +94,7 @@ async def test_threads_and_other_event_loops_share_one_stream(app):
 
 @pytest.mark.parametrize("second", ["", "xy"])
 @pytest.mark.parametrize("how", ["error", "snooze", "by hand", "shutdown", "crash"])
-@pytest.mark.stores("memory", "redis", "postgres")
+@pytest.mark.stores("sqlite", "redis")
 async def test_whatever_runs_a_job_again_withdraws_its_items(app, how, second):
     runs, seen = [], asyncio.Event()
 
@@ -161,7 +162,7 @@ async def test_a_cancelled_job_can_write_no_more(app):
     assert await reader.read() == ["a"]
 
 
-@pytest.mark.stores("memory", "redis", "postgres")
+@pytest.mark.stores("sqlite", "redis")
 async def test_a_batch_writes_to_all_its_items_or_to_one(app):
     @app.batch(size=3, retry=AT_ONCE)
     async def talk(items: list[str]) -> list[None]:
