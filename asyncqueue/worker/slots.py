@@ -28,6 +28,8 @@ class SlotAllocator:
         self.running = 0
         self.lent = 0
         """How many of the running jobs are only waiting, and let another job use their slots."""
+        self.returning = 0
+        """How many of them have stopped waiting, and get a slot before any new job does."""
         self.awaiting = 0
         """How many waits for other jobs' results are open."""
         self.allowance = settings.max_tasks or sys.maxsize
@@ -45,6 +47,10 @@ class SlotAllocator:
     def free(self) -> int:
         free = min(self.concurrency + self.lent - self.running, self.allowance) - self.granted
         return free if free > 0 else 0
+
+    @property
+    def has_unused_slot(self) -> bool:
+        return self.running - self.lent - self.returning < self.concurrency
 
     def add_queue(self, queue: str, protocol: ExchangeProtocol[Any]) -> QueueSlots:
         slots = self.queues[queue] = QueueSlots(self, queue, protocol)
@@ -186,12 +192,12 @@ class QueueSlots:
             await event
         finally:
             allocator.lent -= 1
-        # A handler that awaits a result may be waiting for this very job, and so never finish.
-        await allocator.until(
-            lambda: (
-                allocator.running <= allocator.concurrency + allocator.lent or allocator.awaiting
-            )
-        )
+        allocator.returning += 1
+        try:
+            # A handler that awaits a result may be waiting for this very job, and so never finish.
+            await allocator.until(lambda: allocator.has_unused_slot or allocator.awaiting)
+        finally:
+            allocator.returning -= 1
 
     def count_queued(self, change: int) -> None:
         self.queued += change

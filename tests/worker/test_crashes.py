@@ -262,6 +262,24 @@ async def test_a_suspect_whose_turn_comes_waits_for_a_slot(app):
 
 
 @one_store
+async def test_more_suspects_than_slots_all_run_once_their_turn_has_come(app):
+    first, rest = Gate(app), Gate(app, name="rest")
+    jobs = await app.enqueue_many(rest.task.options(queue="rest").call(n) for n in range(9))
+    await crash_with(app, *jobs)
+    await app.queue("rest").pause()
+    await after_four_crashes(app, first.task, [0])
+    async with Worker(app, queues=["default", "rest"], concurrency=3):
+        await first.holds(1)
+        await app.queue("rest").resume()
+        await eventually(app.queue("rest").counts, counts(active=9))
+        first.open()
+        await rest.holds(3)
+        assert len(rest.started) == 3
+        rest.open()
+        await eventually(app.queue("rest").counts, counts(completed=9))
+
+
+@one_store
 async def test_failed_attempts_are_not_taken_for_crashes(app, host):
     seen = []
 
