@@ -148,7 +148,8 @@ class PostgresBackend(ServerBackend):
         [(may,)] = await own.fetch(
             "SELECT has_function_privilege('pg_control_system()', 'EXECUTE')"
         )
-        return self.dialect.whereabouts + ", system_identifier FROM pg_control_system()" * may
+        cluster = ", system_identifier FROM pg_control_system()" if may else ""
+        return self.dialect.whereabouts + cluster
 
     async def prepare_validation(self, own: Connection) -> Work[None]:
         check = await super().prepare_validation(own)
