@@ -23,16 +23,16 @@ _CASES_SHOWN = 3
 
 
 def read_stores(_context, _option, words):
-    """Each store's name, with its own number of jobs or None."""
+    """Each store's name, with the numbers that it has of its own."""
     stores = {}
     for word in words:
-        name, _, jobs = word.partition(":")
-        if name not in STORES or (jobs and not (jobs.isdecimal() and int(jobs))):
+        name, *numbers = word.split(":")
+        if name not in STORES or not all(n.isdecimal() and int(n) for n in numbers) or numbers[2:]:
             raise click.BadParameter(
-                f"give one of {', '.join(STORES)}, perhaps with its jobs as in redis:50000; "
-                f"got {word!r}"
+                f"give one of {', '.join(STORES)}, perhaps with its jobs and its ledger's entries "
+                f"as in redis:50000:1000; got {word!r}"
             )
-        stores[name] = int(jobs) if jobs else None
+        stores[name] = dict(zip(("jobs", "entries"), map(int, numbers), strict=False))
     return stores
 
 
@@ -43,7 +43,7 @@ def read_stores(_context, _option, words):
     multiple=True,
     default=["redis"],
     callback=read_stores,
-    metavar="NAME[:JOBS]",
+    metavar="NAME[:JOBS[:ENTRIES]]",
     help=f"One of {', '.join(STORES)}. Repeat it to storm several side by side.",
 )
 @click.option("--seed", default=1, type=click.IntRange(0), help="Decides the jobs and the faults.")
@@ -62,9 +62,9 @@ def read_stores(_context, _option, words):
 )
 @click.option("--recovery", "timing", is_flag=True, help="Measure two recovery times instead.")
 @click.option("--verbose", is_flag=True, help="Print each fault.")
-def main(stores, jobs, timing, verbose, **options):
+def main(stores, timing, verbose, **options):
     """Run jobs through a storm of faults, on servers of its own, and audit every one."""
-    trials = [Settings(store=name, jobs=own or jobs, **options) for name, own in stores.items()]
+    trials = [Settings(store=name, **options | own) for name, own in stores.items()]
     for settings in trials:
         if not settings.kinds:
             raise click.UsageError(f"none of those faults can strike {settings.store}")
