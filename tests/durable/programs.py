@@ -1,7 +1,9 @@
 """Random workflow programs, as trees, and the code that interprets them."""
 
 import asyncio
+import functools
 import itertools
+import random
 
 from asyncqueue import App, JobCancelled, JobFailed
 from asyncqueue.workflows import Signal, StepFailed, gather, now, patched, sleep, step
@@ -24,6 +26,11 @@ def generate(rng, depth=3, numbers=None):
     return [rng.choice(NESTS), next(numbers), seconds, branches]
 
 
+@functools.lru_cache(maxsize=1)
+def tree_of(seed):
+    return generate(random.Random(seed))
+
+
 app = App("memory://")
 
 
@@ -39,10 +46,10 @@ async def child(number: int) -> int:
 
 
 @app.workflow(name="program")
-async def program(tree: list) -> list[str]:
+async def program(seed: int) -> list[str]:
     run = Interpreter()
     try:
-        await run.evaluate(tree)
+        await run.evaluate(tree_of(seed))
     finally:
         await effect("end", 0, run.seen)
     return run.seen

@@ -1,7 +1,7 @@
 """Generated programs do the same whether they never stop, or are suspended or crash at every point.
 
-They run on the real store in memory, with a virtual clock. A small stand-in for the worker claims
-and settles their jobs, so that a run takes milliseconds. `test_crash_anywhere.py` has the real one.
+They run with a virtual clock, and small stand-ins for the worker and the store, so that a run takes
+milliseconds. A few also run on a real store. `test_crash_anywhere.py` has the real worker.
 
     WORKFLOW_PROGRAMS=10000 pytest tests/durable/test_programs.py --timeout 0
 
@@ -25,14 +25,17 @@ from asyncqueue.durable.runtime.resting import Resting
 from asyncqueue.durable.runtime.workflow import execute
 from asyncqueue.stores.contract.records import Exchange, Failure, Outcome
 from asyncqueue.testing import Harness
+from asyncqueue.testing.clock import VirtualBackend
 from asyncqueue.values import checks
 from asyncqueue.values.data import decode_data
 from asyncqueue.values.retry import Retry
 from tests.durable import programs
+from tests.durable.plain_store import PlainStore
 from tests.durable.programs import SIGNALS, app, program
 
 FIRST = int(os.environ.get("WORKFLOW_SEED", 0))
-SEEDS = range(FIRST, FIRST + int(os.environ.get("WORKFLOW_PROGRAMS", 16)))
+SEEDS = range(FIRST, FIRST + int(os.environ.get("WORKFLOW_PROGRAMS", 60)))
+SEEDS_IN_A_TEST = 20
 WRITES = ("append", "add", "add_callbacks", "acknowledge", "change")
 START = checks.to_datetime(1_900_000_000_000)
 LEASE = 10**9
@@ -56,10 +59,9 @@ class Host:
         context = Context()
         context.run(CURRENT.set, DetachedJob(claimed=self.claimed, queue=self.queue))
         self.running = asyncio.create_task(execute(self), context=context)
-        await asyncio.wait([self.running])
+        await asyncio.gather(self.running, return_exceptions=True)
         if not self.running.cancelled() and not self.simulation.dead:
             return self.verdict("complete", self.task.codec.encode_result(self.running.result()))
-        self.running.cancelled() or self.running.exception()
         return self.verdict("release", refund=True) if self.simulation.dead else self.outcome
 
     def start_step(self, step, attempt, arguments, on_end):
@@ -95,8 +97,8 @@ class Host:
 
 class Simulation:
     def __init__(self, seed, mode):
-        rng = random.Random(seed)
-        self.mode, self.tree = mode, programs.generate(rng)
+        rng = random.Random(f"script {seed}")
+        self.mode, self.seed = mode, seed
         times = rng.sample(range(1, 60_000), 7)
         self.script = sorted(
             [
@@ -106,7 +108,7 @@ class Simulation:
             ],
             key=lambda event: event[0],
         )
-        self.effects, self.runs, self.recorded = {}, 0, set()
+        self.effects, self.runs, self.writes, self.recorded = {}, 0, 0, set()
         self.dead, self.points_left, self.host = False, None, None
         self.numbers = itertools.count(1)
 
@@ -122,30 +124,35 @@ class Simulation:
                 if self.mode == "crashing":
                     for name in WRITES:
                         setattr(self.store, name, self.mortal(getattr(self.store, name)))
-                self.job = await program.enqueue(self.tree)
+                self.job = await program.enqueue(self.seed)
                 while await self.work():
                     await self.pass_time(None)
-                info = await self.job.info()
+                [job] = await self.store.find("default", [self.job.id], bodies=True, results=True)
             made = [(each.arguments, each.enqueued_at) for each in harness.enqueued("child")]
-        return info.state, info.result, list(self.effects.values()), made
+        return job.state, job.result, list(self.effects.values()), made
 
     async def work(self):
         """Run the workflow for as long as it is due. False once it has ended."""
-        points, known = 1, None
+        points, known, writes = 1, None, None
         while claimed := await self.claim("default"):
             self.host = Host(self, *claimed[0])
-            self.points_left = points
+            self.points_left, self.last_point = points, (self.writes, self.runs)
             outcome = await self.host.run()
             crashed, self.dead, self.points_left = self.dead, False, None
             await self.settle("default", [outcome])
             if crashed:
+                if writes != self.writes:
+                    writes = self.writes
+                    await self.read_outcomes()
                 # The next attempt dies one point later; or at its first, if this one got anywhere.
-                history = (await access.load(self.client, "default", self.job.id)).history
-                points = points + 1 if known == len(history.outcomes) else 1
-                known = len(history.outcomes)
-                run = access.run_of("default", *await self.find())
-                self.recorded = {step_key(run, 0, id) for id in history.outcomes}
+                points = points + 1 if known == len(self.recorded) else 1
+                known = len(self.recorded)
         return (await self.find())[0].state == "scheduled"
+
+    async def read_outcomes(self):
+        history = (await access.load(self.client, "default", self.job.id)).history
+        run = access.run_of("default", *await self.find())
+        self.recorded = {step_key(run, 0, id) for id in history.outcomes}
 
     async def pass_time(self, deadline):
         """Move the clock to whatever happens next, and make that happen."""
@@ -182,7 +189,9 @@ class Simulation:
 
     def mortal(self, verb):
         def reach_a_point():
-            if self.points_left is not None:
+            # To die with no write and no effect since the last point is to die at that point.
+            if self.points_left is not None and self.last_point != (self.writes, self.runs):
+                self.last_point = self.writes, self.runs
                 self.points_left -= 1
                 self.dead |= self.points_left == 0
             if self.dead:
@@ -191,6 +200,7 @@ class Simulation:
         async def write(*args, **kwargs):
             reach_a_point()
             answer = await verb(*args, **kwargs)
+            self.writes += 1
             reach_a_point()
             return answer
 
@@ -210,16 +220,27 @@ class Simulation:
         return await access.find(self.client, "default", [self.job.id])
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-async def test_a_suspension_or_a_crash_at_every_point_changes_nothing(seed, monkeypatch):
-    monkeypatch.setattr(programs.effect._definition, "retry", Retry(attempts=1000))
-    ends, runs = {}, {}
-    for mode in ("unbroken", "suspending", "crashing"):
-        with monkeypatch.context() as patch:
-            simulation = Simulation(seed, mode)
-            ends[mode] = await simulation.run(patch)
-            runs[mode] = simulation.runs
-    assert ends["unbroken"][0] in ("completed", "cancelled")
-    assert ends["suspending"] == ends["unbroken"]
-    assert ends["crashing"] == ends["unbroken"]
-    assert runs["suspending"] == runs["unbroken"]
+async def simulate(seed, mode, *, real_store=False):
+    """Returns what `Simulation.run` does, and how many times a step ran."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(programs.effect._definition, "retry", Retry(attempts=1000))
+        patch.setattr(Resting, "_watch", lambda resting: None)  # nothing comes while a step runs
+        if not real_store:
+            patch.setattr(VirtualBackend, "open", lambda clock: PlainStore(clock))
+        simulation = Simulation(seed, mode)
+        return await simulation.run(patch), simulation.runs
+
+
+@pytest.mark.parametrize("first", SEEDS[::SEEDS_IN_A_TEST])
+async def test_a_suspension_or_a_crash_at_every_point_changes_nothing(first):
+    for seed in range(first, min(first + SEEDS_IN_A_TEST, SEEDS.stop)):
+        end, runs = await simulate(seed, "unbroken")
+        assert end[0] in ("completed", "cancelled"), f"seed {seed}"
+        assert await simulate(seed, "suspending") == (end, runs), f"seed {seed}"
+        assert (await simulate(seed, "crashing"))[0] == end, f"seed {seed}"
+
+
+@pytest.mark.parametrize("mode", ["unbroken", "suspending", "crashing"])
+async def test_a_program_does_the_same_on_a_real_store(mode):
+    for seed in range(6):
+        assert await simulate(seed, mode, real_store=True) == await simulate(seed, mode)

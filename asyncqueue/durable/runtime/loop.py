@@ -286,7 +286,11 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
         """`as_completed` starts its coroutines in the order of their addresses. Start them in the
         order of their arguments instead."""
         keys, self._unordered = self._unordered, {}
-        ordered = iter(sorted(keys, key=keys.__getitem__))
+        starts = sorted(keys, key=keys.__getitem__)
+        for handle in starts:  # the order in which they are cancelled, or unwound
+            task = handle.callback.__self__  # type: ignore[union-attr]
+            self._tasks[task] = self._tasks.pop(task)
+        ordered = iter(starts)
         handles = [next(ordered) if handle in keys else handle for handle in self._ready]
         self._ready.clear()
         self._ready.extend(handles)
