@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from functools import partial
 from itertools import chain, islice
 from typing import cast
@@ -39,9 +39,9 @@ class Journals:
             session.parts[cls] = cls(session.store)
         return cast(Journals, session.parts[cls])
 
-    async def append(self, queue: str, appends: Sequence[JournalWrite]) -> list[Appended]:
+    def append(self, queue: str, appends: Sequence[JournalWrite]) -> Awaitable[list[Appended]]:
         """Any number of writes, in order."""
-        return await self._appends.submit(queue, appends)
+        return self._appends.submit(queue, appends)
 
     async def read(self, queue: str, reads: Sequence[JournalRead], *, watch: bool = False) -> Pages:
         return await (self._watches if watch else self._reads).submit(queue, reads)

@@ -104,7 +104,7 @@ class LockedJob:
         log.warning("lock lost", reason=reason, **self.log_fields())
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class StepCall:
     """What an attempt at a workflow's step has, and a job's attempt doesn't."""
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -13,11 +13,11 @@ from asyncqueue.api.app import state_of
 from asyncqueue.api.context import STEP_KEY
 from asyncqueue.api.definition import TaskDefinition
 from asyncqueue.durable.control import outbox
-from asyncqueue.durable.control.current import STEP_COMPLETION
 from asyncqueue.durable.runtime.errors import Diverged
 from asyncqueue.durable.runtime.host import Arguments
 from asyncqueue.durable.runtime.workflow import execute
 from asyncqueue.errors import StoreError
+from asyncqueue.stores.contract.journal import Append
 from asyncqueue.stores.contract.records import Outcome, Suspension
 from asyncqueue.values import checks
 from asyncqueue.worker import job_logs, leftovers, outcomes
@@ -31,9 +31,11 @@ _SWEPT_AT_ONCE = 50
 _MAX_DETAILS = 2_000
 
 
-async def run_workflow(suspects: Suspects, pipeline: Pipeline, attempt: Attempt, *_: object) -> Any:
+def run_workflow(
+    suspects: Suspects, pipeline: Pipeline, attempt: Attempt, *_: object
+) -> Awaitable[Any]:
     """The workflow decodes its own arguments, since a replay must get the very same ones."""
-    return await execute(_Host(suspects, pipeline, attempt))
+    return execute(_Host(suspects, pipeline, attempt))
 
 
 async def deliver_outbox(context: WorkerContext, queue: str) -> None:
@@ -84,13 +86,14 @@ class _Host:
         step: TaskDefinition,
         attempt: int,
         arguments: Arguments,
+        completion: Callable[[bytes], Append],
         on_end: Callable[[Outcome | None], None],
     ) -> Callable[[], None]:
         claimed = self.claimed
         if attempt != claimed.attempt:
             claimed = replace(claimed, attempt=attempt)
         job = LockedJob(self._attempt.context, claimed, self.token, self.now, step, self._step_meta)
-        return _RunningStep(self._pipeline, self._attempt, job, arguments, on_end).stop
+        return _RunningStep(self._pipeline, self._attempt, job, arguments, completion, on_end).stop
 
     def suspend(self, suspension: Suspension) -> None:
         self._stop_with(outcomes.suspended(self.claimed, self.token, suspension))
@@ -144,12 +147,13 @@ class _RunningStep:
         workflow: Attempt,
         job: LockedJob,
         arguments: Arguments,
+        completion: Callable[[bytes], Append],
         on_end: Callable[[Outcome | None], None],
     ) -> None:
         self._workflow, self._job, self._on_end = workflow, job, on_end
         self._ended: asyncio.Future[None] | None = None
         """Set once the step has been stopped, and done when all its code has ended."""
-        call = StepCall(workflow, arguments, STEP_KEY.get(None), STEP_COMPLETION.get(), self._end)
+        call = StepCall(workflow, arguments, STEP_KEY.get(None), completion, self._end)
         self._step: Attempt | None = pipeline.start([job], call)
 
     def stop(self) -> None:

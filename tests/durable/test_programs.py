@@ -64,7 +64,7 @@ class Host:
             return self.verdict("complete", self.task.codec.encode_result(self.running.result()))
         return self.verdict("release", refund=True) if self.simulation.dead else self.outcome
 
-    def start_step(self, step, attempt, arguments, on_end):
+    def start_step(self, step, attempt, arguments, completion, on_end):
         asyncio.get_running_loop().call_soon(on_end, self.perform(arguments[1]))
         return lambda: None
 
@@ -135,6 +135,7 @@ class Simulation:
         """Run the workflow for as long as it is due. False once it has ended."""
         points, known, writes = 1, None, None
         while claimed := await self.claim("default"):
+            assert next(self.numbers) < 20_000, f"seed {self.seed} gets nowhere, {self.mode}"
             self.host = Host(self, *claimed[0])
             self.points_left, self.last_point = points, (self.writes, self.runs)
             outcome = await self.host.run()

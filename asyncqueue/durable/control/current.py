@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from asyncqueue.errors import ConfigurationError
-from asyncqueue.stores.contract.journal import Append
 from asyncqueue.stores.contract.records import StoredJob
 
 StepMiddleware = Callable[[str, Callable[[], Awaitable[Any]]], Awaitable[Any]]
@@ -61,11 +60,6 @@ class Durable(Protocol):
 
 DURABLE: ContextVar[Durable | None] = ContextVar("asyncqueue_workflow", default=None)
 """Set while a workflow's own code runs, and unset again inside its steps."""
-STEP_COMPLETION: ContextVar[Callable[[bytes], Append] | None] = ContextVar(
-    "asyncqueue_step_completion", default=None
-)
-"""Set inside a workflow's step. Given the step's encoded result, it makes the entry that completes
-the step from within the step's own transaction."""
 STEP_OVERRIDES: dict[Callable[..., Any], Callable[..., Any]] = {}
 """The dependencies that test harnesses replace, for a step that is called outside any workflow and
 so belongs to no app."""

@@ -127,16 +127,13 @@ def to_entries(events: Sequence[tuple[Event, bytes]]) -> list[tuple[bytes, int]]
 
     Returns each entry, and the size of the result in it.
     """
-    entries = []
-    index = 0
-    while index < len(events):
-        event, result = events[index]
-        following: list[Event] = []
-        index += 1
-        while index < len(events) and not events[index][1] and len(following) < _MAX_FOLLOWING:
-            following.append(events[index][0])
-            index += 1
-        entries.append(
-            (pack({**event, "then": following} if following else event, result), len(result))
-        )
-    return entries
+    groups: list[tuple[Event, bytes, list[Event]]] = []
+    for event, result in events:
+        if result or not groups or len(groups[-1][2]) == _MAX_FOLLOWING:
+            groups.append((event, result, []))
+        else:
+            groups[-1][2].append(event)
+    return [
+        (pack({**event, "then": following} if following else event, result), len(result))
+        for event, result, following in groups
+    ]

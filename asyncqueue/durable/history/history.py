@@ -15,6 +15,8 @@ from asyncqueue.stores.contract.journal import Entry
 from asyncqueue.stores.contract.store import MAX_ERRORS
 
 MAX_CALLS = 10_000
+_USUAL_KEYS = frozenset({"call", "arguments", "began", "attempt", "outcome", "now", "then"})
+"""All that the events of a step have, if its first attempt succeeds."""
 
 
 @dataclass(slots=True, eq=False)
@@ -106,6 +108,8 @@ class History:
     started_at: int | None = None
     begun: bool = False
     """It has a `begin` event."""
+    cancelled: bool = False
+    """The workflow's code has been given a `CancelledError`."""
     retried_at: int = 0
     unplayed: int | None = None
     """From this turn on, a replay may reach code that no attempt has run."""
@@ -132,11 +136,6 @@ class History:
             for following in event.get("then", ()):
                 history.apply(following, b"", entry.at)
         return history
-
-    @property
-    def cancelled(self) -> bool:
-        """Whether the workflow's code has been given a `CancelledError`."""
-        return CANCEL in self.records
 
     @property
     def cleaned_up(self) -> bool:
@@ -208,10 +207,23 @@ class History:
             began = event.get("began", at)
             record = Record(id, given, arguments, self.generation, began, not self.begun)
             self.records[id], self.unplayed = record, None
+            self.cancelled |= id.kind == "cancel"
         record.state, record.finished_at = "waiting", None
-        record.until = event.get("until", record.until)
+        if not _USUAL_KEYS.issuperset(event):
+            self._update_details(record, event, result, at)
         if "attempt" in event:
             record.start(event["attempt"])
+        if "outcome" in event:
+            record.state, record.result = event["outcome"], result
+            record.finished_at = event.get("now", at)
+            self.outcomes[id] = record
+            if id.kind != "patch":
+                record.turn = self.turns = self.turns + 1
+
+    def _update_details(self, record: Record, event: Event, result: bytes, at: int) -> None:
+        id = record.id
+        record.until = event.get("until", record.until)
+        record.together = "together" in event
         if "released" in event:
             record.starts = record.starts[:-1]
         if "abandoned" in event:
@@ -232,12 +244,6 @@ class History:
             record.members = event["members"]
         if "part" in event:
             record.parts = [*record.parts[: event["part"]], result]
-        elif "outcome" in event:
-            record.state, record.result = event["outcome"], result
-            record.finished_at, record.together = event.get("now", at), "together" in event
-            self.outcomes[id] = record
-            if id.kind != "patch":
-                record.turn = self.turns = self.turns + 1
 
     def _retry(self, event: Event) -> None:
         self.stop = None
@@ -262,7 +268,7 @@ class History:
             elif record := self.records.get(id):
                 self.outcomes.pop(id, None)
                 record.state, record.finished_at, record.until = "waiting", None, None
-                record.result, record.failures = b"", 0
+                record.result, record.failures, record.together = b"", 0, False
                 self._next_round(record)
 
     def _reopen(self) -> None:
@@ -299,3 +305,4 @@ class History:
     def _forget(self, id: CallId) -> None:
         self.records.pop(id, None)
         self.outcomes.pop(id, None)
+        self.cancelled = CANCEL in self.records

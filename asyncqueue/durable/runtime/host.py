@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from asyncqueue.api.definition import TaskDefinition
 from asyncqueue.api.state import AppState
+from asyncqueue.stores.contract.journal import Append
 from asyncqueue.stores.contract.records import ClaimedJob, Outcome, Suspension
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -30,9 +31,13 @@ class Host(Protocol):
         step: TaskDefinition,
         attempt: int,
         arguments: Arguments,
+        completion: Callable[[bytes], Append],
         on_end: Callable[[Outcome | None], None],
     ) -> Callable[[], None]:
         """Start an attempt at a step, in a copy of the current context. Call the result to stop it.
+
+        Given the step's encoded result, `completion` makes the entry that completes the step from
+        within its own transaction.
 
         `on_end` is called later, once the step's code has ended, with the outcome that a job would
         have had; or with None if the step was stopped and did not complete.

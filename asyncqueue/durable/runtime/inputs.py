@@ -54,14 +54,18 @@ def read_input(
     return (args, kwargs), event, whole
 
 
-async def with_dependencies(
+def with_dependencies(
     app: AppState, task: TaskDefinition, arguments: Arguments, body: Body
-) -> Any:
+) -> Awaitable[Any]:
     """Call `body` with the arguments and the workflow's dependencies. Those are made here, on the
     worker's event loop, since they may do I/O."""
+    if _signature(task.function).dependencies:
+        return _inject(app, task, arguments, body)
+    return body(*arguments)
+
+
+async def _inject(app: AppState, task: TaskDefinition, arguments: Arguments, body: Body) -> Any:
     args, kwargs = arguments
-    if not _signature(task.function).dependencies:
-        return await body(args, kwargs)
     outside = _BODY.set(body)
     try:
         return await prepare(_stand_in(task.function), app.overrides)(*args, **kwargs)

@@ -99,17 +99,18 @@ class Journal:
 
     def add(self, event: Event, result: bytes = b"") -> None:
         id, now = event.get("call"), event.get("now") or self.latest()
-        if is_first := id is not None and id not in self.history.records:
+        first = None
+        if id is not None and id not in self.history.records:
             event.setdefault("began", now)
+            self._first_events[id] = event
+        elif id is not None and self._first_events:
+            first = self._first_events.pop(id, None)
         self.history.apply(event, result, now)
-        if id is not None:
-            if id in self._first_events and _MERGEABLE.issuperset(event):
-                self._first_events[id].update(event)
-                return
-            self._first_events.pop(id, None)
-            if is_first:
-                self._first_events[id] = event
-        self._events.append((event, result))
+        if first and _MERGEABLE.issuperset(event):
+            first.update(event)
+            self._first_events[first["call"]] = first
+        else:
+            self._events.append((event, result))
 
     def add_start(self, id: CallId) -> None:
         """Add the start of a step's attempt, to the step's first event if that is unwritten."""
@@ -201,13 +202,13 @@ class Journal:
     def _pack(self, unless: str | None) -> None:
         host = self.host
         for event, _ in self._events:
-            if id := event.get("call"):  # JSON is made twice as fast of a plain tuple
-                event["call"] = id[:]  # type: ignore[typeddict-item]
+            if "call" in event:  # JSON is made twice as fast of a plain tuple
+                event["call"] = event["call"][:]  # type: ignore[typeddict-item]
+        job, token = host.claimed.id, host.token
         for data, result_size in events.to_entries(self._events):
             # The id lets the store know a repeat of this very write, and no other attempt's.
-            id = f"{host.token} {self.total}"
-            job = host.claimed.id
-            self._unsent.append(Append(job, messages.HISTORY, id, data, host.token, unless=unless))
+            id = f"{token} {self.total}"
+            self._unsent.append(Append(job, messages.HISTORY, id, data, token, unless=unless))
             self.total += 1
             self.history.size += len(data) - result_size
         self._unsent += self._attached

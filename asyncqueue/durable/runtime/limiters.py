@@ -38,6 +38,8 @@ class _Place:
 
 class Places:
     def __init__(self, scheduler: Scheduler) -> None:
+        self.in_use = False
+        """Whether the code has asked for any place in this attempt."""
         self._scheduler = scheduler
         self._entered: dict[_Place, None] = {}
         """Those whose blocks the code is in."""
@@ -52,6 +54,7 @@ class Places:
     ) -> AsyncIterator[None]:
         scheduler, place = self._scheduler, _Place(checks.clean(name, checks.MAX_NAME), acquire)
         work = partial(self._enter, place, timeout)
+        self.in_use = True
         self._wanted.add(place)
         try:
             record = await scheduler.make("limiter", place.name, Digests.plain(""), "", work)
@@ -62,10 +65,6 @@ class Places:
         finally:
             self._wanted.discard(place)
             self._entered.pop(place, None)
-
-    @property
-    def in_use(self) -> bool:
-        return bool(self._wanted or self._held or self._retaking)
 
     def are_held(self, runner: Runner) -> bool:
         """Whether the code has all its places. If not, start taking back the first it lacks."""

@@ -254,7 +254,8 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
 
     def _inside(self, work: Callable[..., None], *args: Any) -> None:
         """Call `work` with this as the running loop, and outside the worker's task."""
-        outer, task = asyncio.get_running_loop(), asyncio.current_task()
+        outer = self._outer
+        task = asyncio.current_task(outer)
         assert task is not None
         hooks = sys.get_asyncgen_hooks()
         asyncio._leave_task(outer, task)

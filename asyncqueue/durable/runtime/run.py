@@ -47,10 +47,11 @@ class Run:
     async def perform(self) -> Suspension | None:
         """Run the code until it has finished, or until it must be suspended."""
         runner, waits, scheduler = self._runner, self._waits, self._scheduler
-        journal = self._journal
+        journal, workflow, streams = self._journal, self._workflow, runner.streams
+        timers = scheduler.timers.heap
         await scheduler.advance()
         self._follow_code()
-        while True:
+        while True:  # each step passes here five times, so the conditions make few calls
             if fault := runner.fault or scheduler.fault:
                 raise fault
             if runner.busy:
@@ -60,7 +61,9 @@ class Run:
                     await waits.poll(runner.resume)
             elif waits.all and waits.expire(runner.resume):
                 continue
-            elif self._hand_over_next():
+            elif (
+                runner.concluded or waits.all or timers or journal.cancel
+            ) and self._hand_over_next():
                 if not scheduler.finished:
                     await scheduler.advance()
                 self._follow_code()
@@ -68,17 +71,17 @@ class Run:
                 await journal.flush()
                 await cancel_children(journal)
                 self._children_cancelled = True
-            elif self._workflow.progress is not None:
-                progress, self._workflow.progress = self._workflow.progress, None
+            elif workflow.progress is not None:
+                progress, workflow.progress = workflow.progress, None
                 await CURRENT.get().report(progress)
-            elif self._admit() or journal.has_unwritten:
+            elif (runner.asking and self._admit()) or journal.has_unwritten:
                 await journal.flush(last=scheduler.finished and not runner.running)
                 if runner.progressed:
                     runner.progressed = False
                     self._host.progressed()
-            elif self._workflow.written or runner.streams.reruns or runner.streams.has_cuts:
-                written, self._workflow.written = self._workflow.written, {}
-                await runner.streams.store(written)
+            elif workflow.written or streams.reruns or streams.has_cuts:
+                written, workflow.written = workflow.written, {}
+                await streams.store(written)
             elif runner.admitted and self._may_start():
                 runner.launch()
             elif runner.busy:  # with taking back a limiter's place
@@ -161,7 +164,7 @@ class Run:
         """Record the outcome that came about first, and give it to the code."""
         runner, journal, scheduler = self._runner, self._journal, self._scheduler
         if not (self._waits.all or scheduler.timers.heap or journal.cancel):
-            return bool(runner.concluded) and self._hand_over_concluded()
+            return self._hand_over_concluded()
         timer = signal = cancel = None
         if not scheduler.finished and not scheduler.matcher.unclaimed:
             timer, signal = scheduler.timers.first(), self._waits.first_signal()
@@ -229,8 +232,8 @@ class Run:
             self._journal.add({"unplayed": record.turn})
 
     def _admit(self) -> bool:
-        """Add the starts of the effects that may start to the journal. False if there are none."""
-        if not (self._runner.asking and self._may_start()):
+        """Add the starts of the effects that may start to the journal. False if none may."""
+        if not self._may_start():
             return False
         self._runner.admit()
         return True

@@ -73,6 +73,8 @@ class Runner:
         self._stoppers: dict[Call, Callable[[], object]] = {}
         self._sleeper: asyncio.Future[None] | None = None
         self._numbers = count()
+        assert journal.host.task.workflow is not None
+        self._max_history = journal.host.task.workflow.max_history
         self._loop = asyncio.get_running_loop()
 
     # What a call's work calls.
@@ -80,11 +82,10 @@ class Runner:
     def note(self, call: Call, event: Event, result: bytes = b"") -> Record:
         """Add an event about a call. It reaches the store before any later effect starts."""
         journal, history = self.journal, self.journal.history
-        if result:
+        if (result or call.record is None) and history.size + len(result) > self._max_history:
             self.check_size(call, len(result))
         event["call"] = call.id
         if call.record is None:
-            self.check_size(call, 0)
             if len(history.records) >= MAX_CALLS and call.id.kind != "cancel":
                 raise WorkflowTooLarge(
                     f"a workflow can record {MAX_CALLS:,} steps, waits and children, and "
@@ -98,10 +99,9 @@ class Runner:
         return call.record
 
     def check_size(self, call: Call, size: int) -> None:
-        policy = self.journal.host.task.workflow
-        if policy and self.journal.history.size + size > policy.max_history:
+        if self.journal.history.size + size > self._max_history:
             raise WorkflowTooLarge(
-                f"the history would pass its limit of {policy.max_history:,} bytes at "
+                f"the history would pass its limit of {self._max_history:,} bytes at "
                 f"{call.id.name!r}; return references to large data, or raise max_history="
             )
 

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from contextvars import copy_context
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 from pydantic_core import to_json
 
@@ -103,7 +103,7 @@ class Workflow:
 
 def current_workflow() -> Workflow | None:
     """None outside a workflow, and inside its steps."""
-    return cast(Workflow | None, DURABLE.get())
+    return DURABLE.get()  # type: ignore[return-value]
 
 
 async def _request(call: Callable[[], Awaitable[bytes]], runner: Runner, made: Call) -> Conclusion:

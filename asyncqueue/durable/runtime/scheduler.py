@@ -14,7 +14,7 @@ from typing import Any, NoReturn, TypeVar
 
 from asyncqueue.durable.control.current import NotDurable
 from asyncqueue.durable.history.history import History, Record
-from asyncqueue.durable.history.identity import CANCEL, CallId, Digests, Kind, is_timer
+from asyncqueue.durable.history.identity import CANCEL, CallId, Digests, Kind
 from asyncqueue.durable.history.matching import Matcher
 from asyncqueue.durable.runtime.call import Call, Work
 from asyncqueue.durable.runtime.errors import Diverged
@@ -207,17 +207,16 @@ class Scheduler:
             self.loop.now = max(self.loop.now, (record.finished_at or 0) / 1000)
             self.answered.add(id)
             self.turn = max(self.turn, record.turn)
-            if id == CANCEL:
-                assert self.main is not None
-                self.loop.post(self.main.cancel)
-            elif is_timer(id):
-                if timer := self.timers.take(id):
-                    if not timer.is_sleep:
-                        self.timeout = RaisedFailure(None, id, self.made)
-                    self.loop.fire(timer)
-            elif call := self.open.get(id):
+            if call := self.open.get(id):
                 self._close(call)
                 self.loop.resolve(call.waiters)
+            elif id == CANCEL:
+                assert self.main is not None
+                self.loop.post(self.main.cancel)
+            elif timer := self.timers.take(id):
+                if not timer.is_sleep:
+                    self.timeout = RaisedFailure(None, id, self.made)
+                self.loop.fire(timer)
 
     def take_startable(self) -> list[Call]:
         """The calls whose work may begin now."""

@@ -8,7 +8,6 @@ from functools import partial
 
 from asyncqueue.api.context import STEP_KEY
 from asyncqueue.api.definition import TaskDefinition
-from asyncqueue.durable.control.current import STEP_COMPLETION
 from asyncqueue.durable.history import messages
 from asyncqueue.durable.history.events import Event
 from asyncqueue.durable.runtime.call import Call, Conclusion
@@ -57,10 +56,9 @@ async def run_attempts(
         await runner.permit(call, "attempt")
         completion = _Completion(journal.host, runner.key_of(call))
         STEP_KEY.set(completion.key)
-        STEP_COMPLETION.set(completion)
         STEP_WRITER.set(writer := runner.streams.writer_for(completion.key))
         on_end = partial(runner.resume_with, call)
-        stop = journal.host.start_step(step, record.failures + 1, arguments, on_end)
+        stop = journal.host.start_step(step, record.failures + 1, arguments, completion, on_end)
         outcome: Outcome | None = await runner.until_resumed(call, stop)
         writer.closed = True
         if completion.was_used and not runner.closed:

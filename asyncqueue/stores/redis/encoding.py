@@ -211,7 +211,7 @@ def pack_copy(copy: JobCopy) -> tuple[bytes, ...]:
 
 
 def _fields(*values: str | int | None) -> bytes:
-    return "".join("\0" if value is None else f"{value}\0" for value in values).encode()
+    return "".join(["\0" if value is None else f"{value}\0" for value in values]).encode()
 
 
 def _stand_in(payload: bytes) -> bytes:
