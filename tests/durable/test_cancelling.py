@@ -245,6 +245,29 @@ async def test_children_clean_up_too_and_those_of_a_clean_up_are_spared(local, h
     assert await local.queue().counts() == counts(cancelled=2, completed=1)
 
 
+async def test_a_gather_that_outlives_a_cancel_adds_no_more_children(local, harness):
+    endings = []
+
+    @local.task
+    async def child() -> None: ...
+
+    @local.workflow
+    async def parent() -> None:
+        calls = [child.options(delay=10).call() for _ in range(4)]
+        branch = asyncio.create_task(gather(calls, limit=1, return_exceptions=True))
+        try:
+            await asyncio.shield(branch)
+        finally:
+            endings[:] = [type(each).__name__ for each in await branch]
+
+    job = await parent.enqueue()
+    await harness.advance(15)
+    await job.cancel()
+    await harness.drain()
+    assert endings == ["NoneType", *["JobCancelled"] * 3]
+    assert len(harness.enqueued(child)) == 2
+
+
 @pytest.mark.parametrize("force", [False, True])
 @pytest.mark.parametrize("options", [{"key": "k", "debounce": 0.01}, {"id": "shared"}], ids=str)
 async def test_a_child_that_another_has_asked_for_is_spared(app, options, force):

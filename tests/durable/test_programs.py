@@ -28,6 +28,7 @@ from asyncqueue.testing import Harness
 from asyncqueue.testing.clock import VirtualBackend
 from asyncqueue.values import checks
 from asyncqueue.values.data import decode_data
+from asyncqueue.values.model import FINISHED
 from asyncqueue.values.retry import Retry
 from tests.durable import programs
 from tests.durable.plain_store import PlainStore
@@ -50,7 +51,9 @@ class Host:
         self.simulation, self.claimed, self.token = simulation, claimed, token
         self.app, self.now = state_of(app), simulation.clock.now
         self.task = self.app.tasks["program"]
-        self.outcome = self.verdict("release", refund=True)
+        # The outcome if the code ends with a `CancelledError` of its own. Before Python 3.13, a
+        # timeout lets one through in a task whose `TaskGroup` has failed.
+        self.outcome = self.verdict("fail", error=Failure("CancelledError", ""))
 
     def verdict(self, verdict, *args, **fields):
         return Outcome(self.claimed.id, self.token, verdict, *args, **fields)
@@ -236,7 +239,7 @@ async def simulate(seed, mode, *, real_store=False):
 async def test_a_suspension_or_a_crash_at_every_point_changes_nothing(first):
     for seed in range(first, min(first + SEEDS_IN_A_TEST, SEEDS.stop)):
         end, runs = await simulate(seed, "unbroken")
-        assert end[0] in ("completed", "cancelled"), f"seed {seed}"
+        assert end[0] in FINISHED, f"seed {seed}"
         assert await simulate(seed, "suspending") == (end, runs), f"seed {seed}"
         assert (await simulate(seed, "crashing"))[0] == end, f"seed {seed}"
 

@@ -143,6 +143,9 @@ class History:
         latest = (id for id in reversed(self.records) if id.kind != "patch")
         return self.cancelled and next(latest) != CANCEL
 
+    def precedes_cancel(self, record: Record) -> bool:
+        return self.cancelled and self.number_of(record) < self.number_of(self.records[CANCEL])
+
     def number_of(self, record: Record) -> int:
         return list(self.records).index(record.id) + 1
 

@@ -73,15 +73,17 @@ async def gather(
         runner, call, specs, {"limit": limit} if limit and limit < len(specs) else {}
     )
     join = await _join(runner, call, {spec.options.queue for spec in specs})
-    size = len(join.members)
     reason = Reason(kind="children", name=call.id.name, until=None, join=join.shown)
     try:
-        while (count := await _add(runner, call, join, specs)) < size:
-            await runner.wait(Wait(call, reason, join.topic, count, (call.id, size)))
+        while (count := await _add(runner, call, join, specs)) < join.size:
+            await runner.wait(Wait(call, reason, join.topic, count, (call.id, join.size)))
     except IdConflict as error:
         return _refused(runner.journal, error)
-    await runner.wait(Wait(call, reason, join.topic, size))
+    await runner.wait(Wait(call, reason, join.topic, join.size))
     endings = await join.endings(partial(runner.check_size, call))
+    for n in join.members[join.size :]:
+        id = id_of(runner.journal.run_id, specs[n], join.first + n)
+        endings[n] = {"state": "cancelled", "queue": specs[n].options.queue, "job": id}
     return _conclude(runner, call, join, [endings[n] for n in range(len(specs))], return_exceptions)
 
 

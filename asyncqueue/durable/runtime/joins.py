@@ -52,6 +52,9 @@ class Join:
         self.members: Sequence[int] = (
             range(self._count) if record.members is None else record.members
         )
+        self.size = len(self.members)
+        """How many of them will end. A cancel of the workflow leaves some that are never added."""
+        self._record = record
         self._progress: _Progress | None = None
 
     @property
@@ -90,13 +93,16 @@ class Join:
         Without `make`, the first ones must have been added by an earlier call. `permit` is awaited
         before anything is written.
         """
-        journal, size = self._journal, len(self.members)
+        journal = self._journal
         ended, marks = await journal.count([self.topic, self._added_topic])
         if self._progress is None and marks:
             [last] = await journal.read(self._added_topic, marks - 1, marks)
             self._progress = from_json(last.data)
         progress = self._progress or {"added": 0, "adding": 0}
         added, adding = progress["added"], progress["adding"]
+        if self._limit and not self.retried and journal.history.precedes_cancel(self._record):
+            self.size = adding
+        size = self.size
         upto = size if self._limit is None else min(size, max(adding, ended + self._limit))
         if upto > added:
             if permit is not None:

@@ -154,19 +154,22 @@ async def _warn_of_unread_signals(journal: Journal) -> None:
 
 async def _add_waiting_children(journal: Journal, parked: Parked) -> Suspension | None:
     """If the job was woken only because a gather has room, fill it, without running any code."""
-    wants, until = parked["wants"].copy(), parked["until"]
+    history, wants, until = journal.history, parked["wants"].copy(), parked["until"]
     counts = await journal.count(list(wants))
     if any(count >= wanted for count, wanted in zip(counts, wants.values(), strict=True)):
         return None
-    if (until and until <= journal.now()) or (journal.cancel and not journal.history.cancelled):
+    if (until and until <= journal.now()) or (journal.cancel and not history.cancelled):
+        return None
+    records = [history.records[CallId(*id)] for id in parked["gathers"]]
+    if any(map(history.precedes_cancel, records)):
         return None
     try:
-        for id in parked["gathers"]:
-            join = Join(journal, journal.history.records[CallId(*id)])
+        for record in records:
+            join = Join(journal, record)
             wants[join.topic] = await join.add_children(None, None)
     except IdConflict:  # the code must hear of it
         return None
-    if not journal.history.cancelled:
+    if not history.cancelled:
         wants[messages.CANCEL] = 1
     return Suspension(wants, until, to_json(parked["reason"]))
 
