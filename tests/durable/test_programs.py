@@ -228,20 +228,31 @@ async def simulate(seed, mode, *, real_store=False):
     """Returns what `Simulation.run` does, and how many times a step ran."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(programs.effect._definition, "retry", Retry(attempts=1000))
-        patch.setattr(Resting, "_watch", lambda resting: None)  # nothing comes while a step runs
+        # A step takes no time here, however slow the machine is, so nothing comes while it runs.
+        patch.setattr(Resting, "_watch", lambda resting: None)
+        patch.setattr(Resting, "_move_virtual_clock", lambda resting, deadline: lambda: None)
         if not real_store:
             patch.setattr(VirtualBackend, "open", lambda clock: PlainStore(clock))
         simulation = Simulation(seed, mode)
         return await simulation.run(patch), simulation.runs
 
 
+async def compare(seed):
+    end, runs = await simulate(seed, "unbroken")
+    assert end[0] in FINISHED, f"seed {seed}"
+    assert await simulate(seed, "suspending") == (end, runs), f"seed {seed}"
+    assert (await simulate(seed, "crashing"))[0] == end, f"seed {seed}"
+
+
 @pytest.mark.parametrize("first", SEEDS[::SEEDS_IN_A_TEST])
 async def test_a_suspension_or_a_crash_at_every_point_changes_nothing(first):
     for seed in range(first, min(first + SEEDS_IN_A_TEST, SEEDS.stop)):
-        end, runs = await simulate(seed, "unbroken")
-        assert end[0] in FINISHED, f"seed {seed}"
-        assert await simulate(seed, "suspending") == (end, runs), f"seed {seed}"
-        assert (await simulate(seed, "crashing"))[0] == end, f"seed {seed}"
+        await compare(seed)
+
+
+@pytest.mark.parametrize("seed", [54, 216, 372, 432])
+async def test_a_program_that_once_found_a_fault(seed):
+    await compare(seed)
 
 
 @pytest.mark.parametrize("mode", ["unbroken", "suspending", "crashing"])

@@ -238,8 +238,9 @@ async def cancel_children(journal: Journal) -> None:
 
     for (queue, owned), jobs in ids.items():
         parent = Parent(run, force=False, owned=owned, spare_from=None, is_cancelled=holds_lock)
-        if await persist(partial(cancelling.cancel_children, client, parent, queue, jobs)):
-            await persist(partial(outbox.deliver, client, queue))
+        await persist(partial(cancelling.cancel_children, client, parent, queue, jobs))
+        # Even if none was left: the attempt that cancelled them may have died before this.
+        await persist(partial(outbox.deliver, client, queue))
 
 
 def _by_queue(children: Sequence[Child]) -> Iterator[tuple[str, list[Child]]]:

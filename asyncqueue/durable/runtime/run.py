@@ -71,6 +71,7 @@ class Run:
                 await journal.flush()
                 await cancel_children(journal)
                 self._children_cancelled = True
+                waits.unread |= waits.on_store  # their endings come before the clean-up's steps
             elif workflow.progress is not None:
                 progress, workflow.progress = workflow.progress, None
                 await CURRENT.get().report(progress)
