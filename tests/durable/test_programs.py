@@ -68,12 +68,14 @@ class Host:
         return self.verdict("release", refund=True) if self.simulation.dead else self.outcome
 
     def start_step(self, step, attempt, arguments, completion, on_end):
-        asyncio.get_running_loop().call_soon(on_end, self.perform(arguments[1]))
+        asyncio.get_running_loop().call_soon(on_end, self.perform(arguments[1], attempt))
         return lambda: None
 
-    def perform(self, kwargs):
+    def perform(self, kwargs, attempt):
         simulation, key = self.simulation, STEP_KEY.get()
         assert key not in simulation.recorded, "a recorded step ran again"
+        assert (key, attempt) not in simulation.started, "a step ran before its start was stored"
+        simulation.started.add((key, attempt))
         simulation.runs += 1
         first_run, _ = simulation.effects.setdefault(key, (simulation.clock.now, kwargs))
         error = Failure("ValueError", "")
@@ -112,6 +114,7 @@ class Simulation:
             key=lambda event: event[0],
         )
         self.effects, self.runs, self.writes, self.recorded = {}, 0, 0, set()
+        self.started = set()
         self.dead, self.points_left, self.host = False, None, None
         self.numbers = itertools.count(1)
 
