@@ -94,26 +94,80 @@ function Lines.hold_back(job)
   if obstacle then Flag.add(job, obstacle) end
 end
 
+local function let_go(jobs)
+  Scheduled.remove(jobs)
+  for _, job in ipairs(jobs) do
+    if Records.ready_at(job) < now then job.ready_at = NOW end
+  end
+  Backlog.add(jobs)
+end
+
 -- Lets a job that was held back go on, if nothing is in its way any more. `job` may be nil.
 function Lines.release(job)
-  if not job or not Flag.has(job, Flag.BEHIND) or obstacle_of(job) then return end
-  Scheduled.remove({job})
-  if Records.ready_at(job) < now then job.ready_at = NOW end
-  Backlog.add({job})
+  if job and Flag.has(job, Flag.BEHIND) and not obstacle_of(job) then let_go({job}) end
+end
+
+-- Reads the places of many jobs at once, and returns the jobs that have one.
+local function with_places(jobs)
+  local placed, fields = {}, {}
+  for _, job in ipairs(jobs) do
+    if job.flags ~= '' and Flag.has(job, Flag.PLACE) then
+      placed[#placed + 1], fields[#fields + 1] = job, Flag.PLACE .. job.id
+    end
+  end
+  for i, packed in ipairs(fields[1] and redis.call('HMGET', K.details, unpack(fields)) or {}) do
+    placed[i].place = placed[i].place or packed and Lines.unpack(packed) or nil
+  end
+  return placed
+end
+
+-- Gives each line's first job its turn. This is `Lines.release` in fewer commands.
+local function release_fronts(lines)
+  local ids, entries, occupied = {}, {}, {}
+  for _, line in ipairs(lines) do
+    local entry = Index.under(K.lines, line, '1')[1]
+    if entry then
+      ids[#ids + 1], entries[entry], occupied[#occupied + 1] = Lines.id_in(line, entry), true, line
+    end
+  end
+  local fronts, damaged, free = {}, {}, {}
+  for i, record in ipairs(Records.read(ids)) do
+    local job = Records.parse(ids[i], record)
+    if not (job and Flag.has(job, Flag.PLACE)) then
+      damaged[#damaged + 1] = occupied[i]
+    elseif Flag.has(job, Flag.BEHIND) then
+      fronts[#fronts + 1] = job
+    end
+  end
+  local any_revoked = fronts[1] and redis.call('EXISTS', K.revoked) == 1
+  for _, job in ipairs(with_places(fronts)) do
+    local is_first = job.place and entries[Lines.entry(job)]
+    if is_first and not (any_revoked and Revoked.holds(job.id, job.place.line)) then
+      free[#free + 1] = job
+    end
+  end
+  let_go(free)
+  for _, line in ipairs(damaged) do Lines.release(Lines.front(line, '1')[1]) end
 end
 
 -- The jobs have finished or gone, and the next of each line gets the turn.
 function Lines.leave(jobs)
-  local lines = {}
-  for _, job in ipairs(jobs) do
-    local place = job.flags ~= '' and not job.keeps_turn and Lines.place_of(job)
-    if place and place.position ~= '' then
-      redis.call('ZREM', K.lines, Lines.entry(job))
-      place.position, place.keep, lines[#lines + 1] = '', '', place.line
-      Lines.save_place(job)
+  local entries, details, lines, is_listed = {}, {}, {}, {}
+  for _, job in ipairs(with_places(jobs)) do
+    local place = job.place
+    if place and place.position ~= '' and not job.keeps_turn then
+      entries[#entries + 1] = Lines.entry(job)
+      place.position, place.keep = '', ''
+      Util.append_pair(details, Flag.PLACE .. job.id, Lines.pack(place))
+      if not is_listed[place.line] then
+        lines[#lines + 1], is_listed[place.line] = place.line, true
+      end
     end
   end
-  for _, line in ipairs(lines) do Lines.release(Lines.front(line, '1')[1]) end
+  if not lines[1] then return end
+  Util.bulk('ZREM', K.lines, entries)
+  Util.bulk('HSET', K.details, details)
+  release_fronts(lines)
 end
 
 -- Notes how long to keep a job if it is superseded or skipped later.
