@@ -1,9 +1,13 @@
+import asyncio
+import gc
+
 import pytest
 
 from asyncqueue import ConfigurationError, IdConflict, InvalidArguments, Retry, current_job
 from asyncqueue.api.app import state_of
 from asyncqueue.durable.control import access, reading
 from asyncqueue.durable.history import messages
+from asyncqueue.durable.history.history import Record
 from asyncqueue.durable.runtime import restarting
 from asyncqueue.workflows import Signal, gather, restart, step
 from tests.durable.helpers import ONCE, noting, states, working
@@ -123,6 +127,29 @@ async def test_each_history_has_attempts_of_its_own(app):
     async with working(app):
         await (await flow.enqueue(1)).result(WAIT)
     assert attempts == [1, 2] * 3
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+async def test_a_history_leaves_memory_without_a_garbage_collection(local, harness, restarts):
+    work = noting("work that is freed", [])
+
+    @local.workflow
+    async def flow(first: bool) -> None:
+        if first:
+            await work()
+        if first and restarts:
+            await restart(False)
+        await asyncio.gather(deposit.wait(), asyncio.sleep(60))
+
+    await flow.enqueue(True)
+    gc.collect()
+    gc.disable()
+    try:
+        await harness.advance(0)
+        records = [each for each in gc.get_objects() if type(each) is Record]
+    finally:
+        gc.enable()
+    assert work.name not in {each.id.name for each in records}
 
 
 async def test_a_restart_with_wrong_arguments_changes_nothing(local, harness):

@@ -243,6 +243,8 @@ class Scheduler:
         self.unstarted.clear()
         self._unrecorded.clear()
         self.timers.clear()
+        self.answered.clear()
+        del self.history, self.matcher, self.timers  # an unwound task is in a cycle with its future
 
     def _abandon(self, call: Call, waiter: asyncio.Future[None]) -> None:
         call.waiters.remove(waiter)
