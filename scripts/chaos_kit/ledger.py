@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 import psycopg
 import pymysql
 
-from asyncqueue import Retry, current_job
+from asyncqueue import Limit, Retry, current_job
 from scripts.chaos_kit import records
 from scripts.chaos_kit.workload import KEEP, app, claimed_at, token
 
@@ -31,6 +31,10 @@ _POSITIONS = {
     "postgresql": "SERIAL PRIMARY KEY",
     "mysql": "INTEGER AUTO_INCREMENT PRIMARY KEY",
 }
+
+# SQLite has one writer at a time, so more handlers would only fight the workers for its lock.
+if os.environ.get("ASYNCQUEUE_URL", "").startswith("sqlite"):
+    app.queue(QUEUE, limit=Limit(concurrency=2))
 
 
 def has_table(url):
