@@ -252,3 +252,16 @@ async def test_a_heartbeat_reports_expired_jobs_and_pruning_takes_a_batch_at_a_t
     assert [await store.prune(QUEUE, 2) for _ in range(4)] == [2, 2, 1, 0]
 
     assert (await store.inspect(QUEUE)).counts["completed"] == 2
+
+
+async def test_an_exchange_can_take_over_the_job_whose_late_completion_it_rejects(store):
+    late, dead = Claimer(store, "late"), Claimer(store, "dead")
+    await add(store, "urgent", priority=5)
+    for worker in (late, dead):
+        assert await worker.take(lease=1) == ["urgent"]
+        await let_pass(store, 1)
+
+    claim = await late.exchange(late.outcome("urgent"), count=1)
+
+    assert claim.rejected == ["urgent"]
+    assert [(job.id, job.priority, job.attempt) for job in claim.jobs] == [("urgent", 5, 3)]

@@ -6,7 +6,7 @@ in memory until a flush. `transaction` opens and closes one of these.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import lru_cache
 from operator import attrgetter
@@ -122,12 +122,13 @@ class LockedQueue:
     async def jobs(self, ids: Sequence[str]) -> dict[str, JobRow]:
         return {job.id: job for job in await self.select(BY_ID, ids=ids)} if ids else {}
 
-    async def jobs_to_complete(self, ids: Sequence[str]) -> dict[str, JobRow]:
-        """Like `jobs`, but of a plain job it reads only what it takes to complete that."""
+    async def jobs_to_complete(self, tokens: Mapping[str, str]) -> dict[str, JobRow]:
+        """Like `jobs`, but of a plain job it reads only what it takes to complete that. A job that
+        another token holds is read in full, since this exchange may yet take its lock over."""
         found, others = {}, []
-        rows = await self.fetch(_TO_COMPLETE, ids=ids)
+        rows = await self.fetch(_TO_COMPLETE, ids=list(tokens))
         for seq, name, group, attempts, watched, token, last_order, plain in rows:
-            if plain and token:
+            if plain and token == tokens[name]:
                 job = JobRow(seq, name, "", "active", 0, group, 0, attempts, 0, 0, watched, token)
                 job.last_order = last_order
                 found[name] = self._jobs.setdefault(seq, job)

@@ -23,9 +23,11 @@ async def settle(locked: LockedQueue, request: Exchange) -> list[str]:
     """Returns the ids of the outcomes that were rejected."""
     if not request.outcomes:
         return []
-    only_complete = all(each.verdict == "complete" for each in request.outcomes)
-    read = locked.jobs_to_complete if only_complete else locked.jobs
-    jobs = await read([outcome.id for outcome in request.outcomes])
+    tokens = {each.id: each.token for each in request.outcomes}
+    if all(each.verdict == "complete" for each in request.outcomes):
+        jobs = await locked.jobs_to_complete(tokens)
+    else:
+        jobs = await locked.jobs(list(tokens))
     accepted: list[tuple[JobRow, Outcome]] = []
     rejected = []
     for outcome in request.outcomes:

@@ -344,7 +344,8 @@ def soft_time_limit():
 @scenario
 def hard_time_limit():
     result = t.hard.apply_async(["hard"], link_error=t.errback.s())
-    return end(result), events("hard"), events(result.id, 1)
+    # Celery sometimes calls the errback a second time, when it notices that the child has gone.
+    return end(result), events("hard"), events(result.id, 1)[0]
 
 
 @scenario
