@@ -27,7 +27,6 @@ from scripts.chaos_kit.records import (
     Triggered,
 )
 from scripts.chaos_kit.trial import PROBLEMS
-from tests.conftest import chosen_stores
 from tests.support import Process
 from tests.support.programs import ROOT
 
@@ -44,18 +43,15 @@ def chaos(tmp_path, flags, *more):
 
 @pytest.mark.slow
 @pytest.mark.timeout(300)
-def test_a_short_storm_on_each_store_breaks_no_promise(tmp_path, pytestconfig):
-    """The stores are stormed side by side, since most of a run is waiting for leases to end."""
-    stores = [store for store in STORES if store in chosen_stores(pytestconfig)]
-    if not stores:
-        pytest.skip("no store that processes can share was chosen")
-    flags = "--jobs 500 --faults 20 --interval 0.6 --lease 3 --poison 2 --entries 200 --accounts 20"
+@pytest.mark.stores(*STORES)
+def test_a_short_storm_breaks_no_promise(tmp_path, store_kind):
+    """Several storms at once would starve their workers of the CPU for longer than this lease."""
+    flags = "--jobs 500 --faults 20 --interval 0.6 --lease 4 --poison 2 --entries 200 --accounts 20"
 
-    code, rows = chaos(tmp_path, flags, *(f"--store={store}" for store in stores))
+    code, rows = chaos(tmp_path, flags, f"--store={store_kind}")
 
     assert code == 0
-    assert rows["jobs acknowledged"] == [500] * len(stores)
-    assert rows["poison jobs"] == [2] * len(stores)
+    assert (rows["jobs acknowledged"], rows["poison jobs"]) == ([500], [2])
     assert all(rows["workflows"] + rows["triggers of keys"] + rows["shares of the limiter"])
     assert {count for problem in PROBLEMS for count in rows[problem]} == {0}
 
