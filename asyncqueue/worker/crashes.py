@@ -70,6 +70,12 @@ class CrashRecord:
         """The most suspects that may run in the job's process, itself included."""
         return _SET_SIZES[min(self.crashes, len(_SET_SIZES) - 1)]
 
+    @property
+    def may_join_survivors(self) -> bool:
+        """Kills from outside leave many jobs that are due to run alone. So the first time that a
+        job is, it may run among as many suspects as its process has already seen survive that."""
+        return self.crashes == len(_SET_SIZES) - 1
+
     def probation(self, now: int, lease: float) -> float:
         """The seconds after which the job has outlived its last crash, and no longer makes other
         suspects wait. That crash came at some time between the job's last start and now."""

@@ -33,6 +33,7 @@ class _Turn:
 
     jobs: Sequence[LockedJob]
     set_size: float
+    may_join_survivors: bool
     granted: asyncio.Future[None]
     ends: float = inf
 
@@ -45,6 +46,8 @@ class Suspects:
         self._line: list[_Turn] = []
         """The turns that wait, those of the largest sets first, since they hold up the fewest."""
         self._running: dict[LockedJob, _Turn] = {}
+        self._survivors = 0
+        """How many suspects that were due to run alone have ended here without a crash."""
         self._alone: LockedJob | None = None
         """The running job whose stored note says that it is the only suspect."""
         self._changing_alone = asyncio.Lock()
@@ -89,13 +92,15 @@ class Suspects:
         """A crash can no longer cost this job its attempt."""
         if self._alone is job:
             self._alone = None
-        if self._running.pop(job, None):
+        if turn := self._running.pop(job, None):
+            self._survivors += turn.set_size == 1 and not job.lost
             self._advance()
 
     async def _take_turn(self, attempt: Attempt, suspects: dict[LockedJob, CrashRecord]) -> None:
         jobs, lease = list(suspects), attempt.context.settings.lease
         set_size = min(record.set_size for record in suspects.values())
-        turn, asked = _Turn(jobs, set_size, self._loop.create_future()), self._loop.time()
+        may_join = all(record.may_join_survivors for record in suspects.values())
+        turn, asked = _Turn(jobs, set_size, may_join, self._loop.create_future()), self._loop.time()
         insort(self._line, turn, key=lambda each: -each.set_size)
         self._advance()
         try:
@@ -122,7 +127,7 @@ class Suspects:
             turn = self._line[0]
             if not turn.granted.cancelled():
                 running = self._on_probation()
-                room = min(each.set_size for each in (turn, *running)) - len(running)
+                room = min(map(self._set_size, (turn, *running))) - len(running)
                 if running and room < len(turn.jobs):
                     if (ends := min(other.ends for other in running)) < inf:
                         self._timer = self._loop.call_at(ends, self._advance, context=Context())
@@ -130,6 +135,9 @@ class Suspects:
                 self._running.update(dict.fromkeys(turn.jobs, turn))
                 turn.granted.set_result(None)
             del self._line[0]
+
+    def _set_size(self, turn: _Turn) -> float:
+        return max(turn.set_size, self._survivors) if turn.may_join_survivors else turn.set_size
 
     def _on_probation(self) -> list[_Turn]:
         now = self._loop.time()

@@ -92,7 +92,7 @@ async def test_only_the_jobs_that_kill_their_workers_fail(app, host):
         healthy = await settled(app, completed=12 - culprits, failed=culprits)
 
     assert max(info.attempts for info in healthy) == 2
-    assert host.crashes <= 8 * culprits
+    assert host.crashes <= 9 * culprits
     for job in jobs[:culprits]:
         info = await job.info()
         assert (info.attempts, info.error.type, info.error.attempt) == (5, "WorkerCrashed", 5)
@@ -223,12 +223,12 @@ async def after_four_crashes(app, task, values):
     jobs = await app.enqueue_many(task.call(value) for value in values)
     async with app:
         store = state_of(app).client.session().store
-        dead = Claimer(store, "dead", "default")
+        dead = Claimer(store, "dead", jobs[0].queue)
         await dead.take(len(jobs))
         note = CrashRecord(attempts=1, crashes=3, charged=1).note
         locks = list(dead.tokens.items())
-        await store.amend("default", [Amendment(*lock, note, 2) for lock in locks])
-        await store.extend("default", locks, 1)
+        await store.amend(dead.queue, [Amendment(*lock, note, 2) for lock in locks])
+        await store.extend(dead.queue, locks, 1)
         await let_pass(store, 1)
     return jobs
 
@@ -259,6 +259,20 @@ async def test_a_suspect_whose_turn_comes_waits_for_a_slot(app):
         other.open()
         await suspect.holds(2)
         suspect.open()
+
+
+@one_store
+async def test_suspects_run_together_once_their_process_has_seen_others_survive(app):
+    (record, _), gate = recorder(app), Gate(app)
+    await after_four_crashes(app, gate.task.options(queue="later"), range(5))
+    await after_four_crashes(app, record, range(3))
+    await app.queue("later").pause()
+    async with Worker(app, queues=["default", "later"], grace=0):
+        await settled(app, completed=3)
+        await app.queue("later").resume()
+        await eventually(app.queue("later").counts, counts(active=5))
+        await gate.holds(3)
+        assert len(gate.started) == 3
 
 
 @one_store
