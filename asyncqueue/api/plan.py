@@ -142,7 +142,9 @@ class Plan(BaseModel, frozen=True, defer_build=True, extra="allow"):
     def replacing(self, old: Plan | None, now: int) -> Plan:
         """This plan, carrying on where `old` was. A tick already due is owed, whatever changes."""
         owed = old is not None and 0 < old.cursor <= now
-        cursor = old.cursor if old and owed else tick_after(self.cron(), now)
+        # Another worker may have fired a tick since `now` was read.
+        since = max(now, old.last_tick or 0) if old else now
+        cursor = old.cursor if old and owed else tick_after(self.cron(), since)
         kept = ("last_job", "earlier_jobs", "last_queue", "last_tick") if old else ()
         last = {name: getattr(old, name) for name in kept}
         return self.model_copy(update={"cursor": cursor, "standby": False, **last})
