@@ -146,21 +146,20 @@ def _split(specs: Sequence[JobSpec], headers: Mapping[str, str]) -> list[_Batch]
 
 def _collect(batches: Sequence[_Batch]) -> list[Enqueued]:
     """The store's answers, in the order of the calls. Raises `IdConflict`."""
-    found: list[Enqueued] = []
+    found: dict[int, Enqueued] = {}
     conflicts: list[IdConflict] = []
     for batch in batches:
-        for job, answer in zip(batch.jobs, batch.answers, strict=True):
+        for position, job, answer in zip(batch.positions, batch.jobs, batch.answers, strict=True):
             if isinstance(answer, IdTaken):
                 conflicts.append(id_conflict(batch.queue, job.id, job.task, answer))
             else:
-                found.append(_enqueued(job, answer))
+                found[position] = _enqueued(job, answer)
     if conflicts and len(conflicts) + len(found) > 1:
         outcome = f"{len(conflicts):,} refused for this reason, {len(found):,} enqueued"
         raise IdConflict(f"{conflicts[0]} (of the calls: {outcome})")
     if conflicts:
         raise conflicts[0]
-    positions = [position for batch in batches for position in batch.positions]
-    return [found[index] for index in sorted(range(len(found)), key=positions.__getitem__)]
+    return [found[position] for position in range(len(found))]
 
 
 def _enqueued(job: NewJob, answer: bool | str) -> Enqueued:
