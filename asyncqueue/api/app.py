@@ -12,7 +12,7 @@ from asyncqueue.api import doctor, schedules, transfer
 from asyncqueue.api.call import Call, spec_of
 from asyncqueue.api.context import Middleware
 from asyncqueue.api.declaring import define_hook
-from asyncqueue.api.job import Job, handle_on
+from asyncqueue.api.job import Job
 from asyncqueue.api.limiter import Limiter, describe_limiters
 from asyncqueue.api.options import JobOptions, Options
 from asyncqueue.api.plan import Plan
@@ -21,7 +21,7 @@ from asyncqueue.api.queue import Queue
 from asyncqueue.api.recording import recorded
 from asyncqueue.api.registry import TaskSet
 from asyncqueue.api.schedules import ScheduleInfo, Schedules
-from asyncqueue.api.spec import Enqueued, JobSpec
+from asyncqueue.api.spec import JobAddress, JobSpec
 from asyncqueue.api.state import AppState, Membership
 from asyncqueue.api.task import Hook, Task, definition_of, register
 from asyncqueue.api.transfer import Transferred
@@ -142,7 +142,7 @@ class App(TaskSet):
     ) -> Job[Any]:
         """Add a job by its task's name. This process needn't have the task's code."""
         spec = spec_of(self.call(task, arguments, **options))
-        return handle_on(self._state, spec, await self._producer.send_one(spec))
+        return Job(self._state, await self._producer.send_one(spec), spec.decode)
 
     def enqueue_sync(
         self, task: str, arguments: Mapping[str, Any] | None = None, **options: Unpack[JobOptions]
@@ -273,8 +273,8 @@ class App(TaskSet):
         for id, (cron, task) in crons.items():
             self._state.crons[id] = cron, definition_of(task)
 
-    def _handles(self, specs: Sequence[JobSpec], added: Sequence[Enqueued]) -> list[Job[Any]]:
-        return [handle_on(self._state, spec, job) for spec, job in zip(specs, added, strict=True)]
+    def _handles(self, specs: Sequence[JobSpec], added: Sequence[JobAddress]) -> list[Job[Any]]:
+        return [Job(self._state, job, spec.decode) for spec, job in zip(specs, added, strict=True)]
 
     @recorded
     async def _queues(self) -> list[str]:

@@ -9,6 +9,7 @@ from operator import methodcaller
 
 from asyncqueue.client import Client
 from asyncqueue.errors import StoreError
+from asyncqueue.stores.contract.changes import Change
 from asyncqueue.stores.contract.records import NewJob, Notification
 from asyncqueue.values import meta
 from asyncqueue.values.model import Finding
@@ -58,11 +59,11 @@ async def _wake_up(client: Client, queue: str) -> Finding:
                 await store.find(queue, [probe.id], bodies=False, watch=True)
                 heard.clear()
                 began = time.monotonic()
-                await store.change(queue, "cancel", [probe.id], keep=0)
+                await store.change(queue, Change("cancel", [probe.id], keep=0))
                 await asyncio.wait_for(heard.wait(), _WAIT)
                 took = time.monotonic() - began
             finally:
-                await store.change(queue, "delete", [probe.id])
+                await store.change(queue, Change("delete", [probe.id]))
         except TimeoutError:
             problem = f"no notification came in {_WAIT:g} s; jobs will start late"
             return Finding(check="wake-up", level="warning", message=problem)

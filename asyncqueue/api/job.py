@@ -11,13 +11,14 @@ from typing import Any, Generic, Self, TypeVar, cast
 from asyncqueue.api.actions import change
 from asyncqueue.api.reading import AWAIT_CHANGE, WHOLE, JobReader, describe
 from asyncqueue.api.recording import recorded
-from asyncqueue.api.spec import Enqueued, JobSpec
+from asyncqueue.api.spec import JobAddress
 from asyncqueue.api.state import AppState
 from asyncqueue.client import blocking
 from asyncqueue.durable.control import actions
 from asyncqueue.durable.control.current import DURABLE, refuse_in_workflow, runtime
 from asyncqueue.durable.control.reading import steps
 from asyncqueue.errors import ConfigurationError, JobNotFound, ResultTimeout
+from asyncqueue.stores.contract.changes import Change
 from asyncqueue.stores.contract.records import StoredJob
 from asyncqueue.streams.stored import StoredStreams
 from asyncqueue.values import checks
@@ -31,39 +32,38 @@ R_co = TypeVar("R_co", covariant=True)
 class Job(Generic[R_co]):
     """A job's address, and what can be done with it. Making one asks nothing of the store."""
 
-    __slots__ = ("_app", "_decode", "_reader", "created")
+    __slots__ = ("_address", "_app", "_decode")
 
     def __init__(
-        self,
-        app: AppState,
-        queue: str,
-        id: str,
-        decode: Callable[[bytes], Any] = decode_data,
-        task: str | None = None,
+        self, app: AppState, address: JobAddress, decode: Callable[[bytes], Any] = decode_data
     ) -> None:
         self._app = app
+        self._address = address
         self._decode = decode
-        # A handle that was asked of a queue doesn't search other queues until it has seen its job.
-        self._reader = JobReader(app.client, queue, id, task, b"" if task else None)
-        self.created = False
-        """Whether the enqueue that returned this handle made the job; not if its id existed."""
 
     def __repr__(self) -> str:
         return f"<Job {self.id!r} in {self.queue!r}>"
 
     def __copy__(self) -> Self:
-        other = type(self)(self._app, self.queue, self.id, self._decode)
-        other._reader, other.created = copy.copy(self._reader), self.created
-        return other
+        return type(self)(self._app, copy.copy(self._address), self._decode)
 
     @property
     def id(self) -> str:
-        return self._reader.id
+        return self._address.id
 
     @property
     def queue(self) -> str:
         """The queue in which the job was last seen."""
-        return self._reader.queue
+        return self._address.queue
+
+    @property
+    def created(self) -> bool:
+        """Whether the enqueue that returned this handle made the job; not if its id existed."""
+        return self._address.created
+
+    @property
+    def _reader(self) -> JobReader:
+        return JobReader(self._app.client, self._address)
 
     @recorded
     async def info(self) -> JobInfo:
@@ -80,7 +80,7 @@ class Job(Generic[R_co]):
         """
         limit = checks.optional_seconds("timeout", timeout)
         if workflow := DURABLE.get():
-            task = self._reader.task
+            task = self._address.task
             return cast(R_co, await workflow.result(self.queue, self.id, self._decode, limit, task))
         return cast(R_co, self._decode(await self._reader.result(limit)))
 
@@ -136,7 +136,7 @@ class Job(Generic[R_co]):
         """
         force = checks.boolean("force", force)
         job = await self._reader.read()
-        return bool(await actions.cancel(self._app.client, self.queue, [job], force=force))
+        return await actions.cancel_one(self._app.client, self.queue, job, force=force)
 
     @recorded
     async def retry(self, *, from_step: int | None = None) -> bool:
@@ -156,7 +156,9 @@ class Job(Generic[R_co]):
         """Let the rest of a failed job's sequence go on. False if the job wasn't holding it up."""
         job = await self._reader.read()
         client, task = self._app.client, job.task or None
-        return bool(await change(client, self.queue, "skip", [job.id], before=job.since, task=task))
+        return bool(
+            await change(client, self.queue, Change("skip", [job.id], before=job.since, task=task))
+        )
 
     @recorded
     async def delete(self) -> bool:
@@ -166,10 +168,12 @@ class Job(Generic[R_co]):
         except JobNotFound:
             return False
         # A job whose record is lost may still have parts, which a queue's handle can delete.
-        if job is None and self._reader.task:
+        if job is None and self._address.task:
             return False
         task = job.task if job and job.task else None
-        return bool(await change(self._app.client, self.queue, "delete", [self.id], task=task))
+        return bool(
+            await change(self._app.client, self.queue, Change("delete", [self.id], task=task))
+        )
 
 
 def blocks_a_worker(job: Job[Any]) -> bool:
@@ -179,21 +183,13 @@ def blocks_a_worker(job: Job[Any]) -> bool:
         return False
 
 
-def handle_on(app: AppState, spec: JobSpec, enqueued: Enqueued) -> Job[Any]:
-    job: Job[Any] = Job(
-        app, enqueued.queue or spec.options.queue, enqueued.id, spec.decode, spec.task
-    )
-    job.created, job._reader.meta = enqueued.created, enqueued.meta
-    return job
-
-
 def app_of_job(job: Job[Any]) -> AppState:
     return job._app
 
 
 def task_of(job: Job[Any]) -> str | None:
     """The task that the handle is for; None for a handle that was asked of a queue."""
-    return job._reader.task
+    return job._address.task
 
 
 async def job_record(job: Job[Any]) -> StoredJob:

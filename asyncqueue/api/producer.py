@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from asyncqueue.api.context import CURRENT
-from asyncqueue.api.spec import Enqueued, JobSpec
+from asyncqueue.api.spec import JobAddress, JobSpec
 from asyncqueue.client import Client, blocking
 from asyncqueue.durable.control.current import DURABLE, refuse_in_workflow
 from asyncqueue.errors import IdConflict, PayloadTooLarge
@@ -49,7 +49,7 @@ class Producer:
             )
         return spec
 
-    async def send_one(self, spec: JobSpec) -> Enqueued:
+    async def send_one(self, spec: JobSpec) -> JobAddress:
         """`send` for one job. A job that needs no headers or transaction skips their set-up."""
         if self.hooks or spec.options.tx is not None or _inherits():
             return (await self.send([spec]))[0]
@@ -57,9 +57,9 @@ class Producer:
         answer = await self._add_one(queue, job)
         if isinstance(answer, IdTaken):
             raise id_conflict(queue, job.id, job.task, answer)
-        return _enqueued(job, answer)
+        return _address(queue, job, answer)
 
-    async def send(self, specs: Sequence[JobSpec]) -> Sequence[Enqueued]:
+    async def send(self, specs: Sequence[JobSpec]) -> Sequence[JobAddress]:
         """Check every job, and then add them in order."""
         self._check_all(specs)
         if workflow := DURABLE.get():
@@ -70,7 +70,7 @@ class Producer:
                 batch.answers = await self._add(batch)
             return _collect(batches)
 
-    def send_sync(self, specs: Sequence[JobSpec]) -> Sequence[Enqueued]:
+    def send_sync(self, specs: Sequence[JobSpec]) -> Sequence[JobAddress]:
         refuse_in_workflow("enqueue_sync()", "use `await task.enqueue()`")
         self._check_all(specs)
         with self.headers(specs) as headers:
@@ -144,25 +144,26 @@ def _split(specs: Sequence[JobSpec], headers: Mapping[str, str]) -> list[_Batch]
     return batches
 
 
-def _collect(batches: Sequence[_Batch]) -> list[Enqueued]:
+def _collect(batches: Sequence[_Batch]) -> list[JobAddress]:
     """The store's answers, in the order of the calls. Raises `IdConflict`."""
-    found: dict[int, Enqueued] = {}
+    found: list[Any] = [None] * sum(len(batch.jobs) for batch in batches)
     conflicts: list[IdConflict] = []
     for batch in batches:
         for position, job, answer in zip(batch.positions, batch.jobs, batch.answers, strict=True):
             if isinstance(answer, IdTaken):
                 conflicts.append(id_conflict(batch.queue, job.id, job.task, answer))
             else:
-                found[position] = _enqueued(job, answer)
-    if conflicts and len(conflicts) + len(found) > 1:
-        outcome = f"{len(conflicts):,} refused for this reason, {len(found):,} enqueued"
+                found[position] = _address(batch.queue, job, answer)
+    if conflicts and len(found) > 1:
+        enqueued = len(found) - len(conflicts)
+        outcome = f"{len(conflicts):,} refused for this reason, {enqueued:,} enqueued"
         raise IdConflict(f"{conflicts[0]} (of the calls: {outcome})")
     if conflicts:
         raise conflicts[0]
-    return [found[position] for position in range(len(found))]
+    return found
 
 
-def _enqueued(job: NewJob, answer: bool | str) -> Enqueued:
+def _address(queue: str, job: NewJob, answer: bool | str) -> JobAddress:
     if answer is True:
-        return Enqueued(job.id, True, job.meta)
-    return Enqueued(answer or job.id, False)
+        return JobAddress(queue, job.id, job.task, job.meta, True)
+    return JobAddress(queue, answer or job.id, job.task, b"")

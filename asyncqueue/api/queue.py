@@ -14,6 +14,7 @@ from asyncqueue.api.reading import describe
 from asyncqueue.api.recording import recorded
 from asyncqueue.api.selection import UNFINISHED, Selection
 from asyncqueue.api.selector import Selector
+from asyncqueue.api.spec import JobAddress
 from asyncqueue.api.state import AppState
 from asyncqueue.api.transfer import Transferred
 from asyncqueue.client.presence import describe_workers
@@ -93,7 +94,7 @@ class Queue:
 
     def job(self, id: str) -> Job[Any]:
         """A handle on any job in this queue. Its result is plain JSON data."""
-        return Job(self._app, self.name, checks.name("a job's id", id))
+        return Job(self._app, JobAddress(self.name, checks.name("a job's id", id)))
 
     @recorded
     async def counts(self) -> dict[State, int]:

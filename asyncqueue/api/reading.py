@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from operator import methodcaller
 
 from asyncqueue.api.context import CURRENT
+from asyncqueue.api.spec import JobAddress
 from asyncqueue.client import Client
 from asyncqueue.client.session import Read
 from asyncqueue.durable.history.messages import Reason
@@ -38,25 +39,28 @@ _BLOCKED_POLL = 1.0
 
 @dataclass(slots=True)
 class JobReader:
-    """Finds one job. `queue` and `id` follow it when it is moved, or merged into another."""
+    """Finds one job, and keeps its address up to date."""
 
     client: Client
-    queue: str
-    id: str
-    task: str | None
-    """If given, a job of another task is never taken for this one."""
-    meta: bytes | None
-    """The job's metadata as last seen, whose nonce identifies the job in another queue. With None,
-    no other queue is searched."""
+    address: JobAddress
+
+    @property
+    def queue(self) -> str:
+        return self.address.queue
+
+    @property
+    def id(self) -> str:
+        return self.address.id
 
     async def find(self, how: Read = SUMMARY) -> StoredJob | None:
         """Raises `JobNotFound` if the id is another task's."""
         job = await self._find_in(self.queue, self.id, how) or await self._find_moved(how)
         if job is None:
             return None
-        if self.task and job.task and job.task != self.task:  # a damaged record has no task
-            raise other_task(self.queue, self.id, self.task, job.task)
-        self.id, self.meta = job.id, job.meta
+        address = self.address
+        if address.task and job.task and job.task != address.task:  # a damaged record has no task
+            raise other_task(self.queue, self.id, address.task, job.task)
+        address.id, address.meta = job.id, job.meta
         return job
 
     async def read(self, how: Read = SUMMARY) -> StoredJob:
@@ -77,7 +81,8 @@ class JobReader:
                     if job.state != "cancelled" or job.superseded_by is None:
                         error = job.errors[-1] if job.errors else None
                         raise no_result(reader.queue, reader.id, job.state, error)
-                    reader = JobReader(self.client, reader.queue, job.superseded_by, job.task, None)
+                    successor = JobAddress(reader.queue, job.superseded_by, job.task)
+                    reader = JobReader(self.client, successor)
         raise too_slow(self.queue, self.id, timeout or 0)
 
     async def changes(self, how: Read, *, at_once: bool = False) -> AsyncGenerator[StoredJob]:
@@ -138,7 +143,7 @@ class JobReader:
                 if not found or found[0].job == self.id:
                     return
                 if not found[0].blocked:
-                    first = JobReader(self.client, self.queue, found[0].job, None, None)
+                    first = JobReader(self.client, JobAddress(self.queue, found[0].job))
                     await first._finished(None)
                     continue
             await asyncio.sleep(_BLOCKED_POLL)
@@ -162,14 +167,14 @@ class JobReader:
 
     async def _find_moved(self, how: Read) -> StoredJob | None:
         """A generated id names one job in all queues. A chosen id does so with its nonce."""
-        if self.meta is None:
+        if self.address.meta is None:
             return None
-        nonce = meta.load(self.meta).get("nonce")
+        nonce = meta.load(self.address.meta).get("nonce")
         queues = [*{*await self.client.ask(lambda store: store.queues())} - {self.queue}]
         found = await asyncio.gather(*(self._find_in(queue, self.id, how) for queue in queues))
         for queue, job in zip(queues, found, strict=True):
             if job is not None and meta.load(job.meta).get("nonce") == nonce:
-                self.queue = queue
+                self.address.queue = queue
                 return job
         return None
 

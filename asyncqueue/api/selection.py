@@ -13,8 +13,9 @@ from asyncqueue.api.selector import Selector
 from asyncqueue.api.state import AppState
 from asyncqueue.client import Client
 from asyncqueue.durable.control import access, actions
+from asyncqueue.stores.contract.changes import Action, Change
 from asyncqueue.stores.contract.records import QueueState, StoredJob
-from asyncqueue.stores.contract.store import BATCH, Action
+from asyncqueue.stores.contract.store import BATCH
 from asyncqueue.values import checks, meta
 from asyncqueue.values.model import STATES, State
 
@@ -222,7 +223,7 @@ async def change_listed(
     for start in range(0, len(ids), BULK_BATCH):
         some = ids[start : start + BULK_BATCH]
         if action == "delete":  # a job whose record is lost may still have parts to delete
-            changed += await change(client, queue, action, some, only=only, before=limit)
+            changed += await change(client, queue, Change(action, some, only=only, before=limit))
         else:
             jobs = [job for job in await _find(client, queue, some, bodies=False) if job]
             changed += await _act(client, queue, action, jobs, only, limit, force)
@@ -268,7 +269,7 @@ async def _act(
     if action == "retry":
         return await actions.retry(client, queue, jobs, only=only, before=before)
     ids, task = [job.id for job in jobs], access.task_of(jobs)
-    return await change(client, queue, action, ids, only=only, before=before, task=task)
+    return await change(client, queue, Change(action, ids, only=only, before=before, task=task))
 
 
 async def _find(

@@ -52,13 +52,15 @@ class JobSpec:
 
 
 @dataclass(slots=True)
-class Enqueued:
-    """The job that an enqueue led to."""
+class JobAddress:
+    """Where a job is. Reading the job updates this if it has been moved, or merged into another."""
 
+    queue: str
     id: str
-    created: bool
-    """False if the job was there already: it had the id, or was pending under the key."""
-    meta: bytes = b""
-    """The metadata of a job that was created. It identifies the job after a move."""
-    queue: str | None = None
-    """Where a workflow's history says that the job went, which a deploy doesn't change."""
+    task: str | None = None
+    """If given, a job of another task is never taken for this one."""
+    meta: bytes | None = None
+    """The job's metadata as last seen, whose nonce identifies the job in another queue. With None,
+    no other queue is searched."""
+    created: bool = False
+    """Whether an enqueue made the job; not if a job had the id, or was pending under the key."""

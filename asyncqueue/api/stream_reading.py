@@ -9,6 +9,7 @@ from typing import Any
 from asyncqueue.api.context import CURRENT
 from asyncqueue.api.job import Job, app_of_job, job_record
 from asyncqueue.api.reading import JobReader
+from asyncqueue.api.spec import JobAddress
 from asyncqueue.errors import ConfigurationError, StoreUnavailable
 from asyncqueue.stores.contract.journal import Entry
 from asyncqueue.streams.chunks import Chunk, topic_of
@@ -37,7 +38,7 @@ async def pages(
                 f"job {job.id!r} would wait for ever for its own stream to end; pass follow=False"
             )
         if follow and running and (record := await job_record(job)).behind_sequence:
-            reader = JobReader(client, job.queue, job.id, None, None)
+            reader = JobReader(client, JobAddress(job.queue, job.id))
             loans.callback(reader.lend_to_jobs_ahead(record))
         place.join(await stored.last_chunk(place.name))
         while True:

@@ -12,9 +12,9 @@ from asyncqueue.api.call import Call
 from asyncqueue.api.declaring import Declared, apply_defaults, define_hook
 from asyncqueue.api.definition import TaskDefinition
 from asyncqueue.api.dependencies import inject
-from asyncqueue.api.job import Job, handle_on
+from asyncqueue.api.job import Job
 from asyncqueue.api.options import JobOptions, Options
-from asyncqueue.api.spec import JobSpec
+from asyncqueue.api.spec import JobAddress, JobSpec
 from asyncqueue.api.state import AppState, Membership
 from asyncqueue.values import checks, signatures
 from asyncqueue.values.retry import Requeue, Retry
@@ -47,18 +47,19 @@ class Enqueuer(Generic[P, R]):
     async def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
         """Add a job. Once this returns, the store has it."""
         app, spec = self._membership.require(), self._spec(args, kwargs)
-        return handle_on(app, spec, await app.producer.send_one(spec))
+        return Job(app, await app.producer.send_one(spec), spec.decode)
 
     def enqueue_sync(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
         """`enqueue`, for synchronous code in any thread."""
         app, spec = self._membership.require(), self._spec(args, kwargs)
-        return handle_on(app, spec, app.producer.send_sync([spec])[0])
+        return Job(app, app.producer.send_sync([spec])[0], spec.decode)
 
     def job(self, id: str) -> Job[R]:
         """A handle on this task's job with that id. It never finds another task's."""
         id, task = checks.name("a job's id", id), self._definition
         app = self._membership.require()
-        return Job(app, self._options.queue, id, task.codec.decode_result, task.name)
+        address = JobAddress(self._options.queue, id, task.name, b"")
+        return Job(app, address, task.codec.decode_result)
 
     def _spec(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> JobSpec:
         app = self._membership.app

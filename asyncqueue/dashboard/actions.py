@@ -28,7 +28,7 @@ from asyncqueue.operations.bulk import BulkAction, Outcome, Verb, change_shown
 from asyncqueue.operations.lookup import why_unserved
 from asyncqueue.operations.refusals import why_not_removed
 from asyncqueue.operations.workflows import is_cleaning_up, read_workflow, retry_from
-from asyncqueue.stores.contract.store import Action
+from asyncqueue.stores.contract.changes import Action
 from asyncqueue.values.model import JobInfo
 
 _MAX_FORM = 1 << 20

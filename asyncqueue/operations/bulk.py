@@ -21,7 +21,7 @@ from asyncqueue.api.selector import Selector
 from asyncqueue.errors import ConfigurationError
 from asyncqueue.operations.formats import plural
 from asyncqueue.operations.lookup import entered, look_up
-from asyncqueue.stores.contract.store import Action
+from asyncqueue.stores.contract.changes import Action
 from asyncqueue.values import checks
 from asyncqueue.values.model import CRASHED, STATES, State
 

@@ -13,19 +13,17 @@ from concurrent.futures import Future
 from contextvars import Context
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
+from asyncqueue.client.outages import persist
 from asyncqueue.client.session import Session
-from asyncqueue.errors import LockLost, StoreFull, StoreUnavailable, StreamFull
+from asyncqueue.errors import LockLost, StreamFull
 from asyncqueue.stores.contract.journal import Append, JournalWrite
 from asyncqueue.streams import chunks
 from asyncqueue.streams.chunks import Chunk, IsWithdrawn, topic_of
 from asyncqueue.streams.ends import End
 from asyncqueue.streams.stored import StoredStreams
 from asyncqueue.values import meta
-from asyncqueue.values.backoff import backoff
-
-T = TypeVar("T")
 
 MAX_STREAMS = 1000
 _BUFFER = 1 << 20
@@ -201,14 +199,14 @@ class Output:
                 self._unsent.append(self.stored.declaration(name))
             if chunk.keep_last and end.window is None:
                 read = partial(self.stored.chunks, name, 0, end.total)
-                end.open_window(await _persist(read), chunk.keep_last)
+                end.open_window(await persist(read), chunk.keep_last)
             end.extend(chunk)
             self._unsent.append(self.stored.entry(end.topic, chunk))
         self._count(packed=size)
 
     async def _send(self) -> None:
         while writes := self._unsent.copy():
-            await _persist(partial(self.stored.send, writes))
+            await persist(partial(self.stored.send, writes))
             del self._unsent[: len(writes)]
         # Only now: a store forgets a trimmed entry's id, and would take it again in a second try.
         for end in self._ends.values():
@@ -216,7 +214,7 @@ class Output:
                 self._unsent.append(self.stored.trim(end.topic, before))
 
     async def _load(self) -> None:
-        for name, (position, last) in (await _persist(self.stored.last_chunks)).items():
+        for name, (position, last) in (await persist(self.stored.last_chunks)).items():
             self._ends[name] = End(topic_of(name), position + 1, last)
             if not self._resumes and last.end:
                 await self._rewind(self._ends[name], [chunks.emptying(last)])
@@ -230,7 +228,7 @@ class Output:
     async def _withdraw(self, name: str, is_withdrawn: IsWithdrawn, checkpoint: Any) -> None:
         await self._send()
         end = self._ends[name]
-        stored = await _persist(partial(self.stored.chunks, name, 0, end.total))
+        stored = await persist(partial(self.stored.chunks, name, 0, end.total))
         added = chunks.withdrawal(end.last, stored, is_withdrawn)
         if checkpoint is not None:
             added = added or [replace(end.last, index=end.last.end, rewind=False, items=[])]
@@ -283,13 +281,3 @@ def _resolve(answer: Future[None], error: BaseException | None) -> None:
             answer.set_result(None)
         else:
             answer.set_exception(error)
-
-
-async def _persist(request: Callable[[], Awaitable[T]]) -> T:
-    """An attempt outlasts an absent or a full store, and so do its writes."""
-    pauses = backoff()
-    while True:
-        try:
-            return await request()
-        except (StoreUnavailable, StoreFull):
-            await asyncio.sleep(next(pauses))

@@ -12,7 +12,7 @@ from math import inf
 from typing import Self
 
 from asyncqueue.stores.contract.records import ClaimedJob, Failure
-from asyncqueue.stores.contract.store import LOCK_EXPIRED
+from asyncqueue.stores.contract.store import LOCK_EXPIRED, MAX_ERRORS
 from asyncqueue.values.model import CRASHED, AttemptError
 
 _PREFIX = "after"
@@ -55,9 +55,11 @@ class CrashRecord:
         attempts = job.attempt - 1
         for error in reversed(errors):
             if error.type != LOCK_EXPIRED.type or error.attempt != attempts:
-                break
+                return cls(attempts)
             attempts -= 1
-        return cls(attempts)
+        # A store keeps only the latest errors. If all are crashes, so were those that it dropped,
+        # or the job would have a note.
+        return cls(0 if len(errors) == MAX_ERRORS else attempts)
 
     @property
     def note(self) -> str:

@@ -60,6 +60,7 @@ class Settler:
     def hand_back(self, job: LockedJob) -> None:
         """Return a job that was never started, and that has no slot."""
         job.outcome = outcomes.released(job.claimed, job.token)
+        job.outcome.unstarted = True
         self._send(job)
         self._loans.ended([job])
         self._protocol.ready = True
@@ -109,6 +110,7 @@ class Settler:
             if self._log_jobs:
                 job_logs.ended(job)
             return "complete"
+        outcome.unstarted = job.refused
         if outcome.verdict not in ("fail", "cancel") and not outcomes.awaits_other_code(outcome):
             note = crashes.note_after(claimed, job.crashes, refund=outcome.refund)
             outcome.note = old_streams.noted(note, job, attempt)

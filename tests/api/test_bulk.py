@@ -12,6 +12,7 @@ from asyncqueue.api.options import Options
 from asyncqueue.api.selection import Selection
 from asyncqueue.api.selector import Selector
 from asyncqueue.api.spec import JobSpec
+from asyncqueue.stores.contract.changes import Change
 from asyncqueue.workflows import sleep, step
 from tests.support import eventually
 from tests.support.jobs import HOUR, Gate, counts, drain, reaches, recorder
@@ -136,8 +137,8 @@ async def test_a_job_that_changes_between_being_listed_and_being_deleted_is_spar
     change = store.change
 
     async def too_late(*args, **kwargs):
-        await change("default", "cancel", [job.id])
-        await change("default", "retry", [job.id])
+        await change("default", Change("cancel", [job.id]))
+        await change("default", Change("retry", [job.id]))
         return await change(*args, **kwargs)
 
     monkeypatch.setattr(store, "change", too_late)

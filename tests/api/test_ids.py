@@ -239,12 +239,12 @@ async def test_an_id_that_another_task_takes_during_an_action_is_spared(action, 
     app, change = App(), access.change
     greet, _ = recorder(app, name="greet")
 
-    async def take_the_id_first(client, queue, verb, ids, **conditions):
-        if ids:
+    async def take_the_id_first(client, queue, asked):
+        if asked.ids:
             monkeypatch.undo()
             await handle.delete()
             await app.enqueue("charge", id="7", delay=HOUR)
-        return await change(client, queue, verb, ids, **conditions)
+        return await change(client, queue, asked)
 
     with Harness(app):  # whose clock stands still, so that times don't tell the two jobs apart
         handle = await greet.options(id="7", delay=HOUR).enqueue(1)

@@ -20,6 +20,7 @@ from asyncqueue import (
     Worker,
 )
 from asyncqueue.api.app import state_of
+from asyncqueue.stores.contract.changes import Change
 from asyncqueue.workflows import gather, sleep, step
 from tests.support import eventually
 from tests.support.jobs import HOUR, ONCE, WAIT, Gate, counts, drain, recorder, skip_ahead
@@ -165,7 +166,7 @@ async def test_what_runs_during_a_bulk_action_is_an_unbroken_start_of_the_sequen
 
     async def and_work(*args, **kwargs):
         changed = await change(*args, **kwargs)
-        await change("default", "retry", [first.id])
+        await change("default", Change("retry", [first.id]))
         await drain(app)
         return changed
 

@@ -60,14 +60,16 @@ class PlainStore:
                 claimed.append(ClaimedJob(*fields, job.enqueued_at, job.ready_at, ""))
         return SimpleNamespace(jobs=claimed, outbox=bool(self._outboxes[queue]))
 
-    async def change(self, queue, action, ids, *, only, before, journal, **_):
-        changed = 0
-        for job in map(self._jobs.get, ids):
+    async def change(self, queue, change):
+        changed, only, before = 0, change.only, change.before
+        for job in map(self._jobs.get, change.ids):
             is_late = before is not None and job.since > before
             if job.state not in FINISHED and only in (None, job.state) and not is_late:
                 changed += 1
-                await self.append(queue, [each for each in journal if each.job == job.new.id])
-                if action == "cancel":
+                await self.append(
+                    queue, [each for each in change.journal if each.job == job.new.id]
+                )
+                if change.action == "cancel":
                     self._enter(job, "cancelled")
                 else:
                     self._schedule(job, self._clock.now)

@@ -101,11 +101,11 @@ async def test_no_step_starts_after_a_cancel_that_found_no_history(app, monkeypa
         written.set()
         await cancelled
 
-    async def change_after_the_write(client, queue, action, ids, **conditions):
-        if action == "cancel":
+    async def change_after_the_write(client, queue, asked):
+        if asked.action == "cancel":
             looked.set()
             await written.wait()
-        return await change(client, queue, action, ids, **conditions)
+        return await change(client, queue, asked)
 
     @app.workflow
     async def flow() -> None:
@@ -360,3 +360,38 @@ async def test_a_childs_signal_between_a_cancel_and_a_retry_is_kept(app):
     assert await job.retry()
     await drain(app)
     assert await job.result(0) == 7
+
+
+@pytest.mark.parametrize("found", ["waiting", "active"])
+async def test_a_workflow_enqueued_by_name_cleans_up_if_it_starts_during_the_cancel(
+    app, monkeypatch, found
+):
+    ran, may_load = [], asyncio.Event()
+    job = await app.enqueue(f"{__name__}.flow")  # before the app knows that it is a workflow
+    trip(app, ran, go.wait)
+    load, change = Journal.load, access.change
+
+    async def load_later(journal):
+        await may_load.wait()
+        await load(journal)
+
+    async def change_once_started(client, queue, asked):
+        if asked.action == "cancel" and not may_load.is_set():
+            may_load.set()
+            await app.queue().resume()
+            await eventually(lambda: has_waited_or_ended(job))
+        return await change(client, queue, asked)
+
+    async def has_waited_or_ended(job):
+        info = await job.info()
+        return info.finished or info.waiting_for
+
+    monkeypatch.setattr(Journal, "load", load_later)
+    monkeypatch.setattr(access, "change", change_once_started)
+    if found == "waiting":
+        await app.queue().pause()
+    async with working(app):
+        await reaches(job, found)
+        await job.cancel()
+        await reaches(job, "cancelled")
+    assert ran == (["book", "release"] if found == "waiting" else [])

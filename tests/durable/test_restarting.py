@@ -1,5 +1,6 @@
 import asyncio
 import gc
+import json
 
 import pytest
 
@@ -10,7 +11,7 @@ from asyncqueue.durable.history import messages
 from asyncqueue.durable.history.history import Record
 from asyncqueue.durable.runtime import restarting
 from asyncqueue.workflows import Signal, gather, restart, step
-from tests.durable.helpers import ONCE, noting, states, working
+from tests.durable.helpers import DAY, ONCE, noting, states, store_of, working
 from tests.support.jobs import WAIT, counts, drain
 
 deposit = Signal[int]("deposit")
@@ -221,3 +222,22 @@ async def test_a_workflow_that_ends_with_unread_signals_says_so(app, capfd, capl
     assert await states(job) == await states(quiet)
     [unread] = (await reading.describe(state_of(app).client, job.queue, job.id)).unread
     assert (unread.name, unread.count, unread.values) == ("deposit", 2, [3, 4])
+
+
+async def test_a_restart_forgets_the_finished_children_and_still_cancels_the_others(app):
+    @app.task
+    async def child() -> None: ...
+
+    @app.workflow
+    async def entity(turn: int) -> None:
+        if turn == 0:
+            await child.options(id="slow", delay=DAY).enqueue()
+        await (await child.options(id=f"quick-{turn}").enqueue()).result()
+        await (restart(turn + 1) if turn < 5 else deposit.wait())
+
+    job = await entity.enqueue(0)
+    await drain(app)
+    [stored] = await store_of(app).export(job.queue, [job.id])
+    assert [json.loads(each)["ids"] for each in stored.callbacks] == [["slow"], ["quick-5"]]
+    await job.cancel(force=True)
+    assert (await child.job("slow").info()).state == "cancelled"

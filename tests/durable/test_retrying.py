@@ -8,6 +8,7 @@ from asyncqueue import ConfigurationError, Fail, current_job
 from asyncqueue.api.app import state_of
 from asyncqueue.api.job import job_record
 from asyncqueue.durable.control import actions, reading
+from asyncqueue.stores.contract.changes import Change
 from asyncqueue.workflows import Signal, StepFailed, gather, step
 from tests.durable.helpers import ONCE, flaky, noting, states, store_of
 from tests.support.jobs import counts, drain
@@ -221,12 +222,12 @@ async def test_children_that_vanish_while_their_workflow_is_retried_each_run_onc
     assert await job.retry()
     change = type(store_of(app)).change
 
-    async def change_among_prunes(store, queue, action, ids, **options):
+    async def change_among_prunes(store, queue, asked):
         """The first child goes before it is retried, and the others once they have completed."""
-        await change(store, queue, "delete", ids[:1])
-        changed = await change(store, queue, action, ids, **options)
+        await change(store, queue, Change("delete", asked.ids[:1]))
+        changed = await change(store, queue, asked)
         await asyncio.create_task(drain(app, queues=[queue]), context=Context())
-        await change(store, queue, "delete", ids[1:])
+        await change(store, queue, Change("delete", asked.ids[1:]))
         return changed
 
     monkeypatch.setattr(type(store_of(app)), "change", change_among_prunes)

@@ -7,6 +7,7 @@ import pytest
 from asyncqueue import Limit, Retry, StoreUnavailable, Worker, current_job
 from asyncqueue.api.app import state_of
 from asyncqueue.stores.contract.records import Amendment, ExchangeResult
+from asyncqueue.stores.contract.store import MAX_ERRORS
 from asyncqueue.worker.crashes import CrashRecord
 from asyncqueue.workflows import step
 from tests.stores.contract.driver import Claimer, let_pass
@@ -365,3 +366,18 @@ async def test_a_retry_by_hand_starts_the_count_of_crashes_afresh(app):
     assert await job.retry()
     await drain(app)
     assert ran == ["once"]
+
+
+@one_store
+async def test_more_crashes_than_a_store_keeps_errors_cost_a_job_one_attempt(app):
+    record, seen = recorder(app)
+    job = await record.enqueue(1)
+    async with app:
+        store = state_of(app).client.session().store
+        dead = Claimer(store, "dead", job.queue)
+        for _ in range(MAX_ERRORS + 10):
+            assert await dead.take(lease=1) == [job.id]
+            await let_pass(store, 1)
+    await drain(app)
+    info = await job.info()
+    assert (info.state, info.attempts, seen) == ("completed", 2, [1])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from asyncqueue.client import Client
@@ -11,6 +11,7 @@ from asyncqueue.client.journals import PAST_THE_END, Journals
 from asyncqueue.durable.history import messages
 from asyncqueue.durable.history.events import Event
 from asyncqueue.durable.history.history import History
+from asyncqueue.stores.contract.changes import Change
 from asyncqueue.stores.contract.journal import (
     Append,
     Appended,
@@ -20,9 +21,7 @@ from asyncqueue.stores.contract.journal import (
     JournalWrite,
 )
 from asyncqueue.stores.contract.records import StoredJob
-from asyncqueue.stores.contract.store import Action
 from asyncqueue.values import meta
-from asyncqueue.values.model import State
 
 Reader = Callable[[Sequence[JournalRead]], Awaitable[tuple[int, list[JournalPage]]]]
 
@@ -111,37 +110,12 @@ async def find(client: Client, queue: str, ids: Sequence[str]) -> list[StoredJob
     return [job for job in found if job is not None]
 
 
-async def change(
-    client: Client,
-    queue: str,
-    action: Action,
-    ids: Sequence[str],
-    *,
-    only: State | None = None,
-    keep: int | None = None,
-    before: int | None = None,
-    owner: str | None = None,
-    task: str | None = None,
-    journal: Sequence[JournalWrite] = (),
-) -> int:
+async def change(client: Client, queue: str, change: Change) -> int:
     """`Store.change`, as if sent once however often its reply is lost."""
-    if not ids:
+    if not change.ids:
         return 0
-    request = meta.new_id()
-    return await client.ask(
-        lambda store: store.change(
-            queue,
-            action,
-            ids,
-            only=only,
-            keep=keep,
-            request=request,
-            before=before,
-            owner=owner,
-            task=task,
-            journal=journal,
-        )
-    )
+    once = replace(change, request=meta.new_id())
+    return await client.ask(lambda store: store.change(queue, once))
 
 
 def task_of(jobs: Sequence[StoredJob]) -> str | None:

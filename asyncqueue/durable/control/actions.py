@@ -14,6 +14,7 @@ from asyncqueue.durable.history import events, messages
 from asyncqueue.durable.history.events import Event
 from asyncqueue.durable.history.history import History
 from asyncqueue.errors import ConfigurationError, StoreError
+from asyncqueue.stores.contract.changes import Change
 from asyncqueue.stores.contract.journal import JournalWrite
 from asyncqueue.stores.contract.records import StoredJob
 from asyncqueue.streams.chunks import NAMES
@@ -44,6 +45,22 @@ async def cancel(
     return count
 
 
+async def cancel_one(client: Client, queue: str, job: StoredJob, *, force: bool) -> bool:
+    """Cancel a job whatever has become of it since it was read. False if it has finished."""
+    for tries_left in reversed(range(cancelling.TRIES)):
+        if job.state in FINISHED:
+            break
+        if await cancel(
+            client, queue, [job], force=force, before=job.since if tries_left else None
+        ):
+            return True
+        found = await access.find(client, queue, [job.id])
+        if not found or found[0].task != job.task:
+            break
+        [job] = found
+    return False
+
+
 async def retry(
     client: Client,
     queue: str,
@@ -59,7 +76,9 @@ async def retry(
     streaming = await access.having(client, queue, finished, NAMES)
     others = [job for job in jobs if job.id not in started and job.id not in streaming]
     ids, task = [job.id for job in others], access.task_of(others)
-    count = await access.change(client, queue, "retry", ids, only=only, before=before, task=task)
+    count = await access.change(
+        client, queue, Change("retry", ids, only=only, before=before, task=task)
+    )
     for job in jobs:
         if job.id in streaming:
             count += await _retry_and_withdraw(client, queue, job)
@@ -107,7 +126,7 @@ async def _retry_and_withdraw(client: Client, queue: str, job: StoredJob) -> int
     """Its next attempt will look like a first, and so wouldn't withdraw what the job wrote."""
     journal = await StoredStreams(client, queue, job.id).emptying()
     return await access.change(
-        client, queue, "retry", [job.id], only=job.state, before=job.since, journal=journal
+        client, queue, Change("retry", [job.id], only=job.state, before=job.since, journal=journal)
     )
 
 
@@ -157,6 +176,6 @@ async def _retry(
     if loaded.cancel and not loaded.history.cancelled:
         journal.append(cancelling.withdrawal(job.id))
     changed = await access.change(
-        client, queue, "retry", [job.id], only=job.state, before=job.since, journal=journal
+        client, queue, Change("retry", [job.id], only=job.state, before=job.since, journal=journal)
     )
     return bool(changed)

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from asyncqueue.client import Client
 from asyncqueue.client.batching import batches
 from asyncqueue.durable.control import access
 from asyncqueue.durable.history import messages
+from asyncqueue.stores.contract.changes import Change
 from asyncqueue.stores.contract.journal import Append, Trim
 from asyncqueue.stores.contract.records import StoredJob
 from asyncqueue.values import meta
 from asyncqueue.values.model import FINISHED, State
 
-_TRIES = 20
-"""How often a child is looked at that keeps changing state. Then it is cancelled in any state."""
+TRIES = 20
+"""How often a job is looked at that keeps changing state. Then it is cancelled in any state."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,34 +64,35 @@ async def cancel(
     before: int | None = None,
     owner: str | None = None,
 ) -> int:
-    """Returns how many were cancelled, or asked to clean up. It delivers no endings."""
+    """Returns how many were cancelled, or asked to clean up. It delivers no endings.
+
+    A workflow that was enqueued by its name alone looks like any other job until it has a history.
+    So every active job is asked first. And with `before`, a job must be in the state in which it
+    was found, or it might have started since.
+    """
     jobs = [job for job in jobs if job.state not in FINISHED and meets(job, only, before)]
     facts = {job.id: meta.load(job.meta) for job in jobs}
     workflows = {id for id in facts if facts[id].get("workflow")}
-    asked: set[str] = set()
+    told, cleaning_up = workflows, set[str]()
     if not force:
-        workflows = await access.workflows_among(client, queue, jobs)
-        asked = await _ask(client, queue, [job.id for job in jobs if job.id in workflows])
-    groups: dict[tuple[int, bool], list[str]] = defaultdict(list)
+        active = {job.id for job in jobs if job.state == "active"}
+        resting = [job for job in jobs if job.id not in active]
+        workflows |= await access.workflows_among(client, queue, resting)
+        told = workflows | active
+        cleaning_up = await _ask(client, queue, [job.id for job in jobs if job.id in told])
+    groups: dict[tuple[int, bool, State | None], list[str]] = defaultdict(list)
     for job in jobs:
-        if job.id not in asked:
-            groups[meta.retention(facts[job.id]), job.id in workflows].append(job.id)
-    count = len(asked)
-    for (keep, are_workflows), ids in groups.items():
+        if job.id not in cleaning_up:
+            state = only if before is None else job.state
+            groups[meta.retention(facts[job.id]), job.id in workflows, state].append(job.id)
+    count, task = len(cleaning_up), access.task_of(jobs)
+    for (keep, are_workflows, state), ids in groups.items():
+        withdrawals = [withdrawal(id) for id in ids if id in told]
+        change = Change("cancel", ids, keep=keep, task=task, journal=withdrawals)
         # A workflow that has taken the request refuses signals, so it must end in any state.
-        conditional = force or not are_workflows
-        count += await access.change(
-            client,
-            queue,
-            "cancel",
-            ids,
-            keep=keep,
-            only=only if conditional else None,
-            before=before if conditional else None,
-            owner=owner if conditional else None,
-            task=access.task_of(jobs),
-            journal=[withdrawal(id) for id in ids] if are_workflows else (),
-        )
+        if force or not are_workflows:
+            change = replace(change, only=state, before=before, owner=owner)
+        count += await access.change(client, queue, change)
     return count
 
 
@@ -103,7 +105,7 @@ async def cancel_children(client: Client, parent: Parent, queue: str, ids: Itera
     found = False
     owner = parent.run if parent.owned else None
     for batch in batches(ids, lambda id: 0):
-        for tries_left in reversed(range(_TRIES)):
+        for tries_left in reversed(range(TRIES)):
             jobs = list(filter(parent.may_cancel, await access.find(client, queue, batch)))
             if not jobs:
                 break
@@ -126,5 +128,5 @@ async def _ask(client: Client, queue: str, ids: Sequence[str]) -> set[str]:
     told = [id for id, answer in zip(ids, answers, strict=True) if answer in ("added", "repeated")]
     started = await access.having(client, queue, told, messages.HISTORY)
     # The request itself doesn't wake one that waits for a retry, or that format 2 suspended.
-    await access.change(client, queue, "retry", list(started), only="scheduled")
+    await access.change(client, queue, Change("retry", list(started), only="scheduled"))
     return started

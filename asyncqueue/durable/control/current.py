@@ -28,7 +28,7 @@ class Durable(Protocol):
 
     async def enqueue(self, specs: Sequence[Any]) -> Sequence[Any]:
         """Add a job for each `JobSpec`, once however often the workflow replays. Answers each with
-        an `Enqueued`."""
+        a `JobAddress`."""
 
     async def result(
         self,

@@ -11,6 +11,7 @@ from pydantic_core import to_json
 from asyncqueue.api.reading import no_result, too_slow
 from asyncqueue.api.spec import JobSpec
 from asyncqueue.client.batching import batches
+from asyncqueue.client.outages import persist
 from asyncqueue.durable.history import messages
 from asyncqueue.durable.history.children import children_event, queues_of
 from asyncqueue.durable.history.events import Event
@@ -18,7 +19,7 @@ from asyncqueue.durable.history.history import Record
 from asyncqueue.durable.history.messages import Ended, Reason, attempt_error
 from asyncqueue.durable.runtime.call import Call, Conclusion
 from asyncqueue.durable.runtime.joins import Join
-from asyncqueue.durable.runtime.journal import Journal, persist
+from asyncqueue.durable.runtime.journal import Journal
 from asyncqueue.durable.runtime.launcher import Child, Launcher, id_of
 from asyncqueue.durable.runtime.runner import Runner
 from asyncqueue.durable.runtime.waits import Wait

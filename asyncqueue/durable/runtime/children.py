@@ -12,7 +12,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from asyncqueue.api.reading import too_slow
-from asyncqueue.api.spec import Enqueued, JobSpec
+from asyncqueue.api.spec import JobAddress, JobSpec
 from asyncqueue.api.state import AppState
 from asyncqueue.durable.history import identity
 from asyncqueue.durable.history.children import queues_of
@@ -37,7 +37,7 @@ class Children:
         self._scheduler = scheduler
         self._enqueued: dict[tuple[str, str], tuple[int, JobSpec]] = {}
 
-    async def enqueue(self, specs: Sequence[JobSpec]) -> list[Enqueued]:
+    async def enqueue(self, specs: Sequence[JobSpec]) -> list[JobAddress]:
         if not specs:
             return []
         name, digests = await self._identify(specs)
@@ -51,7 +51,7 @@ class Children:
         for number, spec in enumerate(specs, record.children["first"]):
             queue = next(queues) or spec.options.queue
             id = joined.get(str(number)) or id_of(self._run_id, spec, number)
-            jobs.append(Enqueued(id, str(number) not in joined, queue=queue))
+            jobs.append(JobAddress(queue, id, spec.task, b"", str(number) not in joined))
             self._enqueued[queue, id] = number, spec
         return jobs
 

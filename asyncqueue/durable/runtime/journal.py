@@ -1,14 +1,16 @@
-"""One attempt's access to its job's journal, and to the store's clock."""
+"""One attempt's access to its job's journal, and to the store's clock.
+
+Every request waits out an outage, whose error must never reach the workflow's own `except`.
+"""
 
 from __future__ import annotations
 
-import asyncio
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from time import monotonic
-from typing import TypeVar
 
 from asyncqueue.client.journals import PAST_THE_END, Journals
+from asyncqueue.client.outages import persist
 from asyncqueue.durable.control import access
 from asyncqueue.durable.history import events, messages
 from asyncqueue.durable.history.events import Event
@@ -26,23 +28,10 @@ from asyncqueue.stores.contract.journal import (
     Trim,
 )
 from asyncqueue.values import meta
-from asyncqueue.values.backoff import backoff
-
-T = TypeVar("T")
 
 _MERGEABLE = frozenset({"call", "until", "children", "limit", "schema"})
 """What may be added to a call's first event while that is unwritten, since its order among other
 calls' events doesn't matter."""
-
-
-async def persist(request: Callable[[], Awaitable[T]]) -> T:
-    """Wait out an absent or full store. Its error must never reach the workflow's own `except`."""
-    pauses = backoff()
-    while True:
-        try:
-            return await request()
-        except (StoreUnavailable, StoreFull):
-            await asyncio.sleep(next(pauses))
 
 
 class Journal:

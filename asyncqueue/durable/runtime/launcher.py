@@ -14,14 +14,16 @@ from pydantic_core import to_json
 from asyncqueue.api.producer import id_conflict
 from asyncqueue.api.spec import JobSpec
 from asyncqueue.client.batching import batches
+from asyncqueue.client.outages import persist
 from asyncqueue.durable.control import access, actions, cancelling, outbox
 from asyncqueue.durable.control.cancelling import Parent
 from asyncqueue.durable.history import messages
 from asyncqueue.durable.history.children import queues_of
 from asyncqueue.durable.history.identity import CANCEL
 from asyncqueue.durable.history.messages import Cancel, Tell
-from asyncqueue.durable.runtime.journal import Journal, persist
+from asyncqueue.durable.runtime.journal import Journal
 from asyncqueue.errors import LockLost
+from asyncqueue.stores.contract.changes import Change
 from asyncqueue.stores.contract.records import IdTaken, NewJob, StoredJob
 from asyncqueue.values import meta
 from asyncqueue.values.model import FINISHED
@@ -171,7 +173,7 @@ class Launcher:
                 for job in (await self._find(batch)).values()
                 if any(self._number_of(job) in numbers for numbers in forgotten)
             ]
-            if await access.change(self._host.app.client, queue, "delete", ids):
+            if await access.change(self._host.app.client, queue, Change("delete", ids)):
                 await self.deliver(queue)
 
     async def _retry(

@@ -12,11 +12,11 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
 
+from asyncqueue.client.outages import persist
 from asyncqueue.durable.control.current import Acquire, Release
 from asyncqueue.durable.history import messages
 from asyncqueue.durable.history.identity import CallId, Digests
 from asyncqueue.durable.runtime.call import Call, Conclusion
-from asyncqueue.durable.runtime.journal import persist
 from asyncqueue.durable.runtime.runner import Runner
 from asyncqueue.durable.runtime.scheduler import Scheduler
 from asyncqueue.durable.runtime.waits import Wait

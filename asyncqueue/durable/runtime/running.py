@@ -12,15 +12,15 @@ from pydantic_core import to_json
 
 from asyncqueue.api.context import CURRENT
 from asyncqueue.api.definition import TaskDefinition
-from asyncqueue.api.spec import Enqueued, JobSpec
+from asyncqueue.api.spec import JobAddress, JobSpec
 from asyncqueue.api.state import AppState
+from asyncqueue.client.outages import persist
 from asyncqueue.durable.control.current import DURABLE, Acquire
 from asyncqueue.durable.history import identity
 from asyncqueue.durable.history.history import History
 from asyncqueue.durable.history.identity import Digests
 from asyncqueue.durable.runtime.call import Call, Conclusion
 from asyncqueue.durable.runtime.children import Children
-from asyncqueue.durable.runtime.journal import persist
 from asyncqueue.durable.runtime.limiters import Places
 from asyncqueue.durable.runtime.runner import Runner
 from asyncqueue.durable.runtime.scheduler import LIBRARY_CALL, Scheduler
@@ -52,7 +52,7 @@ class Workflow:
     def start(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.scheduler.start(partial(self.task.function, *args, **kwargs), copy_context())
 
-    async def enqueue(self, specs: Sequence[JobSpec]) -> Sequence[Enqueued]:
+    async def enqueue(self, specs: Sequence[JobSpec]) -> Sequence[JobAddress]:
         return await self.children.enqueue(specs)
 
     async def result(

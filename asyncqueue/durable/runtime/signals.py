@@ -13,6 +13,7 @@ from pydantic_core import from_json, to_json
 from asyncqueue.api import call as calls
 from asyncqueue.api.job import Job
 from asyncqueue.client import blocking
+from asyncqueue.client.outages import persist
 from asyncqueue.durable.control.current import refuse_in_workflow
 from asyncqueue.durable.control.reading import AwaitedSignal
 from asyncqueue.durable.history import identity, messages
@@ -20,7 +21,6 @@ from asyncqueue.durable.history.identity import Digests
 from asyncqueue.durable.history.messages import Error, Reason
 from asyncqueue.durable.runtime.call import Call, Conclusion
 from asyncqueue.durable.runtime.functions import not_negative
-from asyncqueue.durable.runtime.journal import persist
 from asyncqueue.durable.runtime.runner import Runner
 from asyncqueue.durable.runtime.running import Workflow, current_workflow
 from asyncqueue.durable.runtime.sending import Delivery

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 from pydantic_core import to_json
 
+from asyncqueue.client.outages import persist
 from asyncqueue.durable.control import current, reading
 from asyncqueue.durable.control.current import NotDurable
 from asyncqueue.durable.history import messages
@@ -19,7 +20,7 @@ from asyncqueue.durable.runtime.errors import Diverged, WorkflowTooLarge
 from asyncqueue.durable.runtime.host import Host
 from asyncqueue.durable.runtime.inputs import read_input, with_dependencies
 from asyncqueue.durable.runtime.joins import Join
-from asyncqueue.durable.runtime.journal import Journal, persist
+from asyncqueue.durable.runtime.journal import Journal
 from asyncqueue.durable.runtime.run import Run
 from asyncqueue.durable.runtime.runner import Runner
 from asyncqueue.durable.runtime.running import Workflow

@@ -149,6 +149,8 @@ class Outcome:
     resumes: bool = False
     """With `retry` or `requeue`: the next attempt continues this one's work, as a workflow's does,
     so no pending job with the same key supersedes it."""
+    unstarted: bool = False
+    """With `release` or `retry`: the handler was never called, so the job may still expire."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -160,6 +162,8 @@ class Amendment:
     note: str | None = None
     attempts: int | None = None
     payload: bytes | None = None
+    spent_callbacks: Sequence[bytes] = ()
+    """The job loses these, and they get no ending."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -21,6 +21,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from asyncqueue.errors import ConfigurationError
+from asyncqueue.stores.contract.changes import Change
 from asyncqueue.stores.contract.journal import (
     Append,
     Appended,
@@ -76,7 +77,6 @@ LOCK_EXPIRED = Failure("LockExpired", "the lock expired: the worker died, froze 
 
 Listener = Callable[[Notification, Sequence[str]], None]
 """Called on the store's event loop with a signal and, for CHANGED, job ids. It never raises."""
-Action = Literal["cancel", "retry", "skip", "delete"]
 Moved = Literal["moved", "taken", "changed", "tied"]
 """See `Store.move`."""
 UNDELIVERED_TASK = "asyncqueue.signal"
@@ -169,7 +169,8 @@ class Store(ABC):
         Settle: apply each outcome whose token holds the job's lock, expired or not. Count it in
         the queue's stats as completed, failed, or retried (an unrefunded retry or requeue). An
         outcome whose token holds a revoked lock is rejected, and ends that lock unless it is
-        `still_running`.
+        `still_running`. A job's expiry is set aside while it is active. It applies again after an
+        outcome that is `unstarted`, and ends with any other, or when the lock expires.
 
         Promote, a batch at a time and on a paused queue too: jobs with expired locks go to the
         front of their lanes, in the order they had, with a `LOCK_EXPIRED` error; due jobs go to
@@ -265,33 +266,8 @@ class Store(ABC):
         """
 
     @abstractmethod
-    async def change(
-        self,
-        queue: str,
-        action: Action,
-        ids: Sequence[str],
-        *,
-        only: State | None = None,
-        keep: int | None = None,
-        request: str = "",
-        before: int | None = None,
-        owner: str | None = None,
-        task: str | None = None,
-        journal: Sequence[JournalWrite] = (),
-    ) -> int:
+    async def change(self, queue: str, change: Change) -> int:
         """Act on the jobs that the action fits and that meet the conditions; return how many.
-
-        cancel  an unfinished job becomes `cancelled`, kept for `keep`
-        retry   a failed or cancelled job goes to the back of its lane with its errors, but no
-                attempts, progress, note or expiry; a scheduled one goes there as it is; and if
-                `only` is `completed`, so does a completed one, without its result
-        skip    a failed job gives up its sequence's turn, and stays failed
-        delete  any job disappears
-
-        The conditions, where given: the job is in state `only`, its `since` is not after `before`,
-        its owner is `owner`, and its task is `task`. Each write in `journal` is made if and only if
-        its job is changed, and just before that. A repeat with the same `request` (letters and
-        digits) within `REPEAT_TIME` changes nothing and returns the same count.
 
         An active job's lock is revoked, and its worker gets `REVOKED`. The handler may still be
         running, so a revoked lock stands until its worker settles it or lets it expire. It admits
@@ -326,7 +302,7 @@ class Store(ABC):
         the caller fails and whatever else uses either queue. Where one step can't reach both
         queues, `queue` keeps the id until `to` has the job, and `prune` or the next move finishes
         an interrupted one, even with no `ids`. Watchers get `CHANGED`. `request` is as
-        for `change`.
+        in a `Change`.
         """
 
     @abstractmethod

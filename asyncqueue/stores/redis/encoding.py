@@ -11,6 +11,7 @@ import struct
 from collections.abc import Iterable
 from typing import Any
 
+from asyncqueue.stores.contract.changes import Change
 from asyncqueue.stores.contract.journal import JournalWrite, Trim
 from asyncqueue.stores.contract.records import (
     Amendment,
@@ -155,14 +156,30 @@ def pack_journal_write(write: JournalWrite) -> bytes:
     return b"%bappend\0%b%b" % (address, options, write.data)
 
 
+def pack_change(change: Change) -> tuple[str | bytes | int, ...]:
+    """The arguments of change.lua."""
+    return (
+        change.action,
+        CODES[change.only] if change.only else "",
+        "" if change.keep is None else change.keep,
+        change.request,
+        "" if change.before is None else change.before,
+        "" if change.owner is None else f"={change.owner}",
+        change.task or "",
+        frame(*map(pack_journal_write, change.journal)),
+        *change.ids,
+    )
+
+
 def pack_amendment(amendment: Amendment) -> tuple[str | bytes, ...]:
-    """The six arguments that amend.lua takes for a job."""
+    """The seven arguments that amend.lua takes for a job."""
     payload, in_record, apart = amendment.payload, b"", b""
     if payload is not None:
         apart = payload if len(payload) > INLINE else b""
         in_record = b"=" + (_stand_in(apart) if apart else payload)
     changes = ("" if each is None else f"={each}" for each in (amendment.note, amendment.attempts))
-    return (amendment.id, amendment.token, *changes, in_record, apart)
+    spent = b"\0".join(amendment.spent_callbacks)
+    return (amendment.id, amendment.token, *changes, in_record, apart, spent)
 
 
 def pack_copy(copy: JobCopy) -> tuple[bytes, ...]:
@@ -244,6 +261,7 @@ def _pack_details(outcome: Outcome) -> bytes:
         pack_failure(outcome.error) if outcome.error else None,
         "1" if outcome.refund else None,
         "1" if outcome.resumes else None,
+        "1" if outcome.unstarted else None,
         outcome.delay,
         outcome.offset,
         outcome.hold if outcome.verdict == "retry" else None,

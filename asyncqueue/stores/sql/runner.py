@@ -21,6 +21,8 @@ SHORT_WAIT, LONG_WAIT = 1, 6
 
 class Runner(Store):
     def __init__(self, engine: Engine, description: str, *, may_migrate: bool) -> None:
+        self.validate: Work[None] | None = None
+        """What the backend has prepared for callers' connections."""
         self._engine = engine
         self._description = description
         self._may_migrate = may_migrate

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import asyncio
-from abc import abstractmethod
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import islice
 from time import monotonic
-from typing import Any, Literal
+from typing import Literal
 
+from asyncqueue.stores.contract.changes import Change
 from asyncqueue.stores.contract.journal import (
-    Append,
     Appended,
     Ending,
     JournalPage,
@@ -26,7 +25,6 @@ from asyncqueue.stores.contract.records import (
     ExchangeResult,
     GroupState,
     NewJob,
-    Outcome,
     QueueState,
     ScheduleWrite,
     SequenceState,
@@ -38,19 +36,13 @@ from asyncqueue.stores.contract.registers import Register, RegisterWrite
 from asyncqueue.stores.contract.store import (
     BATCH,
     FORMAT,
-    Action,
-    Backend,
-    BlockingWrites,
     Moved,
-    Store,
-    StoreOptions,
 )
 from asyncqueue.stores.contract.transfer import JobCopy
-from asyncqueue.stores.sql.dialects.base import Connection, Dialect, RowLocked, T, Work, drive
-from asyncqueue.stores.sql.engines.base import Engine
-from asyncqueue.stores.sql.engines.caller import CallerConnection, wrap_connection
-from asyncqueue.stores.sql.runner import LONG_WAIT, SHORT_WAIT, Runner
-from asyncqueue.stores.sql.schema import migrations
+from asyncqueue.stores.sql.backend import SqlBackend
+from asyncqueue.stores.sql.dialects.base import Connection, RowLocked, T, Work
+from asyncqueue.stores.sql.joining import JoiningVerbs
+from asyncqueue.stores.sql.runner import LONG_WAIT, SHORT_WAIT
 from asyncqueue.stores.sql.schema.rows import Watch
 from asyncqueue.stores.sql.schema.tables import key_of
 from asyncqueue.stores.sql.verbs import (
@@ -74,7 +66,6 @@ from asyncqueue.stores.sql.verbs import (
     transaction,
     transfer,
 )
-from asyncqueue.stores.sql.verbs.caller import Caller
 from asyncqueue.stores.sql.verbs.reading import Reading
 from asyncqueue.stores.sql.verbs.transaction import locking, locking_existing
 from asyncqueue.values.backoff import backoff
@@ -92,36 +83,9 @@ RECLAIM_ROUNDS = 20
 TRIM_INTERVAL = 30
 
 
-class SqlBackend(Backend):
-    def __init__(self, dialect: Dialect, options: StoreOptions, description: str) -> None:
-        self.dialect = dialect
-        self.options = options
-        self.description = description
-
-    def open(self) -> Store:
-        return SqlStore(self)
-
-    def migration_sql(self, since: int = 0) -> str:
-        return "".join(f"{text};\n\n" for text in migrations.statements(self.dialect, since))[:-1]
-
-    @abstractmethod
-    def engine(self) -> Engine: ...
-
-    @abstractmethod
-    async def prepare_caller(self, store: SqlStore) -> Work[None]:
-        """What checks a caller's connection, and makes it fit to add jobs with."""
-
-    async def run_aside(self, caller: Connection, work: Work[Any], own: adding.Aside) -> Any:
-        """Run work that locks a queue, while the `caller`'s transaction stays open."""
-        return await own(work)
-
-
-class SqlStore(Runner):
+class SqlStore(JoiningVerbs):
     def __init__(self, backend: SqlBackend) -> None:
-        super().__init__(backend.engine(), backend.description, may_migrate=backend.options.migrate)
-        self._backend = backend
-        self.validate: Work[None] | None = None
-        """What the backend has prepared for callers' connections."""
+        super().__init__(backend)
         self._fail_fast_until = 0.0
         self._trim_at = monotonic() + TRIM_INTERVAL
 
@@ -164,60 +128,6 @@ class SqlStore(Runner):
 
     async def _add_once(self, queue: str, jobs: Sequence[NewJob], *, again: bool) -> list[Added]:
         return await self.run(partial(adding.add, queue=queue, jobs=jobs, again=again), "nowait")
-
-    # Callers' transactions
-
-    async def add_in(self, tx: object, queue: str, jobs: Sequence[NewJob]) -> Sequence[Added]:
-        return await (await self._join(tx, queue)).add(jobs)
-
-    async def append_in(self, tx: object, queue: str, appends: Sequence[Append]) -> list[Appended]:
-        return await (await self._join(tx, queue)).append(appends)
-
-    async def complete_in(self, tx: object, queue: str, outcomes: Sequence[Outcome]) -> list[bool]:
-        return await (await self._join(tx, queue)).complete(outcomes)
-
-    async def prepare_sync(self, tx: object) -> BlockingWrites:
-        db = wrap_connection(tx, self._backend.dialect, blocking=True)
-        validate = await self._backend.prepare_caller(self)
-        loop = asyncio.get_running_loop()
-
-        async def wait(step: Coroutine[Any, Any, T]) -> T:
-            return asyncio.run_coroutine_threadsafe(step, loop).result()
-
-        def caller(queue: str) -> Caller:
-            return drive(self._caller(db, validate, queue, wait))
-
-        return BlockingWrites(
-            lambda queue, jobs: drive(caller(queue).add(jobs)),
-            lambda queue, appends: drive(caller(queue).append(appends)),
-            lambda queue, outcomes: drive(caller(queue).complete(outcomes)),
-        )
-
-    async def _join(self, tx: object, queue: str) -> Caller:
-        db = wrap_connection(tx, self._backend.dialect, blocking=False)
-        return await self._caller(db, await self._backend.prepare_caller(self), queue, lambda s: s)
-
-    async def _caller(
-        self,
-        db: CallerConnection,
-        validate: Work[None],
-        queue: str,
-        wait: Callable[[Coroutine[Any, Any, Any]], Awaitable[Any]],
-    ) -> Caller:
-        """`wait` runs a step of this store's from the caller's thread."""
-        db.notices.clear()
-        await db.open()
-        await validate(db)
-
-        async def aside(work: Work[T]) -> T:
-            answer: T = await self._backend.run_aside(db, work, lambda w: wait(self._aside(w)))
-            return answer
-
-        return Caller(db, queue, aside)
-
-    async def _aside(self, work: Work[T]) -> T:
-        """Take one of the steps in `verbs.aside`, or else read, for a caller's transaction."""
-        return await self.run(work)
 
     # Workers
 
@@ -314,22 +224,8 @@ class SqlStore(Runner):
         scan = listing.Scan(key_of(queue), state, task, group, sequence, cursor, limit, reverse)
         return await self._read(scan.run)
 
-    async def change(
-        self,
-        queue: str,
-        action: Action,
-        ids: Sequence[str],
-        *,
-        only: State | None = None,
-        keep: int | None = None,
-        request: str = "",
-        before: int | None = None,
-        owner: str | None = None,
-        task: str | None = None,
-        journal: Sequence[JournalWrite] = (),
-    ) -> int:
-        change = changing.Change(action, ids, only, keep, request, before, owner, task, journal)
-        return await self._persist(locking_existing(queue, change.apply, 0))
+    async def change(self, queue: str, change: Change) -> int:
+        return await self._persist(locking_existing(queue, partial(changing.apply, change), 0))
 
     async def move(
         self,

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from itertools import product
 from statistics import mean
 
+from asyncqueue.stores.contract.changes import Change
 from scripts.benchmarks.driving import percentile
 from scripts.benchmarks.report import Target, grid
 from scripts.benchmarks.verbs import HOUR, PAYLOAD, QUEUE, cost, hand_on
@@ -64,7 +65,7 @@ async def _turn(costs, pings, side, redis, hand, depth):
     await timed("Counts", (store.inspect(QUEUE) for _ in calls))
     middle = hand.added - depth // 2
     ids = [hand.id_of(middle + n) for n in calls]
-    await timed("Cancel", (store.change(QUEUE, "cancel", [id], keep=HOUR) for id in ids))
+    await timed("Cancel", (store.change(QUEUE, Change("cancel", [id], keep=HOUR)) for id in ids))
     await hand.add(CALLS)
 
     # The usual way to requeue: jobs leave from the right, and LINSERT searches from the left.

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from asyncqueue.stores.contract.changes import Change
 from asyncqueue.stores.contract.records import Failure, Presence
 from asyncqueue.stores.contract.store import BATCH, LOCK_EXPIRED, MAX_ERRORS
 from asyncqueue.values.limits import Limit, Limits
@@ -76,8 +77,8 @@ async def test_a_full_batch_goes_through_every_verb(store):
     assert await store.extend(QUEUE, list(worker.tokens.items()), HOUR) == []
     await worker.settle(ids, "fail", error=Failure("E", "m"))
     assert all(await store.find(QUEUE, ids, bodies=True))
-    assert await store.change(QUEUE, "retry", ids) == BATCH
-    assert await store.change(QUEUE, "delete", ids) == BATCH
+    assert await store.change(QUEUE, Change("retry", ids)) == BATCH
+    assert await store.change(QUEUE, Change("delete", ids)) == BATCH
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import pytest
 
+from asyncqueue.stores.contract.changes import Change
 from asyncqueue.stores.contract.journal import Append, JournalRead, Trim
 from asyncqueue.stores.contract.records import Amendment, IdTaken, Key
 from tests.stores.contract.driver import HOUR, QUEUE, Claimer, add, find, job, let_pass, listed
@@ -35,14 +36,14 @@ async def test_a_job_that_entered_its_state_later_is_spared(store):
     before = await moment(store)
     await worker.settle(["released"], "release")
     await worker.settle(["retried"], "retry")
-    await store.change(QUEUE, "retry", ["due"])
+    await store.change(QUEUE, Change("retry", ["due"]))
     await add(store, "added")
 
     ids = await listed(store)
     assert [id for id in ids if (await find(store, id)).since <= before] == ["counted"]
     page, _ = await store.scan(QUEUE, "waiting")
     assert [each.id for each in page if each.since <= before] == ["counted"]
-    assert await store.change(QUEUE, "cancel", ids, only="waiting", before=before) == 1
+    assert await store.change(QUEUE, Change("cancel", ids, only="waiting", before=before)) == 1
     assert await listed(store, "cancelled") == ["counted"]
 
 
@@ -62,8 +63,11 @@ async def test_every_transition_moves_a_jobs_since(store, state):
         verdict = {"scheduled": "retry", "completed": "complete", "failed": "fail"}[state]
         await worker.settle(["job"], verdict, delay=HOUR)
 
-    assert await store.change(QUEUE, "delete", ["job"], only=state, before=before) == 0
-    assert await store.change(QUEUE, "delete", ["job"], only=state, before=await moment(store)) == 1
+    assert await store.change(QUEUE, Change("delete", ["job"], only=state, before=before)) == 0
+    assert (
+        await store.change(QUEUE, Change("delete", ["job"], only=state, before=await moment(store)))
+        == 1
+    )
 
 
 @pytest.mark.parametrize("by", ["id", "key"])
@@ -75,14 +79,14 @@ async def test_a_job_that_another_has_asked_for_has_no_owner(store, by, second, 
     await add(store, "job", meta=b"1", owner="p1", **fields)
 
     assert (await find(store, "job")).owner == owner
-    assert await store.change(QUEUE, "cancel", ["job"], owner="p2") == 0
-    assert await store.change(QUEUE, "cancel", ["job"], owner="p1") == bool(owner)
+    assert await store.change(QUEUE, Change("cancel", ["job"], owner="p2")) == 0
+    assert await store.change(QUEUE, Change("cancel", ["job"], owner="p1")) == bool(owner)
 
 
 async def test_a_job_of_another_task_is_spared(store):
     await add(store, "ours", task="greet")
     await add(store, "theirs", task="charge")
-    assert await store.change(QUEUE, "delete", ["ours", "theirs"], task="greet") == 1
+    assert await store.change(QUEUE, Change("delete", ["ours", "theirs"], task="greet")) == 1
     assert await listed(store) == ["theirs"]
 
 
@@ -90,8 +94,8 @@ async def test_a_completed_job_is_retried_only_when_that_state_is_named(store):
     worker = Claimer(store)
     await add(store, "job")
     await worker.settle(await worker.take(), result=b"1", keep=HOUR)
-    assert await store.change(QUEUE, "retry", ["job"]) == 0
-    assert await store.change(QUEUE, "retry", ["job"], only="completed") == 1
+    assert await store.change(QUEUE, Change("retry", ["job"])) == 0
+    assert await store.change(QUEUE, Change("retry", ["job"], only="completed")) == 1
     stored = await find(store, "job")
     assert (stored.state, stored.result, stored.attempts) == ("waiting", b"", 0)
     assert (await store.inspect(QUEUE)).counts["completed"] == 0
@@ -108,7 +112,10 @@ async def test_a_journal_is_written_only_with_the_change_of_its_job(store):
 
     for _ in range(2):
         assert (
-            await store.change(QUEUE, "retry", [*worker.tokens], journal=writes, request="r") == 1
+            await store.change(
+                QUEUE, Change("retry", [*worker.tokens], journal=writes, request="r")
+            )
+            == 1
         )
 
     reads = [JournalRead(id, topic) for id in worker.tokens for topic in ("old", "new")]
@@ -136,3 +143,14 @@ async def test_an_amendment_sets_only_what_it_names(store, sizes):
     await let_pass(store, 1)
     [claimed] = (await worker.exchange(count=1)).jobs
     assert (claimed.note, claimed.payload, claimed.attempt) == ("kept", new, 5)
+
+
+async def test_an_amendment_drops_callbacks_without_an_ending(store):
+    worker = Claimer(store)
+    await add(store, "some", "all")
+    await store.add_callbacks(QUEUE, [("some", b"1"), ("some", b"2"), ("all", b"1")])
+    ids = await worker.take(2)
+    dropping = [Amendment(id, worker.tokens[id], spent_callbacks=[b"1", b"3"]) for id in ids]
+    assert await store.amend(QUEUE, dropping) == [True, True]
+    await worker.settle(ids)
+    assert [(each.job, each.callback) for each in await store.endings(QUEUE)] == [("some", b"2")]

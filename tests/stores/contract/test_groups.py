@@ -1,5 +1,6 @@
 """What an operator asks about groups, and about a queue as a whole."""
 
+from asyncqueue.stores.contract.changes import Change
 from asyncqueue.stores.contract.records import (
     Presence,
     ScheduleWrite,
@@ -54,7 +55,7 @@ async def test_a_groups_jobs_are_listed_in_order_and_page_by_page(store):
     assert await listed(store, group="nobody") == []
 
     page, cursor = await store.scan(QUEUE, "waiting", group="g", limit=3)
-    await store.change(QUEUE, "cancel", [each.id for each in page])
+    await store.change(QUEUE, Change("cancel", [each.id for each in page]))
     page, _ = await store.scan(QUEUE, "waiting", group="g", limit=1, cursor=cursor)
     assert [each.id for each in page] == ["g00"]
 
@@ -70,7 +71,7 @@ async def test_a_queue_is_removed_only_when_nothing_is_left_in_it(store):
     assert not await store.remove(QUEUE)
     await worker.settle(await worker.take())
     assert not await store.remove(QUEUE)
-    await store.change(QUEUE, "delete", ["job"])
+    await store.change(QUEUE, Change("delete", ["job"]))
 
     await store.write_schedules(QUEUE, [ScheduleWrite("s", None, StoredSchedule("s", "r", 1, b""))])
     assert not await store.remove(QUEUE)

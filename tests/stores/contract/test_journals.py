@@ -2,6 +2,7 @@
 
 import asyncio
 
+from asyncqueue.stores.contract.changes import Change
 from asyncqueue.stores.contract.journal import Append, JournalRead, Trim
 from asyncqueue.stores.contract.records import Suspension
 from asyncqueue.stores.contract.store import BATCH, BATCH_BYTES, FAR_FUTURE
@@ -125,13 +126,13 @@ async def test_a_journal_survives_a_retry_and_goes_with_its_job(store):
         await add(store, "job", meta=b"1")
         assert await append(store, entry("a")) == ["added"], removal
         await worker.settle(await worker.take(), "fail")
-        await store.change(QUEUE, "retry", ["job"])
+        await store.change(QUEUE, Change("retry", ["job"]))
         assert await ids(store) == ["a"]
 
         await worker.settle(await worker.take(), keep=0)
         await let_pass(store, 1)
         if removal == "delete":
-            await store.change(QUEUE, "delete", ["job"])
+            await store.change(QUEUE, Change("delete", ["job"]))
         elif removal == "prune":
             assert await store.prune(QUEUE) == 1
         else:
@@ -195,7 +196,7 @@ async def test_a_suspension_ends_at_once_if_it_is_met_and_otherwise_at_its_time(
     until = (await store.inspect(QUEUE)).now + HOUR
     assert (await suspend(worker, until=until, t=2)).wait <= HOUR
     assert (await find(store, "job")).ready_at == until
-    assert await store.change(QUEUE, "retry", ["job"]) == 1
+    assert await store.change(QUEUE, Change("retry", ["job"])) == 1
     assert await worker.take() == ["job"]
 
     await suspend(worker, until=(await store.inspect(QUEUE)).now + 50, t=2)
@@ -210,8 +211,8 @@ async def test_cancelling_or_deleting_a_suspended_job_ends_its_wait(store):
     await add(store, "job", "gone")
     for id in await worker.take(2):
         await suspend(worker, id, t=1)
-    await store.change(QUEUE, "cancel", ["job"])
-    await store.change(QUEUE, "delete", ["gone"])
+    await store.change(QUEUE, Change("cancel", ["job"]))
+    await store.change(QUEUE, Change("delete", ["gone"]))
     assert await append(store, entry("a", finished_too=True)) == ["added"]
     stored = await find(store, "job")
     assert (stored.state, stored.waiting_for) == ("cancelled", b"")

@@ -2,6 +2,7 @@
 
 import pytest
 
+from asyncqueue.stores.contract.changes import Change
 from asyncqueue.stores.contract.journal import Append
 from asyncqueue.stores.contract.records import Failure, Key
 from asyncqueue.stores.contract.store import EXPIRED, SUPERSEDED
@@ -70,14 +71,14 @@ async def test_a_successor_waits_until_the_running_job_ends(store, ending):
     assert await send(store, "later") == "next"
     stored, state = await find(store, "next"), await store.inspect(QUEUE)
     assert (stored.state, stored.behind_key, state.behind_key) == ("scheduled", True, 1)
-    assert await store.change(QUEUE, "retry", ["next"]) == 0
+    assert await store.change(QUEUE, Change("retry", ["next"])) == 0
 
     if ending.startswith("expired"):
         await let_pass(store, 1)
         assert await worker.take(5) == ["first"]
     assert await worker.take(5) == []
     if ending in ("cancel", "delete"):
-        await store.change(QUEUE, ending, ["first"])
+        await store.change(QUEUE, Change(ending, ["first"]))
         await worker.exchange(worker.outcome("first", "release"))
     else:
         await worker.settle(["first"], ending.split()[-1])
@@ -89,7 +90,7 @@ async def test_a_successor_waits_until_the_running_job_ends(store, ending):
 async def test_cancelling_both_jobs_of_a_key_at_once_revives_neither(store):
     worker = await running(store)
     await send(store, "next")
-    assert await store.change(QUEUE, "cancel", ["first", "next"]) == 2
+    assert await store.change(QUEUE, Change("cancel", ["first", "next"])) == 2
     await worker.exchange(worker.outcome("first", "release"))
     assert await listed(store) == await listed(store, "scheduled") == []
     assert await send(store, "fresh") is True
@@ -100,7 +101,7 @@ async def test_removing_an_old_job_does_not_free_a_newer_jobs_key(store):
     worker = await running(store)
     await worker.settle(["first"], keep=None)
     await send(store, "next")
-    await store.change(QUEUE, "delete", ["first"])
+    await store.change(QUEUE, Change("delete", ["first"]))
     assert await send(store, "later") == "next"
 
 
@@ -182,7 +183,7 @@ async def test_a_throttle_spaces_first_starts(store, old_job):
     worker = await running(store, key=key)
     started_at = (await find(store, "first")).started_at
     if old_job == "deleted":
-        await store.change(QUEUE, "delete", ["first"])
+        await store.change(QUEUE, Change("delete", ["first"]))
         await worker.exchange(worker.outcome("first", "release"))
     assert await send(store, "next", key) is True
     assert await send(store, "last", key) == "next"
@@ -200,10 +201,10 @@ async def test_a_retried_job_becomes_pending_unless_its_key_has_such_a_job(store
     await send(store, "b")
     await worker.settle(await worker.take(), "fail")
     await send(store, "c")
-    assert await store.change(QUEUE, "retry", ["a", "b"]) == 0
+    assert await store.change(QUEUE, Change("retry", ["a", "b"])) == 0
     await worker.take()
 
-    assert await store.change(QUEUE, "retry", ["a", "b"]) == 1
+    assert await store.change(QUEUE, Change("retry", ["a", "b"])) == 1
 
     assert (await find(store, "a")).behind_key
     assert await send(store, "d") == "a"

@@ -7,6 +7,7 @@ from random import Random
 
 import pytest
 
+from asyncqueue.stores.contract.changes import Change
 from asyncqueue.stores.contract.journal import Append, JournalRead, Trim
 from asyncqueue.stores.contract.records import Failure, Key, Notification, Suspension
 from tests.stores.contract.driver import HOUR, QUEUE, Claimer, add, find, job, let_pass, listed
@@ -94,7 +95,7 @@ async def test_a_job_that_cannot_move_stays_as_it_is(store):
         ["taken"],
         b"2",
     )
-    await store.change(QUEUE, "cancel", ["active"])
+    await store.change(QUEUE, Change("cancel", ["active"]))
     assert await store.move(QUEUE, TO, ["active"], only="cancelled") == ["tied"]
 
 

@@ -1,5 +1,6 @@
 """However a job with a callback ends, the same step leaves an ending in the outbox."""
 
+from asyncqueue.stores.contract.changes import Change
 from asyncqueue.stores.contract.records import Failure, Key
 from asyncqueue.stores.contract.store import BATCH, BATCH_BYTES, EXPIRED
 from tests.stores.contract.driver import HOUR, QUEUE, Claimer, add, job, let_pass
@@ -28,8 +29,8 @@ async def test_each_kind_of_end_reaches_the_callback(store):
     assert (await worker.settle(["done"], result=b"[1]", keep=0)).outbox
     await worker.replay()
     await worker.settle(["failed"], "fail", error=ERROR)
-    await store.change(QUEUE, "cancel", ["cancelled"])
-    await store.change(QUEUE, "delete", ["deleted"])
+    await store.change(QUEUE, Change("cancel", ["cancelled"]))
+    await store.change(QUEUE, Change("delete", ["deleted"]))
     await let_pass(store, 1)
     assert await store.prune(QUEUE) == 1
 
@@ -55,7 +56,7 @@ async def test_a_callback_hears_of_an_expiry_and_passes_to_a_superseding_job(sto
     await add(store, "new", key=Key("k"))
     assert await delivered(store) == []
     await worker.settle(await worker.take(), result=b"7")
-    await store.change(QUEUE, "delete", ["old"])
+    await store.change(QUEUE, Change("delete", ["old"]))
     assert await delivered(store) == [("new", "completed", PARENT, b"7", None)]
 
 
@@ -64,9 +65,9 @@ async def test_a_callback_is_kept_once_and_hears_of_every_end(store):
     await add(store, "job", callback=PARENT)
     await store.add_callbacks(QUEUE, [("job", PARENT), ("job", OTHER), ("job", OTHER)])
     for end in ("failed", "completed", "deleted"):
-        await store.change(QUEUE, "retry", ["job"])
+        await store.change(QUEUE, Change("retry", ["job"]))
         if end == "deleted":
-            await store.change(QUEUE, "delete", ["job"])
+            await store.change(QUEUE, Change("delete", ["job"]))
         else:
             await worker.settle(await worker.take(), "fail" if end == "failed" else "complete")
         found = [(state, callback) for _, state, callback, *_ in await delivered(store)]

@@ -2,6 +2,7 @@
 
 import pytest
 
+from asyncqueue.stores.contract.changes import Change
 from asyncqueue.stores.contract.records import Amendment, Fill, Outcome
 from asyncqueue.values.limits import Limit, Limits
 from tests.stores.contract.driver import HOUR, QUEUE, Claimer, add, find, job, let_pass, listed
@@ -47,7 +48,7 @@ async def test_batch_items_neither_take_nor_free_a_place_under_a_limit(store, sc
     if ending == "complete":
         await worker.settle(["b", "c"])
     elif ending == "cancel":
-        await store.change(QUEUE, "cancel", ["b", "c"])
+        await store.change(QUEUE, Change("cancel", ["b", "c"]))
         await worker.exchange(worker.outcome("b", "release"))
     else:
         await store.extend(QUEUE, [("d", worker.tokens["d"])], HOUR)
@@ -102,7 +103,7 @@ async def test_followups_are_added_once_and_only_with_their_outcome(store):
     assert await listed(store) == ["hook", "other hook"]
     assert (await find(store, "hook")).payload == large
 
-    await store.change(QUEUE, "delete", ["hook"])
+    await store.change(QUEUE, Change("delete", ["hook"]))
     await worker.replay()
     assert await listed(store) == ["other hook"]
 

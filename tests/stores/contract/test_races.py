@@ -9,6 +9,7 @@ import pytest
 
 from asyncqueue.durable.runtime.journal import persist
 from asyncqueue.stores import StoreOptions, load_backend
+from asyncqueue.stores.contract.changes import Change
 from asyncqueue.values.limits import Limit, Limits
 from asyncqueue.values.model import STATES
 from tests.stores.contract.driver import HOUR, QUEUE, Claimer, job, let_pass, listed
@@ -64,7 +65,7 @@ async def meddle(store, random, counts):
             changed = await store.prune(QUEUE)
         else:
             changed = await store.change(
-                QUEUE, action, random.sample(ids_kept_for(keep), 4), keep=keep
+                QUEUE, Change(action, random.sample(ids_kept_for(keep), 4), keep=keep)
             )
         counts[action, keep] += changed
 

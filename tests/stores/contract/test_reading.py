@@ -3,6 +3,7 @@
 import pytest
 
 from asyncqueue.errors import ConfigurationError
+from asyncqueue.stores.contract.changes import Change
 from asyncqueue.stores.contract.records import Failure
 from asyncqueue.values.limits import Limits
 from asyncqueue.values.model import STATES
@@ -15,7 +16,7 @@ async def fill(store, state, ids):
     await add(store, *ids, delay=HOUR if state == "scheduled" else 0)
     worker = Claimer(store, f"w{ids[0]}")
     if state == "cancelled":
-        await store.change(QUEUE, "cancel", ids)
+        await store.change(QUEUE, Change("cancel", ids))
     elif state not in ("scheduled", "waiting"):
         await worker.take(len(ids))
         if state != "active":
@@ -44,7 +45,7 @@ async def test_a_cursor_outlives_the_jobs_before_it(store, state):
     assert cursor.isascii()
     assert cursor.isprintable()
 
-    await store.change(QUEUE, "delete", [job.id for job in page] + [whole[5]])
+    await store.change(QUEUE, Change("delete", [job.id for job in page] + [whole[5]]))
 
     page, _ = await store.scan(QUEUE, state, cursor=cursor)
     assert [job.id for job in page] == [whole[4], *whole[6:]]
@@ -83,7 +84,7 @@ async def test_reading_an_unknown_queue_does_not_create_it(store):
     assert (state.paused, state.oldest_ready_at, state.workers) == (False, None, [])
     assert await find(store, "job") is None
     assert await listing(store) == await store.queue_stats(QUEUE, 60) == []
-    assert await store.prune(QUEUE) == await store.change(QUEUE, "delete", ["job"]) == 0
+    assert await store.prune(QUEUE) == await store.change(QUEUE, Change("delete", ["job"])) == 0
     assert await store.queues() == []
 
 

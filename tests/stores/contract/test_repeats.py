@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from asyncqueue.stores.contract.changes import Change
 from asyncqueue.stores.contract.records import Notification
 from asyncqueue.stores.contract.registers import RegisterWrite, register_topic
 from tests.stores.contract.driver import HOUR, QUEUE, Claimer, add, find, let_pass
@@ -13,13 +14,13 @@ from tests.stores.contract.test_signals import Ear
 @pytest.mark.parametrize("action", ["cancel", "delete"])
 async def test_a_repeated_change_gives_the_same_count_and_spares_newer_jobs(store, action):
     await add(store, "a")
-    assert await store.change(QUEUE, action, ["a", "b"], request="one") == 1
+    assert await store.change(QUEUE, Change(action, ["a", "b"], request="one")) == 1
     await add(store, "b")
 
-    assert await store.change(QUEUE, action, ["a", "b"], request="one") == 1
+    assert await store.change(QUEUE, Change(action, ["a", "b"], request="one")) == 1
 
     assert (await find(store, "b")).state == "waiting"
-    assert await store.change(QUEUE, action, ["b"], request="two") == 1
+    assert await store.change(QUEUE, Change(action, ["b"], request="two")) == 1
 
 
 async def test_a_repeated_retry_does_not_run_a_job_twice(store):
@@ -27,7 +28,7 @@ async def test_a_repeated_retry_does_not_run_a_job_twice(store):
     await add(store, "job")
     for _ in range(2):
         await worker.settle(await worker.take(), "fail")
-        assert await store.change(QUEUE, "retry", ["job"], request="one") == 1
+        assert await store.change(QUEUE, Change("retry", ["job"], request="one")) == 1
     assert (await find(store, "job")).state == "failed"
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from asyncqueue.stores.contract.changes import Change
 from asyncqueue.stores.contract.records import Presence
 from asyncqueue.stores.contract.store import PASS_OVER_COUNT, PASS_OVER_TIME
 from tests.stores.contract.driver import LIVE, QUEUE, Claimer, add, find, let_pass, listed
@@ -130,8 +131,8 @@ async def test_the_offset_counts_only_the_jobs_that_still_wait_in_the_same_lane(
     await worker.take()
     await add(store, "urgent", priority=1)
     await add(store, "tenant", group="g")
-    await store.change(QUEUE, "cancel", ["cancelled"])
-    await store.change(QUEUE, "delete", ["deleted"])
+    await store.change(QUEUE, Change("cancel", ["cancelled"]))
+    await store.change(QUEUE, Change("delete", ["deleted"]))
 
     await worker.settle(["job"], "requeue", offset=1)
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from asyncqueue.stores.contract.changes import Change
 from asyncqueue.stores.contract.journal import Append
 from asyncqueue.stores.contract.records import Amendment, Key, Outcome
 from asyncqueue.values.limits import Limit, Limits
@@ -29,9 +30,9 @@ async def one_runs_and_one_waits(store, hold, lease=HOUR):
 async def stop(store, worker, how):
     if how == "still running":
         await worker.settle(["first"], "fail", still_running=True)
-        await store.change(QUEUE, "skip", ["first"])
+        await store.change(QUEUE, Change("skip", ["first"]))
     else:
-        assert await store.change(QUEUE, how, ["first"]) == 1
+        assert await store.change(QUEUE, Change(how, ["first"])) == 1
 
 
 @pytest.mark.parametrize("how", ["cancel", "delete", "still running"])
@@ -54,7 +55,7 @@ async def test_nothing_takes_a_stopped_jobs_place_until_its_worker_settles(store
 async def test_a_revoked_lock_can_be_renewed_and_ends_when_it_expires(store, hold):
     worker = await one_runs_and_one_waits(store, hold, lease=1)
     lock = ("first", worker.tokens["first"])
-    await store.change(QUEUE, "cancel", ["first"])
+    await store.change(QUEUE, Change("cancel", ["first"]))
     assert await store.extend(QUEUE, [lock], HOUR) == [lock]
     await let_pass(store, 1)
     claim = await worker.exchange(count=5)
@@ -72,7 +73,7 @@ async def test_a_revoked_lock_can_be_renewed_and_ends_when_it_expires(store, hol
 @pytest.mark.parametrize("hold", HOLDS)
 async def test_an_idle_worker_hears_that_a_revoked_lock_has_ended(store, hold):
     worker = await one_runs_and_one_waits(store, hold)
-    await store.change(QUEUE, "cancel", ["first"])
+    await store.change(QUEUE, Change("cancel", ["first"]))
     ear = await idle(store)
     await worker.exchange(worker.outcome("first", "release"))
     await ear.hears(*LOOK)
@@ -87,8 +88,8 @@ async def test_a_job_does_not_run_again_beside_its_stopped_attempt(store, how):
     if how == "delete":
         await add(store, "first")
     else:
-        assert await store.change(QUEUE, "retry", ["first"]) == 1
-    await store.change(QUEUE, "retry", ["first"])
+        assert await store.change(QUEUE, Change("retry", ["first"])) == 1
+    await store.change(QUEUE, Change("retry", ["first"]))
     assert (await find(store, "first")).state == "scheduled"
     assert await other.take(5) == []
 
@@ -99,7 +100,7 @@ async def test_a_job_does_not_run_again_beside_its_stopped_attempt(store, how):
 
 async def test_only_its_own_token_ends_a_revoked_lock(store):
     worker = await one_runs_and_one_waits(store, "key")
-    await store.change(QUEUE, "cancel", ["first"])
+    await store.change(QUEUE, Change("cancel", ["first"]))
     await worker.exchange(Outcome("first", "stale:1", "release"))
     await worker.exchange(worker.outcome("first", "fail", still_running=True))
     assert await worker.take(5) == []
@@ -108,7 +109,7 @@ async def test_only_its_own_token_ends_a_revoked_lock(store):
 async def test_a_revoked_lock_admits_no_write(store):
     worker = await one_runs_and_one_waits(store, "key")
     token = worker.tokens["first"]
-    await store.change(QUEUE, "cancel", ["first"])
+    await store.change(QUEUE, Change("cancel", ["first"]))
     entry = Append("first", "t", "a", b"1", token, finished_too=True)
     assert await store.append(QUEUE, [entry]) == ["unlocked"]
     assert await store.amend(QUEUE, [Amendment("first", token, "note")]) == [False]
@@ -117,7 +118,7 @@ async def test_a_revoked_lock_admits_no_write(store):
 
 async def test_a_revoked_lock_outlasts_its_jobs_retention(store):
     worker = await one_runs_and_one_waits(store, "key")
-    await store.change(QUEUE, "cancel", ["first"], keep=0)
+    await store.change(QUEUE, Change("cancel", ["first"], keep=0))
     await let_pass(store, 1)
     await store.prune(QUEUE)
     assert await worker.take(5) == []

@@ -2,6 +2,7 @@
 
 import asyncio
 
+from asyncqueue.stores.contract.changes import Change
 from asyncqueue.stores.contract.records import ScheduleWrite, StoredSchedule
 from asyncqueue.stores.contract.store import BATCH
 from tests.stores.contract.driver import HOUR, QUEUE, Claimer, job, listed
@@ -43,7 +44,7 @@ async def test_one_of_many_racing_writers_fires_the_tick(store):
 async def test_a_replayed_tick_adds_nothing_even_if_its_job_is_gone(store):
     tick = write("s", None, "r1", jobs=[job("tick")])
     await apply(store, tick)
-    await store.change(QUEUE, "delete", ["tick"])
+    await store.change(QUEUE, Change("delete", ["tick"]))
     assert await apply(store, tick) == [True]
     assert await listed(store) == []
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from asyncqueue.stores.contract.changes import Change
 from asyncqueue.stores.contract.journal import Append
 from asyncqueue.stores.contract.records import Fill, SequenceState, Suspension
 from tests.stores.contract.driver import HOUR, QUEUE, Claimer, add, find, job, let_pass, listed
@@ -62,7 +63,7 @@ async def test_a_job_keeps_its_turn_until_it_ends(store, pause):
     if pause in ("retry", "snooze"):
         await worker.settle(["a"], "retry", delay=HOUR, refund=pause == "snooze")
         assert await worker.take(5) == []
-        assert await store.change(QUEUE, "retry", ["b", "a"]) == 1
+        assert await store.change(QUEUE, Change("retry", ["b", "a"])) == 1
     elif pause == "suspend":
         await worker.settle(["a"], "suspend", suspension=Suspension({"t": 1}, None, b"1"))
         assert await worker.take(5) == []
@@ -83,7 +84,7 @@ async def test_a_job_is_due_at_its_own_time_once_it_has_the_turn(store):
     assert await run_all(worker) == [["a"]]
     late = await find(store, "late")
     assert (late.behind_sequence, late.ready_at) == (False, late.enqueued_at + HOUR)
-    await store.change(QUEUE, "retry", ["late"])
+    await store.change(QUEUE, Change("retry", ["late"]))
     assert await run_all(worker) == [["late"], ["soon"]]
 
 
@@ -106,7 +107,7 @@ async def test_a_failed_job_holds_up_the_rest_and_is_not_pruned(store):
         SequenceState(name="s", job="a", blocked=True, behind=2)
     ]
 
-    assert await store.change(QUEUE, "skip", ["a", "b", "nobody"]) == 1
+    assert await store.change(QUEUE, Change("skip", ["a", "b", "nobody"])) == 1
 
     skipped = await find(store, "a")
     assert (skipped.state, skipped.blocks_sequence) == ("failed", False)
@@ -129,7 +130,7 @@ async def test_a_failed_job_holds_up_those_that_come_later(store):
 async def test_a_blocked_sequence_goes_on_in_order(store, actions, order):
     worker = await failed_first(store)
     for action in actions:
-        assert await store.change(QUEUE, action, ["a"]) == 1
+        assert await store.change(QUEUE, Change(action, ["a"])) == 1
     assert (await store.inspect(QUEUE)).blocked_sequences == 0
     assert await store.sequences(QUEUE) == []
     assert await run_all(worker) == [[id] for id in order]
@@ -139,10 +140,10 @@ async def test_jobs_that_leave_before_their_turn_are_passed_by(store):
     await add(store, *"abcd", sequence="s")
     await add(store, "expiring", sequence="s", expires_in=1)
     await add(store, "e", sequence="s")
-    assert await store.change(QUEUE, "cancel", ["a", "b"]) == 2
-    assert await store.change(QUEUE, "delete", ["d"]) == 1
+    assert await store.change(QUEUE, Change("cancel", ["a", "b"])) == 2
+    assert await store.change(QUEUE, Change("delete", ["d"])) == 1
     await add(store, "d", sequence="s")
-    assert await store.change(QUEUE, "retry", ["a"]) == 1
+    assert await store.change(QUEUE, Change("retry", ["a"])) == 1
     await let_pass(store, 1)
     assert await run_all(Claimer(store)) == [["c"], ["e"], ["d"], ["a"]]
     assert (await store.inspect(QUEUE)).behind_sequence == 0
@@ -191,5 +192,5 @@ async def test_a_copy_keeps_the_order_and_the_blockage(store, first):
     there = Claimer(store, queue="copy")
     if first == "failed":
         assert await there.take(5) == []
-        await store.change("copy", "retry", ["c"])
+        await store.change("copy", Change("retry", ["c"]))
     assert await run_all(there) == [["c"], ["a"], ["b"]]

@@ -2,6 +2,7 @@
 
 import pytest
 
+from asyncqueue.stores.contract.changes import Change
 from asyncqueue.stores.contract.records import Notification, ScheduleWrite, StoredSchedule
 from asyncqueue.values.limits import Limit, Limits
 from tests.stores.contract.driver import HOUR, LIVE, QUEUE, Claimer, add
@@ -79,7 +80,7 @@ async def test_an_idle_worker_hears_of_a_resume(store):
 async def test_an_idle_worker_hears_of_a_retried_job_and_of_a_schedule(store):
     await add(store, "job", delay=HOUR)
     ear = await idle(store)
-    await store.change(QUEUE, "retry", ["job"])
+    await store.change(QUEUE, Change("retry", ["job"]))
     await ear.hears(*LOOK)
 
     ear = await idle(store, "other")
@@ -96,7 +97,7 @@ async def test_a_worker_hears_that_its_lock_is_revoked(store, action):
     await add(store, "job")
     await Claimer(store).take(presence=LIVE)
     ear.heard.clear()
-    await store.change(QUEUE, action, ["job"])
+    await store.change(QUEUE, Change(action, ["job"]))
     await ear.hears(Notification.REVOKED, job="job")
 
 
@@ -114,10 +115,10 @@ async def test_a_watcher_hears_of_each_change_to_a_job(store):
         await change()
         await ear.hears(Notification.CHANGED, job=id)
 
-    await store.change(QUEUE, "retry", [id])
+    await store.change(QUEUE, Change("retry", [id]))
     await store.find(QUEUE, [id], bodies=False, watch=True)
     ear.heard.clear()
-    await store.change(QUEUE, "delete", [id])
+    await store.change(QUEUE, Change("delete", [id]))
     await ear.hears(Notification.CHANGED, job=id)
 
 
@@ -130,7 +131,7 @@ async def test_unsubscribing_silences_one_listener_only(store):
     gone.stop()
     gone.heard.clear()
 
-    await store.change(QUEUE, "cancel", ["job"])
+    await store.change(QUEUE, Change("cancel", ["job"]))
 
     await kept.hears(Notification.CHANGED, job="job")
     assert gone.heard == []

@@ -18,6 +18,7 @@ from hypothesis.stateful import (
 )
 
 from asyncqueue.stores import StoreOptions, load_backend
+from asyncqueue.stores.contract.changes import Change
 from asyncqueue.stores.contract.records import Failure, Key, NewJob, Outcome
 from asyncqueue.values.limits import Limit, Limits
 from asyncqueue.values.model import STATES
@@ -150,7 +151,7 @@ class Machine(RuleBasedStateMachine):
         only = random.choice([None] * 12 + list(STATES))
         keep = random.choice([None, HOUR, SOON])
         note(f"{action} {ids}, only {only}, keep {keep}")
-        changed = self.run(self.store.change(self.queue, action, ids, only=only, keep=keep))
+        changed = self.run(self.store.change(self.queue, Change(action, ids, only=only, keep=keep)))
         assert changed == self.model.change(action, ids, only, keep)
 
     def set_limits(self, random):

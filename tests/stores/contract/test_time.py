@@ -2,6 +2,7 @@
 
 import pytest
 
+from asyncqueue.stores.contract.changes import Change
 from asyncqueue.stores.contract.store import BATCH, EXPIRED
 from asyncqueue.values.limits import Limit, Limits
 from tests.stores.contract.driver import HOUR, QUEUE, Claimer, add, find, job, let_pass, listed
@@ -22,7 +23,7 @@ async def test_a_job_that_expires_unstarted_is_cancelled(store, delay, found_by)
     stored = await find(store, "late")
     assert (stored.state, stored.attempts) == ("cancelled", 0)
     assert [error.type for error in stored.errors] == [EXPIRED.type]
-    assert await store.change(QUEUE, "retry", ["late"]) == 1
+    assert await store.change(QUEUE, Change("retry", ["late"])) == 1
     await store.set_paused(QUEUE, False)
     assert await Claimer(store, "w2").take() == ["late"]
 
@@ -44,6 +45,41 @@ async def test_a_job_that_has_started_no_longer_expires(store):
     assert (await worker.exchange()).wait <= HOUR
     await worker.settle(await worker.take(), "retry")
     assert (await find(store, "job")).expires_at is None
+
+
+@pytest.mark.parametrize("verdict", ["release", "retry"])
+async def test_a_job_that_is_handed_back_unstarted_keeps_its_expiry(store, verdict):
+    worker = Claimer(store)
+    await add(store, "job", expires_in=HOUR)
+    expires_at = (await find(store, "job")).expires_at
+    await worker.take()
+    await worker.replay()
+    assert (await find(store, "job")).expires_at is None
+    await worker.settle(["job"], verdict, refund=True, unstarted=True)
+    assert (await find(store, "job")).expires_at == expires_at
+
+
+async def test_an_expiry_that_passes_while_a_job_is_active_applies_only_if_it_never_started(store):
+    worker, ids = Claimer(store), ["unstarted", "started", "crashed"]
+    for lifetime in (100, 1000, 10_000):  # a slow machine may not claim them in time
+        await store.change(QUEUE, Change("delete", ids))
+        await add(store, *ids, expires_in=lifetime)
+        if await worker.take(3) == ids:
+            break
+    await let_pass(store, lifetime)
+    await worker.exchange()
+    assert {*await listed(store, "active")} == {*ids}
+
+    await store.extend(QUEUE, [("crashed", worker.tokens["crashed"])], 1)
+    await let_pass(store, 1)
+    claim = await worker.exchange(
+        worker.outcome("unstarted", "release", refund=True, unstarted=True),
+        worker.outcome("started", "release", refund=True),
+        count=3,
+    )
+    assert sorted(each.id for each in claim.jobs) == ["crashed", "started"]
+    stored = await find(store, "unstarted")
+    assert (stored.state, stored.errors[-1].type) == ("cancelled", EXPIRED.type)
 
 
 async def test_an_id_is_free_once_its_retention_has_passed_but_not_to_a_replay(store):

@@ -1,5 +1,6 @@
 """Signals and reads cost what the watched jobs do, and nothing for the others."""
 
+from asyncqueue.stores.contract.changes import Change
 from asyncqueue.stores.contract.journal import Append, JournalRead
 from asyncqueue.stores.contract.records import Failure, Notification, Suspension
 from asyncqueue.stores.contract.store import BATCH_BYTES
@@ -45,8 +46,8 @@ async def test_every_end_of_an_awaited_job_is_signalled(store):
     await add(store, "expired", delay=60_000, expires_in=300)
     ear = await watching(store, *ids, "expired", results=True)
     await worker.settle(await worker.take(), "fail")
-    await store.change(QUEUE, "cancel", ["cancelled"])
-    await store.change(QUEUE, "delete", ["deleted"])
+    await store.change(QUEUE, Change("cancel", ["cancelled"]))
+    await store.change(QUEUE, Change("delete", ["deleted"]))
 
     async def all_heard():
         await store.prune(QUEUE)

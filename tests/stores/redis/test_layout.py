@@ -7,6 +7,7 @@ from redis.asyncio.connection import AbstractConnection
 
 from asyncqueue import ConfigurationError, IncompatibleStore
 from asyncqueue.stores import StoreOptions, load_backend
+from asyncqueue.stores.contract.changes import Change
 from asyncqueue.stores.contract.journal import Append, JournalRead, Trim
 from asyncqueue.stores.contract.records import (
     Amendment,
@@ -61,7 +62,7 @@ async def test_no_request_has_more_arguments_than_hosted_servers_take(redis, sto
     await store.move(QUEUE, "moved", IDS, only="failed")
     starts = [Append(id, "topic", "1", b"{}", start=job(id)) for id in IDS]
     await store.append("started", starts)
-    await store.change("started", "cancel", IDS, journal=starts)
+    await store.change("started", Change("cancel", IDS, journal=starts))
     await store.add_task_stats(QUEUE, [TaskStats(id, 1) for id in IDS])
     writes = [ScheduleWrite(id, None, StoredSchedule(id, "r", 0, b"{}"), hooks[id]) for id in IDS]
     assert await store.write_schedules("ticks", writes) == [True] * BATCH
@@ -120,7 +121,7 @@ async def test_a_long_journal_goes_in_short_steps_and_leaves_nothing(redis, stor
             QUEUE, [Append("job", f"t{page % 3}", f"{page}-{id}", b"1") for id in IDS]
         )
 
-    await store.change(QUEUE, "delete", ["job"])
+    await store.change(QUEUE, Change("delete", ["job"]))
 
     assert redis.command("HLEN", key(prefix, "entries", QUEUE)) >= 8 * BATCH
     await add(store, "job")
@@ -167,7 +168,7 @@ async def test_a_lost_record_does_not_hold_up_its_sequence_for_ever(redis, store
     redis.command("HDEL", key(prefix, "jobs", QUEUE), lost)
 
     await worker.settle(await worker.take(5), "fail")
-    assert await store.change(QUEUE, "skip", ["first"]) == 1
+    assert await store.change(QUEUE, Change("skip", ["first"])) == 1
 
     assert await worker.take(5) == ["second" if lost == "first" else "third"]
 
@@ -188,7 +189,7 @@ async def test_a_removed_queue_leaves_no_key_and_is_listed_when_used(redis, stor
     await store.add(QUEUE, [job("job", key=Key("k", throttle=HOUR), group="g")])
     await store.append(QUEUE, [Append("job", "topic", "1", b"{}")])
     await Claimer(store).take()
-    await store.change(QUEUE, "delete", ["job"], request="one")
+    await store.change(QUEUE, Change("delete", ["job"], request="one"))
 
     assert await open_store().remove(QUEUE)
 

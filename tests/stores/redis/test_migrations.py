@@ -8,6 +8,7 @@ import pytest
 
 from asyncqueue import IncompatibleStore
 from asyncqueue.stores import StoreOptions, load_backend
+from asyncqueue.stores.contract.changes import Change
 from asyncqueue.stores.contract.journal import Append, JournalRead
 from asyncqueue.stores.contract.records import Key, Outcome
 from tests.stores.contract.driver import HOUR, Claimer, add, find, job, listed
@@ -130,7 +131,7 @@ async def test_a_half_done_move_arrives_once_or_is_set_aside(redis, older, open_
 
     arrived = await find(store, "sound", queue="target")
     assert json.loads(arrived.payload) == {"value": "é?>" * 9}
-    await store.change("target", "delete", ["sound"])
+    await store.change("target", Change("delete", ["sound"]))
     thaw.set()
     await migration
 

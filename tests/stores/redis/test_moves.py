@@ -9,6 +9,7 @@ import pytest
 
 from asyncqueue import StoreUnavailable
 from asyncqueue.stores import StoreOptions, load_backend
+from asyncqueue.stores.contract.changes import Change
 from asyncqueue.stores.contract.journal import Append, JournalRead
 from asyncqueue.stores.contract.records import IdTaken
 from asyncqueue.stores.contract.store import BATCH, BATCH_BYTES
@@ -96,7 +97,10 @@ async def test_a_job_under_way_keeps_its_id_and_is_out_of_reach(store, interrupt
     assert (await store.inspect("a")).counts["waiting"] == 1
     rivals = [job("job", meta=b"2"), job("job", task="other")]
     assert await store.add("a", rivals) == [False, IdTaken("t")]
-    assert [await store.change("a", each, ["job"]) for each in ("cancel", "delete")] == [0, 0]
+    assert [await store.change("a", Change(each, ["job"])) for each in ("cancel", "delete")] == [
+        0,
+        0,
+    ]
     assert await store.append("a", [Append("job", "t", "1", b"1")]) == ["missing"]
     assert not await store.remove("a")
     claim = await Claimer(store, queue="a").exchange(count=1, wanted=["job"], presence=LIVE)
@@ -252,7 +256,7 @@ async def test_a_job_with_more_entries_than_one_script_should_copy_stays(store):
 @pytest.mark.stores("redis", "cluster")
 async def test_a_job_that_has_left_its_sequence_joins_it_again_in_another_queue(store):
     await add(store, *"xy", queue="a", sequence="s")
-    await store.change("a", "cancel", [*"xy"])
+    await store.change("a", Change("cancel", [*"xy"]))
     assert await store.move("a", "b", [*"xy"], only="cancelled") == ["moved"] * 2
-    await store.change("b", "retry", [*"xy"])
+    await store.change("b", Change("retry", [*"xy"]))
     assert [await run_and_prune(store, "b", worker) for worker in ("w1", "w2")] == [["x"], ["y"]]

@@ -9,6 +9,7 @@ import threading
 from pathlib import Path
 
 from asyncqueue.stores import StoreOptions, load_backend
+from asyncqueue.stores.contract.changes import Change
 from asyncqueue.stores.sql.verbs.locked_queue import LockedQueue
 from tests.stores.contract.driver import Claimer, add, job
 
@@ -41,7 +42,7 @@ def start_together(count):
 
 
 async def cancel(store, id):
-    assert await store.change("q", "cancel", [id]) == 1
+    assert await store.change("q", Change("cancel", [id])) == 1
 
 
 async def enqueue_and_die(store, id):

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from asyncqueue import Limit
+from asyncqueue.stores.contract.changes import Change
 from asyncqueue.stores.contract.journal import Append, JournalRead, Trim
 from asyncqueue.stores.contract.records import (
     Amendment,
@@ -88,10 +89,10 @@ async def _keys_and_holds(store, advance):
     await add(store, "held", queue="k", group="g", expires_in=HOUR // 2)
     await claimer.take()
     await store.groups("k", 10)
-    await store.change("k", "cancel", ["first"], request="r")
-    await store.change("k", "retry", ["first"])
+    await store.change("k", Change("cancel", ["first"], request="r"))
+    await store.change("k", Change("retry", ["first"]))
     await add(store, "plain key", queue="k", key=Key("p"))
-    await store.change("k", "cancel", ["first", "plain key"])
+    await store.change("k", Change("cancel", ["first", "plain key"]))
     advance(HOUR)
     await store.prune("k")
 
@@ -107,7 +108,7 @@ async def _workflow(store):
     await store.read_journal("w", [JournalRead("parent", "t")])
     [copy] = await store.export("w", ["parent"])
     await store.restore("w", [replace(copy, job=replace(copy.job, id="twin"))])
-    await store.change("w", "delete", ["parent"])
+    await store.change("w", Change("delete", ["parent"]))
     await store.add_callbacks("w", [("nobody", b"1")])
     await claimer.exchange()
     await store.acknowledge("w", [ending.id for ending in await store.endings("w")])
@@ -124,7 +125,7 @@ async def _sequences(store):
     await store.extend("s", [("a", claimer.tokens["a"])], 2 * HOUR)
     for names in (None, ["s"]):
         await store.sequences("s", names=names)
-    await store.change("s", "skip", ["a"], before=2**50)
+    await store.change("s", Change("skip", ["a"], before=2**50))
     await claimer.exchange(claimer.outcome("a", "fail"))
     await store.move("s", "elsewhere", ["a"], only="failed", request="r")
 
@@ -136,7 +137,7 @@ async def _long_journals(store):
         await store.append("j", entries)
     await store.append("j", [Trim("long", "t", 1), Append("long", "t", "0", b"1")])
     await store.append("j", [Trim("long", "empty", None)])
-    await store.change("j", "delete", ["long"])
+    await store.change("j", Change("delete", ["long"]))
     await store.prune("j")
 
 
@@ -167,7 +168,7 @@ async def _administer(store, advance):
         for reverse in (False, True):
             await listed(store, state, limit=1 if state == "waiting" else 400, reverse=reverse)
             await listed(store, state, limit=1, reverse=reverse, group="g")
-    await store.change("q", "delete", ["x"])
+    await store.change("q", Change("delete", ["x"]))
     for options in ({"bodies": True}, {"bodies": False, "results": True}):
         await store.find("q", ["1", "large"], **options)
     schedule = StoredSchedule("s", "r", 1, b"")

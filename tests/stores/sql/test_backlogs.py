@@ -7,6 +7,7 @@ import pytest
 
 from asyncqueue import Limit
 from asyncqueue.stores import StoreOptions, load_backend
+from asyncqueue.stores.contract.changes import Change
 from asyncqueue.stores.contract.journal import Append, JournalRead, Trim
 from asyncqueue.stores.contract.records import Failure, Key
 from asyncqueue.stores.contract.store import BATCH, BATCH_BYTES, REPEAT_TIME
@@ -138,7 +139,7 @@ async def test_bookkeeping_goes_once_it_is_of_no_use(backend, monkeypatch):
     await store.find("q", ["job"], bodies=False, watch=True)
     await store.append("q", [Append("job", "t", "a", b"1")])
     await claimer.settle(await claimer.take(), "retry", delay=10, hold="group")
-    await store.change("q", "cancel", ["job"], keep=2 * REPEAT_TIME, request="r")
+    await store.change("q", Change("cancel", ["job"], keep=2 * REPEAT_TIME, request="r"))
     assert await rows() == {"sequences": 1, "receipts": 3, "groups": 1, "changes": 4, **its_journal}
 
     backend.advance(REPEAT_TIME + 1)
@@ -169,7 +170,7 @@ async def test_a_long_journal_goes_a_batch_at_a_time(store, monkeypatch, how):
     if how == "trim":
         await store.append("q", [Trim("job", "t", None)])
     else:
-        await store.change("q", "delete", ["job"])
+        await store.change("q", Change("delete", ["job"]))
         await add(store, "job")  # on SQLite, with the same row id
     assert await store.append("q", [Append("job", "t", "7", b"2")]) == ["added"]
     before = await stored()

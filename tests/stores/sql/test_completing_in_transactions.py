@@ -9,6 +9,7 @@ from random import Random
 import pytest
 
 from asyncqueue import ConfigurationError, StoreUnavailable
+from asyncqueue.stores.contract.changes import Change
 from asyncqueue.stores.contract.journal import Append, JournalRead
 from asyncqueue.stores.contract.records import IdTaken, Notification, Outcome, Suspension
 from asyncqueue.stores.contract.store import UNDELIVERED_TASK
@@ -125,7 +126,7 @@ async def test_a_committed_completion_stands_whatever_follows(store, begin, work
     if then == "crash":
         await expire(store, worker)
     elif then == "cancel":
-        assert await store.change("q", "cancel", ["job"]) == 0
+        assert await store.change("q", Change("cancel", ["job"])) == 0
         assert await worker.take(5) == []
     outcomes = [] if then == "crash" else [worker.outcome("job", then, result=b"0")]
     claim = await worker.exchange(*outcomes, count=5)
@@ -160,7 +161,7 @@ async def test_a_stale_attempt_commits_nothing(store, begin, worker, prefix, adm
         await expire(store, worker)
         assert await Claimer(store, "w2").take() == ["job"]
     else:
-        await store.change("q", lost_by, ["job"])
+        await store.change("q", Change(lost_by, ["job"]))
     before = await find(store, "job")
 
     assert await tx.complete(done(worker, followups=[job("hook")])) == [False]
@@ -224,7 +225,7 @@ async def test_an_open_transaction_keeps_its_job_and_holds_up_no_other(
     ]
     assert (await worker.exchange(worker.outcome("job", "retry"))).rejected == ["job"]
     with pytest.raises(StoreUnavailable, match="open transaction"):
-        await store.change("q", "cancel", ["job"])
+        await store.change("q", Change("cancel", ["job"]))
     await expire(store, worker)
     await add(store, "plain")
     assert await other.take(5) == ["plain"]
@@ -279,7 +280,7 @@ async def test_an_entry_wakes_its_job_when_it_is_committed(store, begin, worker)
 
 async def test_an_entry_is_answered_by_what_its_transaction_sees(store, begin):
     await add(store, "done", "job")
-    await store.change("q", "cancel", ["done"])
+    await store.change("q", Change("cancel", ["done"]))
     await store.append("q", [Append("job", "t", "a", b"1")])
     tx = await begin()
     answers = await tx.append(
@@ -308,7 +309,7 @@ async def test_an_entry_that_is_refused_after_its_commit_is_kept(store, begin, m
     tx = await begin()
     assert await tx.append([Append("job", "t", "a", b'{"value":7}', limit=1)]) == ["added"]
     if meanwhile == "deleted":
-        await store.change("q", "delete", ["job"])
+        await store.change("q", Change("delete", ["job"]))
     else:
         await store.append("q", [Append("job", "t", "b", b"1")])
     tx.commit()
@@ -344,8 +345,11 @@ async def test_a_job_is_counted_from_its_commit(store, begin):
     before = (await store.inspect("q")).now
     await let_pass(store, 1)
     tx.commit()
-    assert await store.change("q", "cancel", ["late"], before=before) == 0
-    assert await store.change("q", "cancel", ["late"], before=(await store.inspect("q")).now) == 1
+    assert await store.change("q", Change("cancel", ["late"], before=before)) == 0
+    assert (
+        await store.change("q", Change("cancel", ["late"], before=(await store.inspect("q")).now))
+        == 1
+    )
 
 
 @on_servers
@@ -418,7 +422,7 @@ async def test_an_id_that_only_the_snapshot_has_is_free(store, begin, prefix):
     tx = await begin()
     tx.connection.cursor().execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
     tx.connection.cursor().execute(f"SELECT * FROM {prefix}_jobs")
-    await store.change("q", "delete", ["gone"])
+    await store.change("q", Change("delete", ["gone"]))
     jobs = [job(id, meta=b"2") for id in ("gone", "kept")]
     assert await tx.add(jobs) == [True, False]
     tx.commit()

@@ -8,6 +8,7 @@ import pytest
 
 from asyncqueue import Limit
 from asyncqueue.stores import StoreOptions, load_backend
+from asyncqueue.stores.contract.changes import Change
 from asyncqueue.stores.contract.journal import Append, JournalRead
 from asyncqueue.stores.contract.records import Amendment, Fill, Key, Suspension
 from asyncqueue.stores.contract.registers import RegisterWrite
@@ -135,7 +136,7 @@ def feature_verbs(store, name):
 
     async def move():
         [copy] = await store.export("f", ids)
-        await store.change("f", "delete", ids)
+        await store.change("f", Change("delete", ids))
         assert await store.restore("f", [copy]) == [True]
         await add(store, f"{ids[0]} moves", queue="f", delay=HOUR)
         assert await store.move("f", "q", [f"{ids[0]} moves"], only="scheduled") == ["moved"]
@@ -145,9 +146,11 @@ def feature_verbs(store, name):
         await add(store, *pair, queue="f", sequence=ids[0], priority=3)
         await add(store, f"{ids[0]} last", queue="f", sequence="long")
         await claimer.settle(await claimer.take(), "fail")
-        assert len(await store.sequences("f")) == await store.change("f", "skip", [first]) == 1
+        assert (
+            len(await store.sequences("f")) == await store.change("f", Change("skip", [first])) == 1
+        )
         assert await claimer.take() == [second]
-        await store.change("f", "cancel", [second, f"{ids[0]} last"])
+        await store.change("f", Change("cancel", [second, f"{ids[0]} last"]))
         await claimer.exchange(claimer.outcome(second))
         await store.scan("f", "scheduled", sequence="long", limit=5)
 
@@ -160,7 +163,9 @@ def feature_verbs(store, name):
         "fill and end": fill_and_end,
         "move": move,
         "sequence": sequence,
-        "delete once": lambda: store.change("f", "delete", ids, request=f"r{name}{next(numbers)}"),
+        "delete once": lambda: store.change(
+            "f", Change("delete", ids, request=f"r{name}{next(numbers)}")
+        ),
         "swap": lambda: store.swap("r", ids[0], RegisterWrite("", "a", b"1", HOUR)),
         "prune features": lambda: store.prune("f"),
         "remove": lambda: store.remove("f"),
@@ -203,7 +208,7 @@ async def costs(store, meter, name):
         "in a group": in_a_group,
         "extend": lambda: store.extend("q", [(id, claimer.tokens[id]) for id in held], HOUR),
         "requeue": lambda: claimer.settle([held.pop()], "requeue", offset=42),
-        "cancel": lambda: store.change("q", "cancel", [held.pop()]),
+        "cancel": lambda: store.change("q", Change("cancel", [held.pop()])),
         "find": lambda: store.find("q", held, bodies=True),
         "inspect": lambda: store.inspect("q"),
         "scan": scan,

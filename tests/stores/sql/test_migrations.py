@@ -10,6 +10,7 @@ import pytest
 
 from asyncqueue import ConfigurationError, IncompatibleStore, StoreError
 from asyncqueue.stores import StoreOptions, load_backend
+from asyncqueue.stores.contract.changes import Change
 from asyncqueue.stores.contract.journal import Append, JournalRead
 from asyncqueue.stores.contract.records import Key
 from asyncqueue.stores.contract.store import FORMAT
@@ -233,7 +234,7 @@ async def test_what_format_2_kept_beside_its_jobs_carries_on(
     assert (await store.inspect("other group")).behind_key == 0
     assert await send("same group", group="a") == "pending"
     assert await Claimer(store, queue="same group").take(5) == []
-    await store.change("same group", "cancel", ["running"])
+    await store.change("same group", Change("cancel", ["running"]))
     assert await listed(store, queue="same group") == ["pending"]
 
     assert await send("retrying") is True

@@ -5,6 +5,7 @@ import contextlib
 
 import pytest
 
+from asyncqueue.stores.contract.changes import Change
 from asyncqueue.stores.contract.records import Notification
 from asyncqueue.stores.contract.registers import RegisterWrite, register_topic
 from asyncqueue.stores.sql.notifications import polling, subscribers
@@ -71,7 +72,7 @@ async def test_a_worker_that_leaves_work_behind_wakes_the_next_and_the_last_wake
         heard[name].clear()
         assert (await claimers[name].exchange(count=name == "b")).more
     # Notifications keep their order, so whatever came before this one has been heard.
-    await store.change("q", "cancel", list(claimers["b"].tokens))
+    await store.change("q", Change("cancel", list(claimers["b"].tokens)))
     await eventually(lambda: told(heard), {"b": [Notification.REVOKED]})
 
 

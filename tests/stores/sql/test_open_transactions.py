@@ -8,6 +8,7 @@ import threading
 import pytest
 
 from asyncqueue import StoreUnavailable
+from asyncqueue.stores.contract.changes import Change
 from asyncqueue.stores.contract.records import ScheduleWrite, StoredSchedule
 from tests.stores.contract.driver import Claimer, add, job, listed
 from tests.stores.sql.helpers import SERVERS
@@ -91,7 +92,7 @@ async def test_a_duplicate_in_an_open_transaction_does_not_stall_pruning(store, 
     await claimer.settle(await claimer.take(2), keep=0)
     assert await store.prune("q") == 1
 
-    deleting = asyncio.create_task(store.change("q", "delete", ["a"]))
+    deleting = asyncio.create_task(store.change("q", Change("delete", ["a"])))
     await claimer.exchange()
     assert await claimer.take() == ["c"]
     assert not deleting.done()

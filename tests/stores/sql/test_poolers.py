@@ -4,6 +4,7 @@ import pytest
 
 from asyncqueue import ConfigurationError
 from asyncqueue.stores import StoreOptions, load_backend
+from asyncqueue.stores.contract.changes import Change
 from asyncqueue.stores.contract.records import Notification
 from tests.stores.contract.driver import LIVE, Claimer, add, job, listed
 from tests.stores.sql.helpers import hearing, opened
@@ -75,7 +76,7 @@ async def test_each_schema_is_a_store_of_its_own(postgres_server):
         async with opened(url + query) as store:
             await run_jobs(store, id)
             assert await listed(store, "completed") == [id]
-            assert await store.change("q", "delete", [id]) == 1
+            assert await store.change("q", Change("delete", [id])) == 1
             await add(store, "left")
             assert "warning" not in {(await levels(store)).get(c) for c in ("tables", "procedures")}
     assert schemas_with_tables(postgres_server, url) == ["My Jobs", "jobs", "public"]

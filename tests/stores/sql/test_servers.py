@@ -18,6 +18,7 @@ from asyncqueue import (
     Worker,
     current_job,
 )
+from asyncqueue.stores.contract.changes import Change
 from asyncqueue.stores.contract.records import Exchange, Notification
 from asyncqueue.stores.sql.dialects.base import Statement
 from asyncqueue.stores.sql.engines import connection, pool
@@ -158,7 +159,7 @@ async def test_watchers_hear_every_id_of_a_batch_too_large_for_one_notification(
     await Claimer(store).take(100)
     await eventually(lambda: changed, [Notification.RESET, *ids])
     changed.clear()
-    await store.change("q", "cancel", ids)
+    await store.change("q", Change("cancel", ids))
     await eventually(lambda: changed, ids)
 
 
@@ -291,9 +292,11 @@ async def test_an_absent_server_is_named_without_its_password(admin):
 
 
 @pytest.mark.slow
-@pytest.mark.stores("postgres")
-async def test_a_transaction_on_a_database_of_the_same_name_elsewhere_is_refused(store, prefix):
-    with Postgres() as elsewhere, elsewhere.connect() as connection:
+@pytest.mark.stores("postgres", "mariadb")
+async def test_a_transaction_on_a_database_of_the_same_name_elsewhere_is_refused(
+    store, prefix, admin
+):
+    with type(admin.server)() as elsewhere, elsewhere.connect() as connection:
         async with opened(elsewhere.url, prefix=prefix) as other:
             await other.migrate()
         with pytest.raises(ConfigurationError, match="on another server"):

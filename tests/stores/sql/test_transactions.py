@@ -14,6 +14,7 @@ from sqlalchemy.orm import Session
 from sqlalchemy.pool import NullPool
 
 from asyncqueue import App, ConfigurationError, JobNotFound, Worker
+from asyncqueue.stores.contract.changes import Change
 from asyncqueue.stores.contract.records import Notification
 from tests.stores.contract.driver import Claimer, add, job, listed
 from tests.stores.sql.helpers import DATABASES, SERVERS, hearing
@@ -161,7 +162,7 @@ async def test_thousands_of_jobs_in_one_transaction_are_counted_and_keep_their_o
             await store.add_in(connection, "q", [job(id) for id in ids[start : start + 500]])
         await connection.commit()
     assert (await store.inspect("q")).counts["waiting"] == 2500
-    assert await store.change("q", "cancel", [ids.pop()]) == 1
+    assert await store.change("q", Change("cancel", [ids.pop()])) == 1
     assert await listed(store) == ids
 
 

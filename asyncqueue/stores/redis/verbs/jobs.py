@@ -6,15 +6,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from asyncqueue.logs import log
-from asyncqueue.stores.contract.journal import JournalWrite
+from asyncqueue.stores.contract.changes import Change
 from asyncqueue.stores.contract.records import Added, IdTaken, NewJob
-from asyncqueue.stores.contract.store import BATCH, Action
+from asyncqueue.stores.contract.store import BATCH
 from asyncqueue.stores.contract.transfer import JobCopy
 from asyncqueue.stores.redis import decoding, encoding
 from asyncqueue.stores.redis.catalog import ANY_JOB, Feature, features_of
 from asyncqueue.stores.redis.scripts import GENERAL, Build
 from asyncqueue.stores.redis.verbs.moves import MoveVerbs
-from asyncqueue.values.model import State
 
 _PLAIN = frozenset[str]()
 _LATER = frozenset({"later"})
@@ -48,33 +47,10 @@ class JobVerbs(MoveVerbs):
             log.warning("this Redis user has no channel rights; workers will poll for its jobs")
         return [bool(each) if type(each) is int else _other_job(each) for each in answers]
 
-    async def change(
-        self,
-        queue: str,
-        action: Action,
-        ids: Sequence[str],
-        *,
-        only: State | None = None,
-        keep: int | None = None,
-        request: str = "",
-        before: int | None = None,
-        owner: str | None = None,
-        task: str | None = None,
-        journal: Sequence[JournalWrite] = (),
-    ) -> int:
+    async def change(self, queue: str, change: Change) -> int:
         await self._runner.check_rights(queue)
-        arguments = (
-            action,
-            encoding.CODES[only] if only else "",
-            "" if keep is None else keep,
-            request,
-            "" if before is None else before,
-            "" if owner is None else f"={owner}",
-            task or "",
-            encoding.frame(*map(encoding.pack_journal_write, journal)),
-            *ids,
-        )
-        build = _WITH_JOURNAL if journal else GENERAL
+        arguments = encoding.pack_change(change)
+        build = _WITH_JOURNAL if change.journal else GENERAL
         return int(await self._runner.script("change", queue, arguments, build=build))
 
     async def prune(self, queue: str, limit: int = BATCH) -> int:

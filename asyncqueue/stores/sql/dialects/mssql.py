@@ -67,7 +67,7 @@ class SqlServer(Dialect):
     }
     has_table = "SELECT 1 WHERE OBJECT_ID(:name, 'U') IS NOT NULL"
     has_column = "SELECT 1 WHERE COL_LENGTH(:name, :column) IS NOT NULL"
-    whereabouts = "SELECT DB_NAME()"
+    whereabouts = "SELECT DB_NAME(), @@SERVERNAME"
 
     def translate(self, sql: str) -> str:
         sql, locking, skip = re.match(r"(.*?)( FOR UPDATE( SKIP LOCKED)?)?$", sql, re.S).groups()  # type: ignore[union-attr]

@@ -16,15 +16,17 @@ from functools import partial
 from typing import Any
 
 from asyncqueue.errors import ConfigurationError, StoreUnavailable
-from asyncqueue.stores.contract.store import StoreOptions
+from asyncqueue.stores.contract.store import Store, StoreOptions
+from asyncqueue.stores.sql.backend import SqlBackend
 from asyncqueue.stores.sql.dialects.base import Connection, T, Work
 from asyncqueue.stores.sql.dialects.sqlite import Busy, Sqlite, SqliteConnection, explain
 from asyncqueue.stores.sql.engines import sqlite_options
 from asyncqueue.stores.sql.engines.base import Engine, Mode
 from asyncqueue.stores.sql.notifications.polling import Read, poll
 from asyncqueue.stores.sql.notifications.subscribers import Subscribers
+from asyncqueue.stores.sql.runner import Runner
 from asyncqueue.stores.sql.schema import migrations
-from asyncqueue.stores.sql.store import SqlBackend, SqlStore
+from asyncqueue.stores.sql.store import SqlStore
 from asyncqueue.stores.sql.verbs.adding import Aside
 
 POLL = 0.05
@@ -41,10 +43,13 @@ class FileBackend(SqlBackend):
         super().__init__(Sqlite(options.prefix), options, f"sqlite:///{self.path}")
         self.place = (os.path.realpath(self.path), options.prefix)
 
+    def open(self) -> Store:
+        return SqlStore(self)
+
     def engine(self) -> Engine:
         return _FileEngine(self)
 
-    async def prepare_caller(self, store: SqlStore) -> Work[None]:
+    async def prepare_caller(self, store: Runner) -> Work[None]:
         return self._validate
 
     async def _validate(self, db: Connection) -> None:

@@ -10,14 +10,16 @@ import weakref
 
 from asyncqueue.errors import ConfigurationError
 from asyncqueue.stores.contract.records import Notification
-from asyncqueue.stores.contract.store import StoreOptions
+from asyncqueue.stores.contract.store import Store, StoreOptions
+from asyncqueue.stores.sql.backend import SqlBackend
 from asyncqueue.stores.sql.dialects.base import T, Work
 from asyncqueue.stores.sql.dialects.sqlite import Sqlite, SqliteConnection, explain
 from asyncqueue.stores.sql.engines.base import Engine, Mode
 from asyncqueue.stores.sql.notifications import subscribers
 from asyncqueue.stores.sql.notifications.polling import Read
 from asyncqueue.stores.sql.notifications.subscribers import Notice, Subscribers
-from asyncqueue.stores.sql.store import SqlBackend, SqlStore
+from asyncqueue.stores.sql.runner import Runner
+from asyncqueue.stores.sql.store import SqlStore
 from asyncqueue.values import checks
 
 # One lock for all memory stores, held across a fork so that the child's copies are whole.
@@ -67,10 +69,13 @@ class MemoryBackend(SqlBackend):
             except sqlite3.Error as error:
                 raise explain(error, self.description) from None
 
+    def open(self) -> Store:
+        return SqlStore(self)
+
     def engine(self) -> Engine:
         return _MemoryEngine(self)
 
-    async def prepare_caller(self, store: SqlStore) -> Work[None]:
+    async def prepare_caller(self, store: Runner) -> Work[None]:
         raise ConfigurationError(
             "tx= can't be used with memory://, which no other connection can reach; "
             "point the app at the database that the transaction is on"

@@ -217,6 +217,14 @@ class MySqlBackend(ServerBackend):
             raise
         return connection
 
+    async def identity_query(self, own: Connection) -> str:
+        # The servers of a cluster share their data, and nothing that would tell them from others.
+        settings = await own.fetch(
+            "SHOW VARIABLES WHERE Variable_name IN ('wsrep_on', 'group_replication_group_name')"
+        )
+        is_cluster = any(value not in (None, "", "OFF") for _, value in settings)
+        return self.dialect.whereabouts + ("" if is_cluster else ", @@hostname, @@port")
+
     async def prepare_validation(self, own: Connection) -> Work[None]:
         check = await super().prepare_validation(own)
 

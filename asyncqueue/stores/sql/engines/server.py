@@ -9,7 +9,8 @@ from abc import abstractmethod
 from collections.abc import Collection
 
 from asyncqueue.errors import AsyncQueueError, ConfigurationError, StoreError, StoreUnavailable
-from asyncqueue.stores.contract.store import StoreOptions
+from asyncqueue.stores.contract.store import Store, StoreOptions
+from asyncqueue.stores.sql.backend import SqlBackend
 from asyncqueue.stores.sql.dialects.base import Connection, Dialect, T, Work
 from asyncqueue.stores.sql.engines.base import Engine, Mode
 from asyncqueue.stores.sql.engines.connection import Conflict, ServerConnection
@@ -17,7 +18,8 @@ from asyncqueue.stores.sql.engines.pool import Pool, PoolThread
 from asyncqueue.stores.sql.engines.urls import Url
 from asyncqueue.stores.sql.notifications.polling import Read, poll
 from asyncqueue.stores.sql.notifications.subscribers import Subscribers
-from asyncqueue.stores.sql.store import SqlBackend, SqlStore
+from asyncqueue.stores.sql.runner import Runner
+from asyncqueue.stores.sql.store import SqlStore
 
 POLL = (0.02, 0.25)
 """Seconds between looks for news, just after there was some and after long silence."""
@@ -54,10 +56,13 @@ class ServerBackend(SqlBackend):
             "check the URL, and that the server is running"
         )
 
+    def open(self) -> Store:
+        return SqlStore(self)
+
     def engine(self) -> Engine:
         return ServerEngine(self)
 
-    async def prepare_caller(self, store: SqlStore) -> Work[None]:
+    async def prepare_caller(self, store: Runner) -> Work[None]:
         if store.validate is None:
             check = await store.run(self.prepare_validation, "read")
 

@@ -7,9 +7,10 @@ from time import monotonic
 from typing import Generic, TypeVar
 
 from asyncqueue.errors import StoreAccessDenied
+from asyncqueue.stores.sql.backend import SqlBackend
 from asyncqueue.stores.sql.dialects.base import Work, finding
 from asyncqueue.stores.sql.procedures.routines import Routines
-from asyncqueue.stores.sql.store import SqlBackend, SqlStore
+from asyncqueue.stores.sql.store import SqlStore
 from asyncqueue.values.model import Finding
 
 R = TypeVar("R", bound=Routines)

@@ -98,7 +98,7 @@ JOBS = Table(
         # When the job last became waiting or scheduled, or came to this queue, if that was later
         # than its enqueue.
         "entered_at": "int",
-        # When the job expires, until it starts.
+        # When the job expires, until it starts. It doesn't apply to an active or finished job.
         "start_by": "int",
         "key_name": "name",
         "debounce": "int",

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-from asyncqueue.stores.contract.journal import JournalWrite
-from asyncqueue.stores.contract.store import Action
+from asyncqueue.stores.contract.changes import Change
 from asyncqueue.stores.sql.dialects.base import RowLocked
 from asyncqueue.stores.sql.schema import encoding
 from asyncqueue.stores.sql.schema.rows import BY_SEQ, JobRow, since
@@ -15,74 +13,62 @@ from asyncqueue.stores.sql.verbs import journal, receipts, sequences, staged, tr
 from asyncqueue.stores.sql.verbs.locked_queue import LockedQueue
 from asyncqueue.stores.sql.verbs.sequences import Sequences
 from asyncqueue.values.limits import Limits
-from asyncqueue.values.model import FINISHED, State
+from asyncqueue.values.model import FINISHED
 
 
-@dataclass(frozen=True, slots=True)
-class Change:
-    """The arguments of `Store.change`."""
+async def apply(change: Change, locked: LockedQueue) -> int | None:
+    """None means that a job is still in the inbox: nothing was done, so ask again."""
+    if (count := await receipts.answer_to(locked, change.request)) is not None:
+        return int(count)
+    found = await locked.jobs(change.ids)
+    if any(job.state == "new" for job in found.values()):
+        return None
+    jobs = await _choose(
+        change, locked, [found[at] for at in dict.fromkeys(change.ids) if at in found]
+    )
+    chosen = {job.id for job in jobs}
+    if writes := [each for each in change.journal if each.job in chosen]:
+        await journal.write(locked, writes)
+    await locked.lanes.load(job.grp for job in jobs)
+    if change.action == "retry":
+        await _retry(locked, jobs)
+    elif change.action == "skip":
+        await _skip(locked, jobs)
+    elif change.action == "delete":
+        await delete(locked, jobs)
+    else:
+        await locked.revoke(jobs)
+        for job in jobs:
+            locked.finish(job, "cancelled", change.keep, requeued_by=None, passed_at=None)
+    if change.request:
+        receipts.write(locked, "request", {change.request: str(len(jobs))})
+    return len(jobs)
 
-    action: Action
-    ids: Sequence[str]
-    only: State | None
-    keep: int | None
-    request: str
-    before: int | None
-    owner: str | None
-    task: str | None
-    journal: Sequence[JournalWrite]
 
-    async def apply(self, locked: LockedQueue) -> int | None:
-        """None means that a job is still in the inbox: nothing was done, so ask again."""
-        if (count := await receipts.answer_to(locked, self.request)) is not None:
-            return int(count)
-        found = await locked.jobs(self.ids)
-        if any(job.state == "new" for job in found.values()):
-            return None
-        jobs = await self._choose(
-            locked, [found[at] for at in dict.fromkeys(self.ids) if at in found]
-        )
-        chosen = {job.id for job in jobs}
-        if writes := [each for each in self.journal if each.job in chosen]:
-            await journal.write(locked, writes)
-        await locked.lanes.load(job.grp for job in jobs)
-        if self.action == "retry":
-            await _retry(locked, jobs)
-        elif self.action == "skip":
-            await _skip(locked, jobs)
-        elif self.action == "delete":
-            await delete(locked, jobs)
-        else:
-            await locked.revoke(jobs)
-            for job in jobs:
-                locked.finish(job, "cancelled", self.keep, requeued_by=None, passed_at=None)
-        if self.request:
-            receipts.write(locked, "request", {self.request: str(len(jobs))})
-        return len(jobs)
+async def _choose(change: Change, locked: LockedQueue, jobs: list[JobRow]) -> list[JobRow]:
+    undecided = await staged.conclude(locked, jobs, still_running=jobs)
+    await transaction.follow_through(locked)
+    jobs = await entered_by(locked, [job for job in jobs if _fits(change, job)], change.before)
+    if any(job in undecided for job in jobs):
+        # The handler's open transaction may yet complete the job.
+        raise RowLocked
+    return await _one_for_each_key(locked, jobs) if change.action == "retry" else jobs
 
-    async def _choose(self, locked: LockedQueue, jobs: list[JobRow]) -> list[JobRow]:
-        undecided = await staged.conclude(locked, jobs, still_running=jobs)
-        await transaction.follow_through(locked)
-        jobs = await entered_by(locked, [job for job in jobs if self._fits(job)], self.before)
-        if any(job in undecided for job in jobs):
-            # The handler's open transaction may yet complete the job.
-            raise RowLocked
-        return await _one_for_each_key(locked, jobs) if self.action == "retry" else jobs
 
-    def _fits(self, job: JobRow) -> bool:
-        if self.only not in (None, job.state) or self.owner not in (None, job.owner or ""):
-            return False
-        if self.task not in (None, job.task or ""):
-            return False
-        if self.action == "cancel":
-            return job.state not in FINISHED
-        if self.action == "skip":
-            return job.blocks_sequence
-        if self.action == "retry" and job.state == "scheduled":
-            return not job.behind
-        if self.action == "retry":
-            return job.state in ("failed", "cancelled") or self.only == "completed"
-        return True
+def _fits(change: Change, job: JobRow) -> bool:
+    if change.only not in (None, job.state) or change.owner not in (None, job.owner or ""):
+        return False
+    if change.task not in (None, job.task or ""):
+        return False
+    if change.action == "cancel":
+        return job.state not in FINISHED
+    if change.action == "skip":
+        return job.blocks_sequence
+    if change.action == "retry" and job.state == "scheduled":
+        return not job.behind
+    if change.action == "retry":
+        return job.state in ("failed", "cancelled") or change.only == "completed"
+    return True
 
 
 async def entered_by(locked: LockedQueue, jobs: list[JobRow], before: int | None) -> list[JobRow]:

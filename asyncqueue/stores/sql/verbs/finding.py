@@ -149,7 +149,7 @@ def _stored(row: FoundRow, topics: dict[str, int], *, all_errors: bool) -> Store
         payload=blob(row.payload),
         result=blob(row.result),
         key=row.key_name,
-        expires_at=row.start_by,
+        expires_at=row.start_by if state in ("waiting", "scheduled") else None,
         behind_key=row.behind == "key",
         waiting_for=blob(row.waiting_for),
         topics=topics,

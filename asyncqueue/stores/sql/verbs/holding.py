@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from asyncqueue.errors import PayloadTooLarge
 from asyncqueue.stores.contract.records import Amendment
 from asyncqueue.stores.sql.dialects.base import Connection
+from asyncqueue.stores.sql.schema.encoding import pack_callbacks, unpack_callbacks
 from asyncqueue.stores.sql.schema.rows import BY_ID, BY_SEQ, Watch
 from asyncqueue.stores.sql.schema.tables import JOBS, key_of
 from asyncqueue.stores.sql.verbs import change_log, revoked_locks, transaction
@@ -112,6 +113,9 @@ async def amend(locked: LockedQueue, amendments: Sequence[Amendment]) -> list[bo
         given = {"note": note, "attempts": each.attempts, "payload": each.payload}
         if columns := {name: value for name, value in given.items() if value is not None}:
             locked.writes.update(jobs[each.id].seq, columns)
+        if spent := set(each.spent_callbacks):
+            kept = [c for c in unpack_callbacks(jobs[each.id].callbacks) if c not in spent]
+            locked.update(jobs[each.id], callbacks=pack_callbacks(kept))
     return answers
 
 

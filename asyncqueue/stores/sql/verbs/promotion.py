@@ -63,6 +63,7 @@ async def expire(locked: LockedQueue, *, locks: bool) -> int:
     for job in sorted(abandoned, key=attrgetter("pos"), reverse=True):
         locked.add_error(job, LOCK_EXPIRED)
         locked.tell_worker(job)
+        locked.update(job, start_by=None)
         locked.to_front(job, ready_at=locked.now)
     return len(jobs)
 

@@ -99,6 +99,11 @@ async def _apply(locked: LockedQueue, accepted: Accepted, worker: str) -> None:
             locked.to_back(job, ready_at=now, **columns)
     for job, columns in reversed(released):
         locked.to_front(job, **columns)
+    for job, outcome in unfinished:
+        if job.start_by is not None and outcome.unstarted:
+            locked.set_deadline(job, job.start_by)
+        elif job.start_by is not None:
+            locked.update(job, start_by=None)
 
 
 async def _successors(locked: LockedQueue, accepted: Accepted) -> dict[JobRow, JobRow]:

@@ -67,12 +67,10 @@ class Taker:
         """Lock a waiting job, or cancel it if it turns out to have expired."""
         locked, now = self._locked, self._locked.now
         locked.adopt(job)
-        if job.start_by is not None:
-            if job.has_expired(now):
-                locked.expire(job)
-                self._expired += 1
-                return False
-            locked.update(job, start_by=None)
+        if job.has_expired(now):
+            locked.expire(job)
+            self._expired += 1
+            return False
         if job.key_name is not None:
             locked.update(job, key_started_at=job.key_started_at or now, keep_later=None)
         job.attempts += 1

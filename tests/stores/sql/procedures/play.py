@@ -4,6 +4,7 @@ import dataclasses
 import random
 
 from asyncqueue import Limit
+from asyncqueue.stores.contract.changes import Change
 from asyncqueue.stores.contract.journal import Append, JournalRead, Trim
 from asyncqueue.stores.contract.records import Failure, Fill, Key, Suspension
 from asyncqueue.values.limits import Limits
@@ -114,7 +115,7 @@ class Play:
             return await store.set_limits("q", "declared", Limits(limit=own, group_limit=group))
         if self.maybe(0.2):
             action = pick.choice(["cancel", "retry", "retry", "skip", "delete"])
-            return await store.change("q", action, self.some_ids(), keep=HOUR)
+            return await store.change("q", Change(action, self.some_ids(), keep=HOUR))
         return await (self.write(store) if self.maybe(0.2) else self.exchange(store))
 
     async def run(self, steps):

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from asyncqueue import Limit
+from asyncqueue.stores.contract.changes import Change
 from asyncqueue.stores.contract.journal import Append, JournalRead, Trim
 from asyncqueue.stores.contract.records import (
     Amendment,
@@ -90,7 +91,7 @@ async def test_every_verb_takes_one_round_trip_with_every_feature_in_use(
     assert {*verdicts, "keyed", "late", "n0", "n1", "n9"} == set(taken)
     assert len((await once("replay", worker.replay())).jobs) == len(taken)
     token = worker.tokens["keyed"]
-    assert await once("cancel", store.change("q", "cancel", ["late"], request="r")) == 1
+    assert await once("cancel", store.change("q", Change("cancel", ["late"], request="r"))) == 1
     locks = [("keyed", token), ("late", token)]
     await store.extend("q", locks, HOUR)  # renewals have a connection of their own
     assert await once("extend", store.extend("q", locks, HOUR)) == locks[1:]
@@ -123,7 +124,7 @@ async def test_every_verb_takes_one_round_trip_with_every_feature_in_use(
     endings = await once("endings", store.endings("q"))
     await once("acknowledge", store.acknowledge("q", [each.id for each in endings]))
     for action in ("skip", "retry", "delete"):
-        assert await once(action, store.change("q", action, ["fail"])) == 1
+        assert await once(action, store.change("q", Change(action, ["fail"]))) == 1
     schedule = ScheduleWrite("cron", None, StoredSchedule("cron", "r1", 0, b"1"), [job("tick")])
     assert await once("schedules", store.write_schedules("q", [schedule])) == [True]
     await once("swap", store.swap("quota", "", RegisterWrite("", "r1", b"1", HOUR, True)))

@@ -8,6 +8,7 @@ import os
 import pytest
 
 from asyncqueue import ConfigurationError, IncompatibleStore, Limit, StoreUnavailable
+from asyncqueue.stores.contract.changes import Change
 from asyncqueue.stores.contract.records import Key
 from asyncqueue.stores.sql.engines.connection import ServerConnection
 from asyncqueue.stores.sql.procedures.postgres import floors
@@ -116,7 +117,7 @@ async def test_the_routines_cost_no_more_on_a_backlog_even_with_stale_statistics
         await store.add("q", [job(next(ids), priority=2, group=group) for group in "aabc"])
         await store.add("other", [job(id := next(ids), key=Key(id))])
         await store.add("q", [job(next(ids), priority=2, sequence="s") for _ in range(2)])
-        await store.change("other", "delete", [id])
+        await store.change("other", Change("delete", [id]))
         while taken := await claimer.take(2, presence=LIVE):
             await store.find("q", taken, bodies=False, watch=True)
             await claimer.settle(taken, keep=HOUR)

@@ -34,6 +34,17 @@ function Callbacks.attach(job, callback)
   return false
 end
 
+-- The caller saves the job.
+function Callbacks.drop(job, spent)
+  local is_spent, kept = {}, {}
+  for _, callback in ipairs(spent) do is_spent[callback] = true end
+  for _, callback in ipairs(Util.split(Details.get(job, Flag.CALLBACKS) or '')) do
+    if not is_spent[callback] then kept[#kept + 1] = callback end
+  end
+  if not kept[1] then return Details.drop(job, Flag.CALLBACKS) end
+  Details.set(job, Flag.CALLBACKS, table.concat(kept, '\0'))
+end
+
 function Callbacks.add(id, callback)
   local job = Records.load(id)
   if not job then return Outbox.post({Outbox.ending(callback, id, 'deleted')}) end

@@ -1,4 +1,5 @@
--- K.expiring has the ids of the jobs that expire unless they start, scored by when.
+-- K.expiring has the ids of the jobs that expire unless they start, scored by when. A claim
+-- leaves a job there, since its worker may hand it back unstarted.
 
 function Expiry.add(job, expires_at)
   Flag.add(job, Flag.EXPIRING)
@@ -13,6 +14,15 @@ function Expiry.forget(jobs)
     if Flag.drop(jobs[i], Flag.EXPIRING) then ids[#ids + 1] = jobs[i].id end
   end
   Util.bulk('ZREM', K.expiring, ids)
+end
+
+-- A job's worker has settled it. If its time came while it was active, `cancel_due` has taken it out
+-- of the index, and must now find it there again. The caller saves it.
+function Expiry.settle(job, is_unstarted)
+  if not is_unstarted then return Expiry.forget({job}) end
+  if Flag.has(job, Flag.EXPIRING) and redis.call('ZADD', K.expiring, 'NX', NOW, job.id) == 1 then
+    Deadline.lower(now)
+  end
 end
 
 -- Gives a job the later of its expiry and another. Nil is the latest. The caller saves it.
@@ -35,7 +45,9 @@ function Expiry.cancel_due()
   local ids, jobs = Index.due(K.expiring), {}
   for i, record in ipairs(Records.read(ids)) do
     local job = Records.parse(ids[i], record)
-    if job and Flag.drop(job, Flag.EXPIRING) then jobs[#jobs + 1] = job end
+    if job and job.state ~= State.ACTIVE and Flag.drop(job, Flag.EXPIRING) then
+      jobs[#jobs + 1] = job
+    end
   end
   Util.bulk('ZREM', K.expiring, ids)
   Backlog.remove(jobs)

@@ -69,7 +69,6 @@ function Locks.acquire(jobs, token, lease)
     job.started_at, job.since = NOW, ''
     locks[2 * i - 1], locks[2 * i] = ends_at, Locks.entry(job)
   end
-  if USES.expiry then Expiry.forget(jobs) end
   Util.bulk('ZADD', K.active, locks)
   Deadline.lower(now + lease)
   Notifications.changed(jobs)
@@ -142,6 +141,7 @@ function Locks.take_over_expired()
     end
   end
   Util.bulk('ZREM', K.active, entries)
+  if USES.expiry then Expiry.forget(jobs) end
   table.sort(jobs, Requeue.stood_ahead)
   Lanes.push(jobs, true)
   return revoked

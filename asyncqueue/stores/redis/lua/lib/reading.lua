@@ -22,7 +22,8 @@ function Reading.job(id, depth)
   parts[7] = Details.get(job, Flag.PLACE)
   parts[8] = Details.get(job, Flag.OWNER)
   parts[9] = Details.get(job, Flag.SUCCESSOR)
-  parts[10] = Flag.has(job, Flag.EXPIRING) and redis.call('ZSCORE', K.expiring, id)
+  parts[10] = job.state ~= State.ACTIVE and Flag.has(job, Flag.EXPIRING)
+    and redis.call('ZSCORE', K.expiring, id)
   parts[11] = suspension
   if suspension then parts[12] = select(2, Suspension.check(Journal.open(job), suspension)) end
   return parts, job, size + #(suspension or '')

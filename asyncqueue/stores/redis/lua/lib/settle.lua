@@ -2,8 +2,9 @@
 
 -- Deals with any outcome but a plain completion. It adds the job to one of `sorted`'s lists.
 local function sort_outcome(sorted, job, verdict, waited, details)
-  local _, failure, refund, resumes, delay, offset, hold, due_at, suspension, followups =
-    struct.unpack('>ssssssssI4c0I4c0', details)
+  local _, failure, refund, resumes, unstarted, delay, offset, hold, due_at, suspension, followups =
+    struct.unpack('>sssssssssI4c0I4c0', details)
+  if USES.expiry and job.flags ~= '' then Expiry.settle(job, unstarted ~= '') end
   if failure ~= '' then Errors.add(job, failure) end
   if refund ~= '' then job.attempts = Util.text(job.attempts - 1) end
   if followups ~= '' then table.insert(sorted.followups, followups) end

@@ -6,12 +6,12 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
 from asyncqueue.stores.contract.records import Added, Exchange, ExchangeResult, NewJob
+from asyncqueue.stores.sql.backend import SqlBackend
 from asyncqueue.stores.sql.dialects.base import Connection, T
 from asyncqueue.stores.sql.engines.connection import ServerConnection
 from asyncqueue.stores.sql.procedures.mysql.routines import MySqlRoutines
 from asyncqueue.stores.sql.procedures.routines import only_completes
 from asyncqueue.stores.sql.procedures.store import ProcedureStore
-from asyncqueue.stores.sql.store import SqlBackend
 from asyncqueue.stores.sql.verbs.adding import CROWD
 
 MOST_SKIPPED = 32

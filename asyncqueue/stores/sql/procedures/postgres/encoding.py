@@ -15,6 +15,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
+from asyncqueue.stores.contract.changes import Change
 from asyncqueue.stores.contract.journal import (
     Append,
     Ending,
@@ -24,6 +25,7 @@ from asyncqueue.stores.contract.journal import (
 )
 from asyncqueue.stores.contract.records import (
     Added,
+    Amendment,
     ClaimedJob,
     Exchange,
     ExchangeResult,
@@ -103,6 +105,16 @@ class Request:
             ordinal=write.order,
         )
 
+    def amendment(self, amendment: Amendment) -> Fields:
+        return given(
+            id=amendment.id,
+            token=amendment.token,
+            note=amendment.note,
+            attempts=amendment.attempts,
+            payload=self.blob(amendment.payload),
+            spent=[each.decode() for each in amendment.spent_callbacks] or None,
+        )
+
     def schedule_write(self, write: ScheduleWrite) -> Fields:
         fields = given(id=write.id, expect=write.expect, jobs_to_add=self.new_jobs(write.jobs))
         if kept := write.schedule:
@@ -120,6 +132,7 @@ class Request:
             offset=outcome.offset,
             refund=outcome.refund,
             resumes=outcome.resumes,
+            unstarted=outcome.unstarted,
             still_running=outcome.still_running,
             followups=self.new_jobs(outcome.followups),
         )
@@ -146,6 +159,13 @@ def appending(writes: Sequence[JournalWrite]) -> Request:
     elif all(write.token is not None for write in writes):
         request.set(holders=list({write.job for write in writes}))
     return request.set(writes=encoded)
+
+
+def changing(change: Change) -> Request:
+    request = Request(action=change.action, ids=list(change.ids), keep=change.keep)
+    request.set(only=change.only, before=change.before, owner=change.owner, task=change.task)
+    journal = [request.journal_write(each) for each in change.journal]
+    return request.set(request=change.request or None, journal=journal or None)
 
 
 def exchanging(exchange: Exchange) -> Request:

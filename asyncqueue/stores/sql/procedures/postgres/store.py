@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import asdict
 from functools import partial
 from itertools import compress
 from typing import Any, Literal
 
 from pydantic_core import from_json
 
+from asyncqueue.stores.contract.changes import Change
 from asyncqueue.stores.contract.journal import (
     Appended,
     Ending,
@@ -27,13 +27,13 @@ from asyncqueue.stores.contract.records import (
     TaskStats,
 )
 from asyncqueue.stores.contract.registers import Register, RegisterWrite, register_topic
-from asyncqueue.stores.contract.store import BATCH, Action
+from asyncqueue.stores.contract.store import BATCH
 from asyncqueue.stores.sql import runner
 from asyncqueue.stores.sql.dialects.base import Connection, Row, T, Work
 from asyncqueue.stores.sql.engines.base import Mode
 from asyncqueue.stores.sql.engines.postgres_connection import PostgresConnection
 from asyncqueue.stores.sql.procedures.postgres import encoding
-from asyncqueue.stores.sql.procedures.postgres.encoding import Request, given
+from asyncqueue.stores.sql.procedures.postgres.encoding import Request
 from asyncqueue.stores.sql.procedures.postgres.routines import PostgresRoutines
 from asyncqueue.stores.sql.procedures.store import ProcedureStore
 from asyncqueue.stores.sql.schema.encoding import pack_limits
@@ -41,7 +41,6 @@ from asyncqueue.stores.sql.schema.tables import key_of
 from asyncqueue.stores.sql.verbs.aside import AllowAppend, ConfirmLocks, FreeIds, Share
 from asyncqueue.stores.sql.verbs.holding import Lock
 from asyncqueue.values.limits import Limits
-from asyncqueue.values.model import State
 
 
 class PostgresStore(ProcedureStore[PostgresRoutines]):
@@ -136,7 +135,7 @@ class PostgresStore(ProcedureStore[PostgresRoutines]):
         if not (routines := await self._routines()):
             return await super().amend(queue, amendments)
         request = Request()
-        encoded = [{**asdict(each), "payload": request.blob(each.payload)} for each in amendments]
+        encoded = [request.amendment(each) for each in amendments]
         return list(await self._ask(routines, "amend", queue, request.set(amendments=encoded)))
 
     async def progress(self, queue: str, job: str, token: str, data: bytes) -> bool:
@@ -154,28 +153,10 @@ class PostgresStore(ProcedureStore[PostgresRoutines]):
             return
         await self._ask(routines, "watch", queue, Request(ids=list(ids), level=int(level)))
 
-    async def change(
-        self,
-        queue: str,
-        action: Action,
-        ids: Sequence[str],
-        *,
-        only: State | None = None,
-        keep: int | None = None,
-        request: str = "",
-        before: int | None = None,
-        owner: str | None = None,
-        task: str | None = None,
-        journal: Sequence[JournalWrite] = (),
-    ) -> int:
-        options = given(
-            only=only, keep=keep, request=request or None, before=before, owner=owner, task=task
-        )
+    async def change(self, queue: str, change: Change) -> int:
         if not (routines := await self._routines()):
-            return await super().change(queue, action, ids, journal=journal, **options)
-        change = Request(action=action, ids=list(ids), **options)
-        change.set(journal=[change.journal_write(each) for each in journal] or None)
-        return int(await self._ask(routines, "change", queue, change))
+            return await super().change(queue, change)
+        return int(await self._ask(routines, "change", queue, encoding.changing(change)))
 
     async def prune(self, queue: str, limit: int = BATCH) -> int:
         if not (routines := await self._routines()):

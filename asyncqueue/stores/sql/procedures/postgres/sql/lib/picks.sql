@@ -21,7 +21,7 @@ BEGIN
             in_batch = CASE WHEN as_batch_items THEN 1 END,
             key_started_at =
                 CASE WHEN key_name IS NOT NULL THEN COALESCE(key_started_at, q.now) END,
-            start_by = NULL, keep_later = NULL, requeued_by = NULL, passed_at = NULL
+            keep_later = NULL, requeued_by = NULL, passed_at = NULL
         WHERE ctid = ANY(tids) RETURNING seq, id, pos, watched
     )
     SELECT array_agg(seq), array_agg(id) FILTER (WHERE watched = 2) INTO seqs, watched_ids

@@ -141,6 +141,7 @@ DECLARE
     successor text;
 BEGIN
     j.note := convert_to(COALESCE(outcome ->> 'note', ''), 'UTF8');
+    j.start_by := CASE WHEN outcome ? 'unstarted' THEN j.start_by END;
     IF outcome ? 'error' THEN
         j := @add_error(j, q.now, outcome ->> 'error');
     END IF;

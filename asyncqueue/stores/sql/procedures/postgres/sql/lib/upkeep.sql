@@ -59,6 +59,7 @@ BEGIN
             CONTINUE WHEN concluded.verdict IS NOT NULL;
         END IF;
         j.ready_at := q.now;
+        j.start_by := NULL;
         q.losing_workers := array_append(q.losing_workers, split_part(j.locked_by, ':', 1));
         abandoned := array_append(abandoned, @add_error(j, q.now, {LOCK_EXPIRED}));
     END LOOP;
