@@ -14,8 +14,7 @@ from asyncqueue.durable.control.current import DURABLE, refuse_in_workflow
 from asyncqueue.errors import IdConflict, PayloadTooLarge
 from asyncqueue.stores.contract.records import Added, IdTaken, NewJob
 from asyncqueue.stores.contract.store import BATCH, BATCH_BYTES
-from asyncqueue.values import checks
-from asyncqueue.values.meta import Meta
+from asyncqueue.values import checks, meta
 
 EnqueueHook = Callable[[Sequence[JobSpec], dict[str, str]], AbstractContextManager[Any]]
 """Wraps an enqueue. The headers that it sets on entry travel with each job."""
@@ -129,16 +128,17 @@ def _inherits() -> bool:
 
 
 def _split(specs: Sequence[JobSpec], headers: Mapping[str, str]) -> list[_Batch]:
-    extra: Meta = {"headers": dict(headers)} if headers else {}
+    extra: meta.Meta = {"headers": dict(headers)} if headers else {}
     batches: list[_Batch] = []
     filling: dict[tuple[int, str], _Batch] = {}  # by identity: a tx needn't be hashable
+    ids = meta.new_ids(len(specs))
     for position, spec in enumerate(specs):
         tx, queue = spec.options.tx, spec.options.queue
         batch = filling.get(route := (id(tx), queue))
         if batch is None or len(batch.jobs) == BATCH or batch.size >= BATCH_BYTES:
             batches.append(batch := _Batch(tx, queue))
             filling[route] = batch
-        batch.jobs.append(spec.new_job(extra))
+        batch.jobs.append(spec.new_job(extra, ids[position]))
         batch.positions.append(position)
         batch.size += len(spec.payload)
     return batches

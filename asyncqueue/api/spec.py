@@ -21,11 +21,12 @@ class JobSpec:
     decode: Callable[[bytes], Any]
     """Turns the stored result into what `job.result()` returns."""
 
-    def new_job(self, extra: meta.Meta) -> NewJob:
-        """A job with a new identity, and with `extra` among its metadata."""
-        options, facts = self.options, extra.copy()
+    def new_job(self, extra: meta.Meta, unique: str = "") -> NewJob:
+        """A job with `extra` among its metadata. `unique` is a new id, if the caller has one. It
+        becomes the job's id, or its nonce if the id was chosen."""
+        options, facts, unique = self.options, extra.copy(), unique or meta.new_id()
         if options.id is not None:
-            facts["nonce"] = meta.new_id()
+            facts["nonce"] = unique
         if options.timeout is not None:
             facts["timeout"] = options.timeout
         if options.keep is not None:
@@ -35,7 +36,7 @@ class JobSpec:
         if options.workflow:
             facts["workflow"] = True
         job = NewJob(
-            options.id or meta.new_id(),
+            options.id or unique,
             self.task,
             self.payload,
             meta.dump(facts),

@@ -42,6 +42,12 @@ def new_id() -> str:
     return b2a_base64(os.urandom(12))[:14].translate(_ALPHANUMERIC).decode()
 
 
+def new_ids(count: int) -> list[str]:
+    """Many of `new_id`, for one call to the operating system."""
+    text = b2a_base64(os.urandom(12 * count)).translate(_ALPHANUMERIC).decode()
+    return [text[start : start + 14] for start in range(0, 16 * count, 16)]
+
+
 def dump(meta: Meta) -> bytes:
     return _META.dump_json(meta) if meta else b""
 

@@ -1,9 +1,10 @@
-"""Whether a queue fills its slots with one claim or with two."""
+"""How much of a queue's work shares one exchange."""
 
 from __future__ import annotations
 
 from time import monotonic, thread_time
 
+from asyncqueue.stores.contract.records import ExchangeResult
 from asyncqueue.stores.contract.store import BATCH
 
 _SMALLEST_HALF = 25
@@ -11,6 +12,10 @@ _SMALLEST_HALF = 25
 _BUSY_SHARE = 1 / 3
 _WINDOW = 0.02
 """Seconds. It spans many cycles, because the first one after a split runs no handler."""
+_FEWEST_WORTH_A_PAUSE = 10
+_PAUSE_FACTOR = 4
+"""A pause, as a multiple of the time that the last exchange waited in line."""
+_LONGEST_PAUSE = 0.05
 
 
 class ClaimSizer:
@@ -33,3 +38,15 @@ class ClaimSizer:
             self.halving = cpu - self._cpu > (wall - self._wall) * _BUSY_SHARE
             self._wall, self._cpu = wall, cpu
         return min(self._half, BATCH) if self.halving else BATCH
+
+
+def pause_after(result: ExchangeResult, running: int) -> float:
+    """The most seconds to wait for running jobs to end before the next exchange.
+
+    Where a queue's exchanges take turns, each costs the server as much as twenty jobs do. A worker
+    that would only wait in line can instead let more jobs end, and settle them all at once. The
+    line then gets shorter, and so does the pause.
+    """
+    if not result.more or running < _FEWEST_WORTH_A_PAUSE:
+        return 0
+    return min(result.contention / 1000 * _PAUSE_FACTOR, _LONGEST_PAUSE)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from time import monotonic
 
@@ -12,7 +13,7 @@ from asyncqueue.errors import IncompatibleStore, StoreAccessDenied, StoreError
 from asyncqueue.stores.contract.records import Exchange, ExchangeResult, Notification
 from asyncqueue.values.backoff import backoff
 from asyncqueue.worker.attempt import LockedJob, QueueContext
-from asyncqueue.worker.claim_size import ClaimSizer
+from asyncqueue.worker.claim_size import ClaimSizer, pause_after
 from asyncqueue.worker.context import WorkerContext
 from asyncqueue.worker.launcher import Launcher
 from asyncqueue.worker.maintenance import Maintenance
@@ -56,6 +57,7 @@ class QueueConsumer:
         self.launcher = Launcher(context, shared, pipeline, self.settler.hand_back, self.look)
         self.maintenance = Maintenance(context, queue, self.look)
         self._sizer = ClaimSizer(context.settings.concurrency)
+        self._pause = 0.0
         self._alarm = Alarm(self.look)
         self._revoked = False  # a lock may be gone, of a claim that is still on its way here
 
@@ -98,10 +100,17 @@ class QueueConsumer:
                 await self._exchange()
             except StoreError as error:
                 await self._outlast(error)
-            if not self._sizer.halving:  # if it is, the other half's claim goes at once
+            if self._pause:
+                await self._let_more_jobs_end()
+            elif not self._sizer.halving:  # if it is, the other half's claim goes at once
                 # The jobs that just started, and then an allocation, are ahead in the loop's queue.
                 # So the next exchange settles those that return at once, and refills their slots.
                 await asyncio.sleep(0)
+
+    async def _let_more_jobs_end(self) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._pause):
+                await self._context.allocator.until(lambda: not self._slots.running)
 
     async def settle_rest(self) -> None:
         """Send whatever is left, once the worker has stopped claiming."""
@@ -187,6 +196,7 @@ class QueueConsumer:
         going_on = self.protocol.ready and context.allocator.allowance
         slots.give_back(min(request.count, slots.granted) if going_on else slots.granted)
         self.launcher.launch(request, result)
+        self._pause = pause_after(result, slots.running)
         if self._revoked:
             self._revoked = False
             context.leases.check_soon()

@@ -239,6 +239,8 @@ class ExchangeResult:
     """Those of `wanted` that are waiting, and that a concurrency limit kept from starting."""
     outbox: bool = False
     """The queue's outbox has an `Ending` to deliver."""
+    contention: int = 0
+    """How long the exchange waited for those of other workers, if the store can tell."""
     # The rest is filled in only when the exchange carried a presence.
     prunable: bool = False
     """Some job has outlived its retention."""

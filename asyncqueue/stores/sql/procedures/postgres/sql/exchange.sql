@@ -16,6 +16,7 @@ CREATE PROCEDURE @exchange(
 DECLARE
     done record;
     q @queue;
+    arrived_at int8 := {now};
 BEGIN
     CALL @begin();
     done := @exchange_locked(
@@ -23,7 +24,7 @@ BEGIN
         ids, tokens, results, keeps, waits
     );
     q := done.q;
-    answer := done.answer;
+    answer := done.answer || jsonb_build_object('contention', q.now - arrived_at);
     IF cardinality(q.claimed_seqs) > 0 THEN
         SELECT array_agg(id), array_agg(COALESCE(task, '')), array_agg(COALESCE(payload, '')),
             array_agg(COALESCE(meta, '')), array_agg(attempts), array_agg(-tier), array_agg(grp),

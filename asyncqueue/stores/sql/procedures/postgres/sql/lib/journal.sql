@@ -21,6 +21,7 @@ DECLARE
     w record;
     j @journal;
     t @topic;
+    barring @topic;
     jobs @journal[];
     job_ids text[];
     topics @topic[];
@@ -96,10 +97,9 @@ BEGIN
                     AND number > (w.stored).trimmed AND number <= t.trimmed;
             END IF;
         ELSE
-            IF w.unless IS NOT NULL THEN
-                SELECT COALESCE(bool_or(last_number > base), w.is_barred) INTO w.is_barred
-                FROM unnest(topics) WHERE job_seq = j.seq AND topic = w.unless;
-            END IF;
+            -- An earlier write of this request may have changed the topic that bars this one.
+            barring := topics[array_position(topic_names, j.seq || ' ' || w.unless)];
+            w.is_barred := COALESCE(barring.last_number > barring.base, w.is_barred);
             twin_place := array_position(entry_names, place || ' ' || w.id);
             answer := @refusal(
                 j, t, COALESCE((entries[twin_place]).number, w.twin), w.finished_too, w.is_barred,
