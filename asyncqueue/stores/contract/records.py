@@ -239,7 +239,7 @@ class ExchangeResult:
     """Those of `wanted` that are waiting, and that a concurrency limit kept from starting."""
     outbox: bool = False
     """The queue's outbox has an `Ending` to deliver."""
-    contention: int = 0
+    contention: int = field(default=0, compare=False)
     """How long the exchange waited for those of other workers, if the store can tell."""
     # The rest is filled in only when the exchange carried a presence.
     prunable: bool = False

@@ -32,6 +32,7 @@ pytestmark = pytest.mark.stores("postgres")
 # It uses every verb that locks, with requests and answers that fill many packets.
 BUSY_WORKER = """
 import asyncio, itertools, sys
+from asyncqueue.stores.contract.changes import Change
 from asyncqueue.stores.contract.journal import Append
 from asyncqueue.stores.contract.records import Failure, Key
 from tests.stores.contract.driver import HOUR, LIVE, Claimer, job
@@ -46,7 +47,7 @@ async def work(store, name):
         await store.extend("q", [(id, claimer.tokens[id]) for id in taken], HOUR)
         entries = [Append(id, "t", str(n), large, claimer.tokens[id]) for id in taken]
         await store.append("q", entries)
-        await store.change("q", "cancel", taken[1:], keep=0)
+        await store.change("q", Change("cancel", taken[1:], keep=0))
         error = Failure("E", "failed")
         await claimer.exchange(*(claimer.outcome(id, "fail", error=error, keep=0) for id in taken))
         await store.prune("q")
@@ -165,3 +166,15 @@ async def test_a_worker_that_is_frozen_at_any_point_holds_no_lock(store, admin, 
                 busy.thaw()
             await asyncio.sleep(number % 7 / 200)  # so that the next stop comes at another point
         assert busy.alive, busy.output
+
+
+async def test_an_exchange_says_how_long_it_waited_for_the_queue(store, admin, prefix):
+    worker = Claimer(store)
+    await worker.exchange()
+    with contextlib.closing(admin.connect()) as holder:
+        holder.execute(f"SELECT FROM {prefix}_queuestate FOR UPDATE")
+        exchange = asyncio.create_task(worker.exchange())
+        await eventually(lambda: admin.sql("SELECT FROM pg_locks WHERE NOT granted"))
+        await let_pass(store, 20, queue="another")
+        holder.commit()
+        assert (await exchange).contention >= 19

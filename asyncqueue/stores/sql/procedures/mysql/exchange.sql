@@ -247,15 +247,18 @@ BEGIN
             IF(q_waiting > 0, q_next_reopening, {NEVER})), {NEVER}) - clock,
             v_prunable, v_peers, v_freed, v_changed;
         IF v_claimed THEN
-            -- The bodies are sent once the queue is free. A job that was cancelled or deleted since
-            -- is sent as one whose record is lost, so that its worker ends the revoked lock.
-            SELECT id, task, payload, meta, attempts, tier, grp, enqueued_at, ready_at, note, pos
+            -- The bodies are sent once the queue is free.
+            SELECT id, task, payload, meta, attempts, tier, grp, enqueued_at, ready_at, note
             FROM {jobs@timeline} WHERE queue_key = in_key AND state = 'active' AND state_at = clock
                 AND locked_by = in_token
-            UNION ALL
-            SELECT id, NULL, NULL, NULL, 1, 0, grp, clock, clock, NULL, {NEVER} FROM {revoked}
-            WHERE queue_key = in_key AND locked_by = in_token
             ORDER BY pos;
+            -- A job that was cancelled or deleted since is sent as one whose record is lost, so
+            -- that its worker ends the revoked lock. A UNION would need a table on disk.
+            IF EXISTS (SELECT 1 FROM {revoked} WHERE queue_key = in_key AND locked_by = in_token)
+            THEN
+                SELECT id, NULL, NULL, NULL, 1, 0, grp, clock, clock, NULL FROM {revoked}
+                WHERE queue_key = in_key AND locked_by = in_token;
+            END IF;
         END IF;
     ELSE
         ROLLBACK;

@@ -140,9 +140,11 @@ class MySqlRoutines(Routines):
             db.notices.append(Notice(key, Notification.ADDED, (request.worker,)))
         if changed:
             db.notices.append(Notice(key, Notification.CHANGED, changed.decode().split("\n")))
+        # A job that is cancelled while the answer is being sent comes twice.
+        jobs = {job.id: job for job in map(_claimed_job, claimed)}
         return ExchangeResult(
             now,
-            [_claimed_job(row) for row in claimed],
+            list(jobs.values()),
             more=bool(more),
             backlog=bool(backlog),
             wait=wait,
@@ -169,6 +171,6 @@ def _pack(outcomes: Sequence[Outcome]) -> bytes:
 
 
 def _claimed_job(row: Row) -> ClaimedJob:
-    name, task, payload, meta, attempt, tier, group, enqueued_at, ready_at, note, _ = row
+    name, task, payload, meta, attempt, tier, group, enqueued_at, ready_at, note = row
     bodies, text = (blob(payload), blob(meta)), blob(note).decode(errors="replace")
     return ClaimedJob(name, task or "", *bodies, attempt, -tier, group, enqueued_at, ready_at, text)

@@ -24,7 +24,8 @@ BEGIN
         ids, tokens, results, keeps, waits
     );
     q := done.q;
-    answer := done.answer || jsonb_build_object('contention', q.now - arrived_at);
+    -- The clock may tick once even if there is no wait.
+    answer := done.answer || jsonb_build_object('contention', GREATEST(0, q.now - arrived_at - 1));
     IF cardinality(q.claimed_seqs) > 0 THEN
         SELECT array_agg(id), array_agg(COALESCE(task, '')), array_agg(COALESCE(payload, '')),
             array_agg(COALESCE(meta, '')), array_agg(attempts), array_agg(-tier), array_agg(grp),
