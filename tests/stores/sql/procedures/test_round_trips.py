@@ -174,7 +174,7 @@ async def test_an_exchange_says_how_long_it_waited_for_the_queue(store, admin, p
     with contextlib.closing(admin.connect()) as holder:
         holder.execute(f"SELECT FROM {prefix}_queuestate FOR UPDATE")
         exchange = asyncio.create_task(worker.exchange())
-        await eventually(lambda: admin.sql("SELECT FROM pg_locks WHERE NOT granted"))
+        await eventually(lambda: admin.sql("SELECT 1 FROM pg_locks WHERE NOT granted"))
         await let_pass(store, 20, queue="another")
         holder.commit()
         assert (await exchange).contention >= 19
