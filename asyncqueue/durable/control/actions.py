@@ -50,9 +50,8 @@ async def cancel_one(client: Client, queue: str, job: StoredJob, *, force: bool)
     for tries_left in reversed(range(cancelling.TRIES)):
         if job.state in FINISHED:
             break
-        if await cancel(
-            client, queue, [job], force=force, before=job.since if tries_left else None
-        ):
+        before = job.since if tries_left else None
+        if await cancel(client, queue, [job], force=force, before=before):
             return True
         found = await access.find(client, queue, [job.id])
         if not found or found[0].task != job.task:

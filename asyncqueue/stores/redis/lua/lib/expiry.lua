@@ -16,8 +16,8 @@ function Expiry.forget(jobs)
   Util.bulk('ZREM', K.expiring, ids)
 end
 
--- A job's worker has settled it. If its time came while it was active, `cancel_due` has taken it out
--- of the index, and must now find it there again. The caller saves it.
+-- A job's worker has settled it. If its time came while it was active, `cancel_due` has taken it
+-- out of the index, and must now find it there again. The caller saves it.
 function Expiry.settle(job, is_unstarted)
   if not is_unstarted then return Expiry.forget({job}) end
   if Flag.has(job, Flag.EXPIRING) and redis.call('ZADD', K.expiring, 'NX', NOW, job.id) == 1 then
