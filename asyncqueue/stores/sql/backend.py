@@ -5,17 +5,12 @@ from __future__ import annotations
 from abc import abstractmethod
 from typing import Any
 
-from asyncqueue.stores.contract.store import (
-    Backend,
-    StoreOptions,
-)
+from asyncqueue.stores.contract.store import Backend, StoreOptions
 from asyncqueue.stores.sql.dialects.base import Connection, Dialect, Work
 from asyncqueue.stores.sql.engines.base import Engine
 from asyncqueue.stores.sql.runner import Runner
 from asyncqueue.stores.sql.schema import migrations
-from asyncqueue.stores.sql.verbs import (
-    adding,
-)
+from asyncqueue.stores.sql.verbs import adding
 
 
 class SqlBackend(Backend):

@@ -6,18 +6,9 @@ import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any
 
-from asyncqueue.stores.contract.journal import (
-    Append,
-    Appended,
-)
-from asyncqueue.stores.contract.records import (
-    Added,
-    NewJob,
-    Outcome,
-)
-from asyncqueue.stores.contract.store import (
-    BlockingWrites,
-)
+from asyncqueue.stores.contract.journal import Append, Appended
+from asyncqueue.stores.contract.records import Added, NewJob, Outcome
+from asyncqueue.stores.contract.store import BlockingWrites
 from asyncqueue.stores.sql.backend import SqlBackend
 from asyncqueue.stores.sql.dialects.base import T, Work, drive
 from asyncqueue.stores.sql.engines.caller import CallerConnection, wrap_connection

@@ -33,11 +33,7 @@ from asyncqueue.stores.contract.records import (
     TaskStats,
 )
 from asyncqueue.stores.contract.registers import Register, RegisterWrite
-from asyncqueue.stores.contract.store import (
-    BATCH,
-    FORMAT,
-    Moved,
-)
+from asyncqueue.stores.contract.store import BATCH, FORMAT, Moved
 from asyncqueue.stores.contract.transfer import JobCopy
 from asyncqueue.stores.sql.backend import SqlBackend
 from asyncqueue.stores.sql.dialects.base import Connection, RowLocked, T, Work
