@@ -268,3 +268,14 @@ async def test_a_task_that_no_worker_knows_fails_visibly_after_an_hour(app):
         info = await job.info()
         assert (info.state, info.attempts) == (state, 0)
     assert "misspelt" in info.error.message
+
+
+@pytest.mark.stores("memory")
+async def test_a_job_keeps_its_expiry_while_no_worker_has_its_task(app):
+    recorder(app)
+    job = await app.enqueue("of a later release", expires=3600)
+    expires_at = (await job.info()).expires_at
+    await drain(app)
+    info = await job.info()
+    assert (info.state, info.error.type) == ("scheduled", "UnknownTask")
+    assert info.expires_at == expires_at is not None
