@@ -7,7 +7,7 @@ import pytest
 
 from asyncqueue.stores.contract.records import Key
 from tests.stores.contract.driver import HOUR, Claimer, add, find, job, let_pass, listed
-from tests.stores.sql.helpers import DATABASES, SERVERS
+from tests.stores.sql.helpers import DATABASES, SERVERS, opened, with_procedures
 from tests.stores.sql.test_transactions import transaction
 
 pytestmark = pytest.mark.stores(*DATABASES)
@@ -81,3 +81,27 @@ async def test_an_outlived_id_is_free_and_a_taken_one_gets_the_callback(store, a
             await control.commit()
     assert await claimer.take(2) == ["outlived"]
     assert [(each.job, each.state) for each in await store.endings("q")] == [("kept", "completed")]
+
+
+@pytest.mark.parametrize("procedures", ["on", "off"])
+async def test_jobs_that_commit_after_a_verb_has_read_the_clock_are_due_and_in_order(
+    admin, prefix, procedures
+):
+    jobs = [
+        job("child", callback=b"parent"),
+        job("key", key=Key("a")),
+        job("replaced", key=KEY),
+        job("merged", key=KEY),
+        job("plain"),
+        job("sequence", sequence="s"),
+        job("delayed", delay=1),
+        job("debounced", key=Key("b", debounce=1)),
+    ]
+    async with opened(with_procedures(admin.url, procedures), prefix=prefix) as store:
+        await store.migrate()
+        async with transaction(admin, "async session") as (tx, control):
+            await store.add_in(tx, "q", jobs)
+            await control.commit()
+        later = f"enqueued_at = enqueued_at + {HOUR}, ready_at = ready_at + {HOUR}"
+        admin.sql(f"UPDATE {prefix}_jobs SET {later}")
+        assert await Claimer(store).take(10) == ["child", "key", "replaced", "plain", "sequence"]

@@ -46,6 +46,9 @@ async def _admit_in_full(locked: LockedQueue, jobs: Sequence[ArrivingJob]) -> No
     keyed = [job.id for job in jobs if job.key_name is not None]
     merger = Merger(locked, sequences, await receipts.merged_into(locked.db, locked.key, keyed))
     for job in jobs:
+        # A producer may have read the clock after this verb did. Its job is due all the same.
+        if job.enqueued_at > locked.now and job.ready_at + (job.debounce or 0) <= job.enqueued_at:
+            job.enqueued_at = job.ready_at = locked.now
         locked.adopt(job)
         if job.arrival is not None:
             entered_at = locked.now if job.arrival == Arrival.FROM_CALLER else None

@@ -59,6 +59,11 @@ BEGIN
         );
     END IF;
     FOREACH j IN ARRAY jobs LOOP
+        -- A producer may have read the clock after this verb did. Its job is due all the same.
+        IF j.enqueued_at > q.now AND j.ready_at + COALESCE(j.debounce, 0) <= j.enqueued_at THEN
+            j.enqueued_at := q.now;
+            j.ready_at := q.now;
+        END IF;
         IF j.callbacks IS NOT NULL THEN
             q.has_callbacks := 1;
         END IF;
