@@ -1,4 +1,5 @@
 import asyncio
+from contextlib import suppress
 
 import pytest
 
@@ -395,3 +396,34 @@ async def test_a_workflow_enqueued_by_name_cleans_up_if_it_starts_during_the_can
         await job.cancel()
         await reaches(job, "cancelled")
     assert ran == (["book", "release"] if found == "waiting" else [])
+
+
+async def test_a_branch_whose_task_group_has_failed_still_times_out_and_is_cancelled(app):
+    ran = []
+    note = noting("timed out", ran)
+
+    async def fail() -> None:
+        raise ValueError
+
+    async def branch() -> None:
+        try:
+            async with asyncio.timeout(0.01):
+                with suppress(ExceptionGroup):
+                    async with asyncio.TaskGroup() as group:
+                        group.create_task(fail())
+                await forever()
+        except TimeoutError:
+            await note()
+        await Signal[int]("never").wait()
+
+    @app.workflow
+    async def flow() -> None:
+        left_behind = asyncio.create_task(branch())
+        await go.wait()
+        await left_behind
+
+    job = await flow.enqueue()
+    async with working(app):
+        await eventually(lambda: ran, ["timed out"])
+        assert await job.cancel()
+        await reaches(job, "cancelled")

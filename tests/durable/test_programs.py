@@ -51,8 +51,7 @@ class Host:
         self.simulation, self.claimed, self.token = simulation, claimed, token
         self.app, self.now = state_of(app), simulation.clock.now
         self.task = self.app.tasks["program"]
-        # The outcome if the code ends with a `CancelledError` of its own. Before Python 3.13, a
-        # timeout lets one through in a task whose `TaskGroup` has failed.
+        # The outcome if the code ends with a `CancelledError` of its own.
         self.outcome = self.verdict("fail", error=Failure("CancelledError", ""))
 
     def verdict(self, verdict, *args, **fields):

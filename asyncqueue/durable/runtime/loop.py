@@ -24,6 +24,7 @@ from asyncqueue.durable.history.identity import describe_values
 _MOST_THROWS = 100
 _AS_COMPLETED = ("as_completed", "_AsCompletedIterator")
 _AWAITS_A_THREAD = frozenset({"wrap_future", "run_sync_in_worker_thread"})
+_GROUP_CHILD_ENDED = "TaskGroup._on_task_done"
 _THREAD_DEPTH = 3
 """How many calls below one of those functions its future is made, at most."""
 
@@ -76,6 +77,18 @@ class _Task(asyncio.Task[Any]):
 
     def __hash__(self) -> int:
         return self._number
+
+    if sys.version_info < (3, 13):
+
+        def cancel(self, msg: Any = None) -> bool:
+            """A `TaskGroup` whose child fails during its exit cancels its parent, and never takes
+            that back. The parent would then pass for cancelled for good: its timeouts would raise
+            `CancelledError`, and the workflow's own cancel would leave it out."""
+            caller, cancelled = sys._getframe(1), super().cancel(msg)
+            by_group = caller.f_code.co_qualname == _GROUP_CHILD_ENDED
+            if cancelled and by_group and caller.f_locals["self"]._exiting:
+                self.uncancel()
+            return cancelled
 
 
 def _refusing(what: str) -> Any:
