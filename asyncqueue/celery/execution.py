@@ -9,6 +9,7 @@ import threading
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from inspect import Parameter
 from typing import Any
 
 from asyncqueue.celery import signals, states
@@ -17,6 +18,7 @@ from asyncqueue.celery.current import CeleryApp
 from asyncqueue.celery.exceptions import Ignore, Reject, Retry, SoftTimeLimitExceeded
 from asyncqueue.celery.request import RUN, Context, Run
 from asyncqueue.celery.serialization import pack
+from asyncqueue.values import checks
 
 _log = logging.getLogger("celery.app.trace")
 
@@ -110,8 +112,9 @@ def call_errbacks(app: CeleryApp, request: Context, error: BaseException) -> Non
 
 
 def _takes_exception(function: Any) -> bool:
-    spec = inspect.getfullargspec(function)
-    return not inspect.ismethod(function) and (bool(spec.varargs) or len(spec.args) > 1)
+    parameters = checks.signature(function, follow_wrapped=False).parameters.values()
+    kinds = [each.kind for each in parameters if each.kind <= Parameter.VAR_POSITIONAL]
+    return not inspect.ismethod(function) and (Parameter.VAR_POSITIONAL in kinds or len(kinds) > 1)
 
 
 @contextmanager

@@ -25,6 +25,7 @@ from asyncqueue.celery.request import RUN, Context, Run, run_of
 from asyncqueue.celery.result import AsyncResult, EagerResult
 from asyncqueue.celery.sending import check_options, listed, uuid
 from asyncqueue.celery.serialization import pack, pack_exception, unpack
+from asyncqueue.values import checks
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -126,7 +127,7 @@ class Task(Generic[P, R]):
         _check_retry(
             self.retry_kwargs.keys() - {"args", "kwargs", "eta", "countdown", "max_retries"}
         )
-        self._parameters = inspect.signature(self.run, follow_wrapped=False)
+        self._parameters = checks.signature(self.run, follow_wrapped=False)
         if self.autoretry_for:
             self.run = functools.wraps(self.function)(functools.partial(self._run_with_retries))
 

@@ -144,10 +144,11 @@ async def test_dependencies_nest_are_shared_and_close_in_reverse_before_the_outc
         def __init__(self, shared: Annotated[object, Depends(middle)], size: int = 3):
             self.shared = shared
 
-    def handler(n: int, service: Service = Depends(Service), *, shared=Depends(base)):
+    def handler(
+        n: int, service: Service = Depends(Service), *, shared=Depends(base)
+    ) -> tuple[int, bool]:
         return n, service.shared is shared
 
-    handler.__annotations__["return"] = tuple[int, bool]
     job = await task(handler).enqueue(1)
     assert await run(app, job) == (1, True)
     assert events == ["base", "active", "base closed"]

@@ -1,6 +1,7 @@
 """A Celery program on every store, beside native tasks, and where Celery has no answer."""
 
 import asyncio
+import sys
 from datetime import timedelta
 
 import pytest
@@ -161,3 +162,15 @@ async def test_a_headers_task_is_revoked_before_it_has_a_job(celery, tasks, by_i
         await eventually(lambda: result.state == "FAILURE")
     assert isinstance(values.pop(3), TaskRevokedError)
     assert values == [0, 2, 4, 8]
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are evaluated at once")
+def test_annotations_may_name_types_that_only_a_type_checker_imports(celery, tasks):
+    seen = []
+
+    @celery.task
+    def errback(request: Context, error: Exception, traceback: str) -> None:  # noqa: F821
+        seen.append(error.args)
+
+    tasks.fail.apply([1], link_error=errback.s())
+    assert seen == [(1,)]
