@@ -52,13 +52,14 @@ class LoopThread:
         """The threads that the loop starts, for SQLite or to look up a host, are greenlets of its
         thread. They run while it waits in gevent's selector, which that thread must make."""
         from gevent.monkey import get_original
-        from gevent.selectors import GeventSelector
+
+        from asyncqueue.stores.gevent_loop import GeventLoop
 
         made, orders = (get_original("queue", "SimpleQueue")() for _ in range(2))
 
         def serve() -> None:
             try:
-                made.put(asyncio.SelectorEventLoop(GeventSelector()))
+                made.put(GeventLoop())
             except Exception as error:
                 made.put(error)
             else:
