@@ -4,6 +4,7 @@ The store is the real one in memory. A worker that has died has no more effect o
 """
 
 import asyncio
+import inspect
 import itertools
 import random
 from collections import Counter
@@ -61,7 +62,7 @@ class Mortal:
 
     def __getattr__(self, name):
         verb, backend = getattr(self._store, name), self._backend
-        if name == "close" or not asyncio.iscoroutinefunction(verb):
+        if name == "close" or not inspect.iscoroutinefunction(verb):
             return verb
 
         async def call(*args, **kwargs):

@@ -10,8 +10,8 @@ from asyncqueue import ConfigurationError, Depends, Fail, Limit, Requeue, Retry,
 from asyncqueue.durable.runtime import runner
 from asyncqueue.testing import Harness
 from asyncqueue.workflows import Signal, StepFailed, sleep, step
-from tests.durable.helpers import DAY, ONCE, flaky, noting, states, suspended, working
-from tests.support.jobs import WAIT
+from tests.durable.helpers import DAY, ONCE, flaky, noting, states, store_of, suspended, working
+from tests.support.jobs import WAIT, drain
 
 
 @dataclass
@@ -369,3 +369,23 @@ async def test_a_long_history_replays_in_order(app):
 def test_bad_options_are_refused(options, message):
     with pytest.raises(ConfigurationError, match=message):
         step(**options)(lambda: None)
+
+
+async def test_a_retry_with_no_delay_is_due_at_once_though_the_store_is_slow(app, monkeypatch):
+    attempt = flaky("attempt", retry=Retry(attempts=2, base=0))
+
+    @app.workflow
+    async def flow() -> None:
+        await attempt()
+
+    job = await flow.enqueue()
+    async with app:
+        read = store_of(app).read_journal
+
+        async def read_slowly(*args, **options):
+            await asyncio.sleep(0.3)
+            return await read(*args, **options)
+
+        monkeypatch.setattr(store_of(app), "read_journal", read_slowly)
+        await drain(app)
+    assert ((await job.info()).state, attempt.runs[0]) == ("failed", 2)

@@ -75,7 +75,7 @@ async def run_attempts(
         event = _failure(runner, call, outcome.error) if outcome.error else Event(released=True)
         if outcome.verdict == "fail":
             return Conclusion({**event, "outcome": "failed"})
-        event["until"] = journal.latest() + outcome.delay
+        event["until"] = journal.latest() + outcome.delay if outcome.delay else journal.now()
         runner.note(call, event)
         if outcome.hold:
             runner.hold = outcome.hold, event["until"]
