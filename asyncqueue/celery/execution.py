@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import logging
 import signal
+import sys
 import threading
 import traceback
 from collections.abc import Iterator
@@ -18,7 +19,6 @@ from asyncqueue.celery.current import CeleryApp
 from asyncqueue.celery.exceptions import Ignore, Reject, Retry, SoftTimeLimitExceeded
 from asyncqueue.celery.request import RUN, Context, Run
 from asyncqueue.celery.serialization import pack
-from asyncqueue.values import checks
 
 _log = logging.getLogger("celery.app.trace")
 
@@ -111,8 +111,17 @@ def call_errbacks(app: CeleryApp, request: Context, error: BaseException) -> Non
                 errback.apply_async([request.id])
 
 
+def signature_of(function: Any) -> inspect.Signature:
+    """The outermost decorator's, as in Celery. Its annotations may name what doesn't exist."""
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        return inspect.signature(function, follow_wrapped=False, annotation_format=Format.STRING)
+    return inspect.signature(function, follow_wrapped=False)
+
+
 def _takes_exception(function: Any) -> bool:
-    parameters = checks.signature(function, follow_wrapped=False).parameters.values()
+    parameters = signature_of(function).parameters.values()
     kinds = [each.kind for each in parameters if each.kind <= Parameter.VAR_POSITIONAL]
     return not inspect.ismethod(function) and (Parameter.VAR_POSITIONAL in kinds or len(kinds) > 1)
 

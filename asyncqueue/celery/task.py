@@ -19,13 +19,12 @@ from asyncqueue.celery.exceptions import (
     refused_member,
     unsupported,
 )
-from asyncqueue.celery.execution import ExceptionInfo, execute
+from asyncqueue.celery.execution import ExceptionInfo, execute, signature_of
 from asyncqueue.celery.outcomes import Outcome
 from asyncqueue.celery.request import RUN, Context, Run, run_of
 from asyncqueue.celery.result import AsyncResult, EagerResult
 from asyncqueue.celery.sending import check_options, listed, uuid
 from asyncqueue.celery.serialization import pack, pack_exception, unpack
-from asyncqueue.values import checks
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -127,7 +126,7 @@ class Task(Generic[P, R]):
         _check_retry(
             self.retry_kwargs.keys() - {"args", "kwargs", "eta", "countdown", "max_retries"}
         )
-        self._parameters = checks.signature(self.run, follow_wrapped=False)
+        self._parameters = signature_of(self.run)
         if self.autoretry_for:
             self.run = functools.wraps(self.function)(functools.partial(self._run_with_retries))
 

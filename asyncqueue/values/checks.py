@@ -130,15 +130,13 @@ def optional_datetime(ms: int | None) -> datetime | None:
     return None if ms is None else to_datetime(ms)
 
 
-def signature(function: Callable[..., Any], *, follow_wrapped: bool = True) -> inspect.Signature:
+def signature(function: Callable[..., Any]) -> inspect.Signature:
     """A signature, though its annotations name something that doesn't exist yet."""
     if sys.version_info >= (3, 14):
         from annotationlib import Format
 
-        return inspect.signature(
-            function, follow_wrapped=follow_wrapped, annotation_format=Format.FORWARDREF
-        )
-    return inspect.signature(function, follow_wrapped=follow_wrapped)
+        return inspect.signature(function, annotation_format=Format.FORWARDREF)
+    return inspect.signature(function)
 
 
 def brief(value: object, limit: int = 60) -> str:

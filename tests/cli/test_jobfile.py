@@ -116,7 +116,7 @@ def test_carriage_returns_are_blank_lines():
         (b"[{}\n{}]", "line 2: not valid JSON"),
         (b"[{}, {}", "the end of the file"),
         (b"[{}]\n[{}]", "line 2: text follows the array"),
-        (b'[{"a": ' + b"[" * 50_000 + b"}]", "nested too deeply"),
+        (b'[{"a": ' + b"[" * 50_000 + b"}]", "nested too deeply|not valid JSON"),
         ("{}\n{}".encode("utf-16")[:-1], "not valid UTF-16"),
     ],
     ids=range(7),

@@ -53,7 +53,8 @@ _SET_UP = (
 # must not take effect alone. Without autocommit they start another, which lacks the savepoint.
 _START_GUARDED = ", autocommit = 0; START TRANSACTION; SAVEPOINT whole"
 _COMMIT_GUARDED = "RELEASE SAVEPOINT whole; COMMIT"
-_DENIED = {1044, 1045, 1130, 1142, 1143, 1227, 1698, 1820, 1862, 2059, 3118, 4151}
+_DENIED = {1044, 1045, 1130, 1142, 1143, 1227, 1524, 1698, 1820, 1862, 2059, 3118, 4151}
+"""MySQL 8.4 answers some unknown users with 1524, that a login plugin isn't loaded."""
 _NEEDS_TLS = 3159
 _NEEDS_TLS_OR_KEY = 2061
 """MySQL takes a password that it hasn't cached only over TLS, or encrypted with its public key."""
