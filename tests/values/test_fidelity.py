@@ -15,6 +15,7 @@ from typing import Annotated, Any, NamedTuple
 from uuid import UUID, uuid4
 from zoneinfo import ZoneInfo
 
+import pydantic
 import pytest
 from pydantic import (
     AfterValidator,
@@ -380,7 +381,9 @@ async def test_generated_values_arrive_as_in_a_direct_call_or_are_refused_at_the
             try:
                 sent[case] = seen(value), await task.enqueue(case, value)
             except InvalidArguments as refusal:
-                assert generator.may_be_refused, f"{case}: {refusal}"
+                # Before 2.14, pydantic can't encode a deque in a named tuple.
+                is_known = pydantic.VERSION < "2.14" and "deque" in str(refusal)
+                assert generator.may_be_refused or is_known, f"{case}: {refusal}"
     await Worker(app, log_jobs=False).run(burst=True)
     assert 450 < len(sent) < 500
     for case, (expected, job) in sent.items():

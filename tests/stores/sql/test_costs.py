@@ -299,6 +299,8 @@ async def test_large_payloads_are_claimed_a_few_at_a_time(store):
 async def test_admitted_jobs_leave_no_trail_in_postgresqls_inbox():
     # A server of its own: another test's open transaction would keep the dead entries.
     with Postgres(autovacuum="off") as server:
+        if int(server.sql("SHOW server_version_num")[0][0]) < 130_000:
+            pytest.skip("equal keys share an index entry only from PostgreSQL 13")
         async with opened(server.url) as store:
             await add(store, *range(10_000))
         [(pages,)] = server.sql("SELECT pg_relation_size('asyncqueue_inbox') / 8192")

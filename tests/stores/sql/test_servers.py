@@ -321,6 +321,7 @@ async def test_rights_on_the_rows_are_enough_once_the_schema_exists(store, admin
     if admin.kind == "postgres":
         account, tables = user, "ALL TABLES IN SCHEMA public"
         admin.sql(f"CREATE USER {user} PASSWORD '{password}'")
+        admin.sql("REVOKE CREATE ON SCHEMA public FROM PUBLIC")  # the default from PostgreSQL 15
     else:
         account, tables = f"{user}@localhost", "jobs.*"
         admin.sql(f"CREATE USER {account} IDENTIFIED BY '{password}'")

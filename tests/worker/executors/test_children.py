@@ -39,6 +39,7 @@ async def test_a_warm_child_gives_a_handler_what_the_worker_would(app, ledger, t
         assert [await even.result(WAIT), await other.result(WAIT)] == [2, 3]
         assert (await failure_of(odd)).message == "odd"
 
+        pytest.importorskip("structlog", "25.5", reason="its capture_logs takes no processors")
         merging = [structlog.contextvars.merge_contextvars]
         with structlog.testing.capture_logs(merging) as lines:
             job = await tasks.chatty.enqueue(str(tmp_path / "gate"))
