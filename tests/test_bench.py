@@ -20,9 +20,10 @@ def bench(*arguments):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("section", ["peers", "limits"])
+@pytest.mark.parametrize("section", ["peers", "limits", "sql-depth"])
 def test_a_small_run_saves_its_figures(section, tmp_path):
-    done = bench(section, "--only=asyncqueue", "--scale=0.001", "--rounds=1", "--results", tmp_path)
+    only = "--only=sqlite" if section == "sql-depth" else "--only=asyncqueue"
+    done = bench(section, only, "--scale=0.001", "--rounds=1", "--results", tmp_path)
 
     assert done.returncode == 0, done.stderr
     run = Run.load(tmp_path, section)
@@ -30,7 +31,7 @@ def test_a_small_run_saves_its_figures(section, tmp_path):
     if section == "peers":
         assert all(run.value("asyncqueue", m) > 0 for m in (*peers.WORKING, *peers.ENQUEUEING))
     else:
-        assert all(target.value is not None for target in SECTIONS[section].targets(run))
+        assert SECTIONS[section].targets(run)[0].value > 0
 
 
 def test_ratios_are_taken_round_by_round_and_only_the_terminal_shows_goals():

@@ -85,7 +85,7 @@ def _copy_finished(sql, join, rows, copies):
         f"SELECT {join.format('(n + 100000)', 'id')}, pos - n * {rows}, {same} "
         "FROM copies CROSS JOIN asyncqueue_jobs"
     )
-    sql(f"UPDATE asyncqueue_queues SET completed = {rows * copies}")
+    sql(f"UPDATE asyncqueue_queuestate SET completed = {rows * copies}")
 
 
 def tables(run):
