@@ -69,7 +69,8 @@ class Admin:
             "postgres": ("postgresql+asyncpg", "postgresql+psycopg"),
             "mariadb": ("mysql+asyncmy", "mysql+pymysql"),
         }
-        return f"{schemes[self.kind][blocking]}://{self.url.partition('://')[2]}"
+        address = self.url.partition("://")[2].removesuffix("?procedures=off")
+        return f"{schemes[self.kind][blocking]}://{address}"
 
 
 def with_procedures(url, setting):
