@@ -381,7 +381,7 @@ async def test_generated_values_arrive_as_in_a_direct_call_or_are_refused_at_the
             try:
                 sent[case] = seen(value), await task.enqueue(case, value)
             except InvalidArguments as refusal:
-                # Before 2.14, pydantic can't encode a deque in a named tuple.
+                # pydantic 2.12 can't encode a deque in a named tuple, and 2.14 can.
                 is_known = pydantic.VERSION < "2.14" and "deque" in str(refusal)
                 assert generator.may_be_refused or is_known, f"{case}: {refusal}"
     await Worker(app, log_jobs=False).run(burst=True)

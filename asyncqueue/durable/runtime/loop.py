@@ -23,8 +23,8 @@ from asyncqueue.durable.history.identity import describe_values
 
 _MOST_THROWS = 100
 _AS_COMPLETED = ("as_completed", "_AsCompletedIterator")
-_AWAITS_A_THREAD = frozenset({"wrap_future", "run_sync_in_worker_thread"})
 _GROUP_CHILD_ENDED = "TaskGroup._on_task_done"
+_AWAITS_A_THREAD = frozenset({"wrap_future", "run_sync_in_worker_thread"})
 _THREAD_DEPTH = 3
 """How many calls below one of those functions its future is made, at most."""
 
