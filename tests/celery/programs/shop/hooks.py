@@ -2,9 +2,24 @@ import os
 
 from celery import signals
 
-from shop.events import record
+from shop.events import events, record
 
 STATE = {}
+EXHAUSTIBLE = (".flaky", ".automatic", ".backing", ".hooked")
+"""The tasks that may fail in a retry. Celery never overwrites a success."""
+
+
+@signals.task_prerun.connect
+def wait_for_earlier_runs(task_id, task, **_):
+    """Celery sends a retry before it stores RETRY, which may then overwrite the retry's ending."""
+    if task.name.endswith(EXHAUSTIBLE) and task.request.retries and not task.request.is_eager:
+        events(f"{task_id}-ended", task.request.retries)
+
+
+@signals.task_postrun.connect
+def note_end(task_id, task, **_):
+    if task.name.endswith(EXHAUSTIBLE):
+        record(f"{task_id}-ended")
 
 
 def listen(name):
