@@ -1,6 +1,7 @@
 """When a job runs: priorities, delays, wake-ups, and turns among queues."""
 
 import asyncio
+import random
 import time
 from datetime import UTC, datetime, timedelta
 
@@ -207,7 +208,8 @@ async def test_a_high_priority_in_one_queue_does_not_starve_another(app):
 
 
 @pytest.mark.slow
-async def test_twenty_workers_of_one_job_each_starve_neither_queue(app):
+async def test_twenty_workers_of_one_job_each_starve_neither_queue(app, monkeypatch):
+    monkeypatch.setattr("asyncqueue.worker.rotation.random", random.Random(1))
     record, ran = recorder(app)
     await fill(app, record, first=25, second=25)
     async with app, asyncio.timeout(3 * WAIT):
