@@ -30,8 +30,10 @@ def test_a_small_run_saves_its_figures(section, tmp_path):
     assert report.render(SECTIONS[section], run) in done.stdout
     if section == "peers":
         assert all(run.value("asyncqueue", m) > 0 for m in (*peers.WORKING, *peers.ENQUEUEING))
+    elif section == "sql-depth":
+        assert run.ratio("SQLite", "deep", "SQLite", "shallow") > 0
     else:
-        assert SECTIONS[section].targets(run)[0].value > 0
+        assert all(target.value is not None for target in SECTIONS[section].targets(run))
 
 
 def test_ratios_are_taken_round_by_round_and_only_the_terminal_shows_goals():

@@ -2,6 +2,7 @@
 
 import io
 import json
+import sys
 import tracemalloc
 
 import pytest
@@ -108,6 +109,10 @@ def test_carriage_returns_are_blank_lines():
     assert read(b"{}" + b"\r" * 100_000 + b"{}") == [(1, {}), (100_001, {})]
 
 
+# Python 3.14's parser reaches the end of this nesting, and finds the brackets unclosed.
+TOO_DEEP = "nested too deeply" if sys.version_info < (3, 14) else "expecting value at column 50007"
+
+
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
@@ -116,7 +121,7 @@ def test_carriage_returns_are_blank_lines():
         (b"[{}\n{}]", "line 2: not valid JSON"),
         (b"[{}, {}", "the end of the file"),
         (b"[{}]\n[{}]", "line 2: text follows the array"),
-        (b'[{"a": ' + b"[" * 50_000 + b"}]", "nested too deeply|not valid JSON"),
+        (b'[{"a": ' + b"[" * 50_000 + b"}]", TOO_DEEP),
         ("{}\n{}".encode("utf-16")[:-1], "not valid UTF-16"),
     ],
     ids=range(7),
